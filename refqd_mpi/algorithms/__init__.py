@@ -1,0 +1,1 @@
+"""Algorithms: each is `init` and `step` over explicit state, on top of the evaluator."""

@@ -1,0 +1,58 @@
+"""What the run loop needs of an algorithm."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from pydantic import Field
+
+from refqd_mpi.common.memory import Need
+from refqd_mpi.common.settings import Settings
+from refqd_mpi.common.trees import Arrays
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.workload import Workload
+
+State = TypeVar("State")
+Row = dict[str, float | int | None]
+"""One generation's metrics. Every row of a run has the same keys; None is a blank."""
+
+
+class Algorithm(Protocol[State]):
+    """Making one is cheap, and starts neither JAX nor a compiler. Its methods run on rank 0."""
+
+    workload: Workload
+    generations: int
+    """How many the budget pays for."""
+    result_name: str
+    headline: Sequence[str]
+    """The metrics that progress lines show."""
+
+    def memory_needs(self) -> list[Need]:
+        """Return its needs besides the evaluator's."""
+
+    def budget_note(self) -> str | None:
+        """Return what the user should know about how the budget became `generations`."""
+
+    def init(self, evaluator: Evaluator) -> tuple[State, Row]:
+        """Run generation 0."""
+
+    def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
+        """Run one generation. The old state must not be used afterwards."""
+
+    def save(self, evaluator: Evaluator, state: State) -> dict[str, np.ndarray]:
+        """Return all that `restore` needs for the run to go on bit for bit."""
+
+    def restore(self, evaluator: Evaluator, arrays: Arrays) -> State: ...
+
+    def result(self, evaluator: Evaluator, state: State) -> dict[str, np.ndarray]: ...
+
+
+class Framework(Settings):
+    """An algorithm's own settings."""
+
+    name: str = Field(frozen=True)
+
+    @abstractmethod
+    def algorithm(self, config: Any) -> Algorithm[Any]:
+        """Build it from the whole configuration, or raise a `Refusal` if the parts do not fit."""

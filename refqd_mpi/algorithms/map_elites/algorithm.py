@@ -1,0 +1,244 @@
+"""The generations of MAP-Elites."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refqd_mpi.algorithms.base import Row
+from refqd_mpi.algorithms.map_elites.archive import EMPTY, Archive, Entries
+from refqd_mpi.algorithms.map_elites.cells import Cells, cvt_centroids
+from refqd_mpi.algorithms.map_elites.emitters.base import EmitterSettings
+from refqd_mpi.algorithms.map_elites.operators import STORED, random_genotype
+from refqd_mpi.algorithms.map_elites.schedule import Schedule
+from refqd_mpi.common import randomness
+from refqd_mpi.common.memory import FLOAT, Need
+from refqd_mpi.common.timing import Stopwatch
+from refqd_mpi.common.trees import Arrays, from_arrays, to_arrays
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.recipes import Brood, OperatorTable
+from refqd_mpi.evaluator.workload import Workload
+from refqd_mpi.policies.policy import Policy
+from refqd_mpi.rollout.rollout import Episodes
+from refqd_mpi.tasks.base import Task
+
+_PHASES = ("ask_time", "evaluate_time", "commit_time", "refresh_time", "train_time")
+
+
+class State(NamedTuple):
+    cells: Cells
+    archive: Archive
+    emitter: Any
+    trunk: np.ndarray
+    """The trunk of the last evaluation. The emitter's own has been trained since."""
+    total_time: float
+
+
+class MapElites:
+    """With `overlap`, each generation's training runs beside the next one's evaluation.
+
+    That lag is part of the algorithm, and is the same on one rank as on many. The training
+    still owed at a checkpoint needs no record: it is always the last generation's.
+    """
+
+    result_name = "archive.npz"
+    headline = ("qd_score", "coverage", "max_fitness")
+
+    def __init__(
+        self,
+        task: Task,
+        policy: Policy,
+        emitter: EmitterSettings,
+        n_cells: int,
+        n_cvt_samples: int,
+        seed: int,
+        overlap: bool,
+    ) -> None:
+        self._task, self._spec, self._policy, self._settings = task, task.spec, policy, emitter
+        self._n_cells, self._n_cvt_samples, self._seed = n_cells, n_cvt_samples, seed
+        self._emitter = emitter.build(task.spec, policy, seed)
+        self._overlap = overlap and self._emitter.learns
+        self._depth, self._batch_size = emitter.repertoire_kwargs.depth, emitter.env_batch_size
+        self._start_key = randomness.key(seed, "start")
+        self._random = random_genotype(policy)
+        self.schedule = Schedule(
+            batch_size=self._batch_size,
+            loop_length=task.log_period,
+            loops_per_period=task.reeval_period * emitter.reeval_factor,
+            refresh_cost=n_cells * emitter.refreshed_per_cell,
+            episode_len=task.episode_len,
+        )
+        self.generations = self.schedule.generations_for(task.total_steps)
+        operators = {"random": self._random, "stored": STORED, **self._emitter.operators}
+        self.workload = Workload(
+            task=task,
+            policy=policy,
+            operators=OperatorTable(operators),
+            n_slots=n_cells * self._depth + self._batch_size,
+            batch_size=self._batch_size,
+            records_transitions=self._emitter.learns,
+            slots_setting="framework.n_centroids, emitter.repertoire_kwargs.depth",
+            batch_setting="emitter.env_batch_size",
+        )
+
+    def memory_needs(self) -> list[Need]:
+        copy = self._n_cells * self._depth * FLOAT * self._policy.head.n_weights
+        samples = self._n_cvt_samples * 8 * (3 * self._spec.descriptor_size + 30)
+        return [
+            Need("a checkpoint's genotypes", copy, "root", self.workload.slots_setting),
+            Need("the tessellation", samples, "root", "framework.n_init_cvt_samples"),
+            *self._emitter.memory_needs(self._n_cells),
+        ]
+
+    def budget_note(self) -> str | None:
+        spent = self.schedule.counts(self.generations)["n_steps"]
+        if spent == self._task.total_steps:
+            return None
+        return (
+            f"task.total_steps={self._task.total_steps:,} is not a whole number of periods of "
+            f"{self.schedule.period} generations, so the run will take {spent:,} steps"
+        )
+
+    def init(self, evaluator: Evaluator) -> tuple[State, Row]:
+        spec, rng = self._spec, randomness.generator(self._seed, "cells")
+        bounds = (spec.descriptor_low, spec.descriptor_high)
+        cells = Cells(cvt_centroids(self._n_cells, self._n_cvt_samples, *bounds, rng))
+        first_child = self._random.build(np.zeros(0), self._child_seeds(0)[:1], {})[0]
+        emitter = self._emitter.init(np.asarray(first_child))
+        archive = Archive.empty(self._n_cells, self._depth, spec.descriptor_size)
+        state = State(cells, archive, emitter, self._emitter.trunk(emitter), total_time=0.0)
+        return self.step(evaluator, state, 0)
+
+    def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
+        cells, archive, emitter = state.cells, state.archive, state.emitter
+        timed = Stopwatch(_PHASES)
+        ends_period = generation % self.schedule.period == 0
+        trains_meanwhile = self._overlap and generation > 0
+
+        with timed("ask_time"):
+            trunk = self._emitter.trunk(emitter)
+            recipes, context = self._ask(archive, emitter, generation)
+            evaluator.submit(
+                recipes,
+                {**context, **self._rollout_context(trunk)},
+                keep=True,
+                transitions=self._emitter.learns,
+                busy=trains_meanwhile,
+            )
+        if trains_meanwhile:
+            with timed("train_time"):
+                emitter = self._emitter.train(emitter, archive, evaluator.genotypes, generation - 1)
+        with timed("evaluate_time"):
+            played = [evaluator.collect()]
+
+        with timed("commit_time"):
+            # Chosen before anything leaves the archive, so that no parent and no entry
+            # under refresh can be overwritten.
+            slots = self._free_slots(archive)
+            n_refreshed = self._settings.refreshed_per_cell if ends_period else 0
+            stale = archive.top_slots(n_refreshed)
+            archive = _admit(archive.without_top(n_refreshed), cells, played[0], slots)
+            accepted = np.flatnonzero(np.isin(slots, archive.slots))
+            evaluator.commit(accepted, slots[accepted])
+            emitter = self._emitter.remember(emitter, played[0].transitions)
+        if len(stale):
+            with timed("refresh_time"):
+                played.append(self._evaluate_again(evaluator, stale, trunk))
+                archive = _admit(archive, cells, played[1], stale)
+        if not self._overlap:
+            with timed("train_time"):
+                emitter = self._emitter.train(emitter, archive, evaluator.genotypes, generation)
+
+        total_time = state.total_time + sum(timed.seconds.values()) if generation else 0.0
+        state = State(cells, archive, emitter, trunk, total_time)
+        return state, {
+            "seed": self._seed,
+            **self.schedule.counts(generation),
+            **archive.metrics(self._spec.qd_offset),
+            "total_time": total_time,
+            **self._measure(evaluator, state, due=ends_period),
+            "live_steps": sum(int(episodes.steps.sum()) for episodes in played),
+            "nonfinite": sum(map(_count_nonfinite, played)),
+            **timed.seconds,
+            **asdict(evaluator.take_traffic()),
+        }
+
+    def save(self, evaluator: Evaluator, state: State) -> dict[str, np.ndarray]:
+        return {
+            "centroids": state.cells.centroids,
+            "genotypes": evaluator.genotypes[state.archive.top_slots(self._depth)],
+            "trunk": state.trunk,
+            "total_time": np.array(state.total_time),
+            **to_arrays("archive", state.archive),
+            **self._emitter.save(state.emitter),
+        }
+
+    def restore(self, evaluator: Evaluator, arrays: Arrays) -> State:
+        empty = Archive.empty(self._n_cells, self._depth, self._spec.descriptor_size)
+        archive = from_arrays("archive", empty, arrays)
+        evaluator.load(archive.top_slots(self._depth), arrays["genotypes"])
+        evaluator.take_traffic()  # It belongs to no generation.
+        cells, emitter = Cells(arrays["centroids"]), self._emitter.restore(arrays)
+        return State(cells, archive, emitter, arrays["trunk"], float(arrays["total_time"]))
+
+    def result(self, evaluator: Evaluator, state: State) -> dict[str, np.ndarray]:
+        slots = state.archive.slots[:, 0]
+        genotypes = evaluator.genotypes[slots]
+        genotypes[slots == EMPTY] = 0
+        return {
+            "fitnesses": state.archive.fitness[:, 0],
+            "descriptors": state.archive.descriptors[:, 0],
+            "centroids": state.cells.centroids,
+            "genotypes": genotypes,
+            "qd_offset": np.array(self._spec.qd_offset),
+            **self._rollout_context(state.trunk),
+            **self._policy.layout(),
+        }
+
+    def _ask(self, archive: Archive, emitter: Any, generation: int) -> tuple[np.ndarray, Arrays]:
+        """Return the recipes and their context. Without a parent to be had, children are random."""
+        context: Arrays = {}
+        broods = [Brood.without_parents("random", self._batch_size)]
+        if len(archive.top_slots(1)):
+            broods, context = self._emitter.ask(emitter, archive, generation)
+        return self.workload.operators.recipes(broods, self._child_seeds(generation)), context
+
+    def _child_seeds(self, generation: int) -> np.ndarray:
+        return randomness.keys(self._seed, "children", generation, self._batch_size)
+
+    def _rollout_context(self, trunk: np.ndarray) -> dict[str, np.ndarray]:
+        return {"trunk": trunk, "start_key": self._start_key}
+
+    def _free_slots(self, archive: Archive) -> np.ndarray:
+        free = np.setdiff1d(np.arange(self.workload.n_slots, dtype=np.int32), archive.slots)
+        return free[: self._batch_size]
+
+    def _evaluate_again(
+        self, evaluator: Evaluator, slots: np.ndarray, trunk: np.ndarray
+    ) -> Episodes:
+        no_seeds = np.zeros((len(slots), 2), np.uint32)
+        recipes = self.workload.operators.recipes([Brood("stored", slots[:, None])], no_seeds)
+        return evaluator.evaluate(recipes, self._rollout_context(trunk))
+
+    def _measure(self, evaluator: Evaluator, state: State, due: bool) -> Row:
+        """Score every entry afresh, into an archive that is then thrown away."""
+        timed, nonfinite = Stopwatch(["time"]), 0
+        fresh = Archive.empty(self._n_cells, 1, self._spec.descriptor_size)
+        slots = state.archive.top_slots(self._depth)
+        if due and len(slots):
+            with timed("time"):
+                newest = self._settings.measures_with_newest_trunk
+                trunk = self._emitter.trunk(state.emitter) if newest else state.trunk
+                episodes = self._evaluate_again(evaluator, slots, trunk)
+                fresh = _admit(fresh, state.cells, episodes, slots)
+                nonfinite = _count_nonfinite(episodes)
+        columns = {**fresh.metrics(self._spec.qd_offset), "nonfinite": nonfinite, **timed.seconds}
+        return {f"reeval_{name}": value if due else None for name, value in columns.items()}
+
+
+def _admit(archive: Archive, cells: Cells, episodes: Episodes, slots: np.ndarray) -> Archive:
+    return archive.insert(cells, Entries(episodes.fitness, episodes.descriptors, slots))
+
+
+def _count_nonfinite(episodes: Episodes) -> int:
+    return int(np.count_nonzero(~np.isfinite(episodes.fitness)))

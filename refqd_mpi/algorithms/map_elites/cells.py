@@ -1,0 +1,51 @@
+"""The cells of the descriptor space: a centroidal Voronoi tessellation.
+
+Vassiliades, Chatzilygeroudis and Mouret, "Using Centroidal Voronoi Tessellations to Scale Up
+the Multi-dimensional Archive of Phenotypic Elites Algorithm" (IEEE TEVC 2018).
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+_TOLERANCE = 1e-4
+"""Lloyd's steps end when the centres' summed squared movement in the unit cube is this small."""
+
+
+class Cells:
+    def __init__(self, centroids: np.ndarray) -> None:
+        """`centroids` is (cells, descriptor size)."""
+        from scipy.spatial import KDTree  # Imported late: only rank 0 needs it.
+
+        self.centroids = centroids
+        self._tree = KDTree(centroids)
+
+    def __len__(self) -> int:
+        return len(self.centroids)
+
+    def locate(self, descriptors: np.ndarray) -> np.ndarray:
+        """Return the (n,) cells whose centroids are nearest to (n, size) finite descriptors."""
+        return np.asarray(self._tree.query(descriptors)[1], np.int64)
+
+
+def cvt_centroids(
+    n_cells: int,
+    n_samples: int,
+    low: Sequence[float],
+    high: Sequence[float],
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Return (cells, size) float32 centroids, by k-means on uniform samples of the unit cube."""
+    from sklearn.cluster import KMeans  # Imported late: only rank 0 of a new run needs it.
+
+    samples = rng.random((n_samples, len(low)))
+    k_means = KMeans(
+        n_cells,
+        init="k-means++",
+        n_init=1,
+        max_iter=300,
+        tol=_TOLERANCE / max(samples.var(axis=0).mean(), 1e-9),  # Its own is relative to this.
+        random_state=int(rng.integers(2**32)),
+    )
+    centres = k_means.fit(samples).cluster_centers_
+    return (np.asarray(low) + centres * np.subtract(high, low)).astype(np.float32)

@@ -1,0 +1,40 @@
+"""`framework=ME`."""
+
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from refqd_mpi.algorithms.base import Framework
+from refqd_mpi.algorithms.map_elites.algorithm import MapElites
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.settings import Count
+
+
+class MapElitesSettings(Framework):
+    n_centroids: Count = 1000
+    n_init_cvt_samples: Count = 50_000
+
+    @model_validator(mode="after")
+    def _enough_samples(self) -> Self:
+        if self.n_init_cvt_samples < self.n_centroids:
+            raise ValueError(
+                f"framework.n_init_cvt_samples={self.n_init_cvt_samples} must be at least "
+                f"framework.n_centroids={self.n_centroids}, and is best 50 times as many"
+            )
+        return self
+
+    def algorithm(self, config: Any) -> MapElites:
+        task, emitter, network, spec = config.task, config.emitter, config.network, config.task.spec
+        if emitter.needs_continuous_actions and spec.discrete_actions:
+            raise Refusal(
+                f"emitter={emitter.name} needs continuous actions, and task={task.name} has "
+                "discrete ones"
+            )
+        if network.shares_trunk != emitter.shares_trunk:
+            raise Refusal(
+                f"emitter={emitter.name} needs a network {'with' if emitter.shares_trunk else 'without'} "
+                f"a shared trunk, not network={network.name}; leave network unset"
+            )
+        policy = network.policy(spec.observation_size, spec.action_size)
+        sizes = (self.n_centroids, self.n_init_cvt_samples)
+        return MapElites(task, policy, emitter, *sizes, config.seed, config.overlap)

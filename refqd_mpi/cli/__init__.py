@@ -1,0 +1,1 @@
+"""The commands: parse, validate, wire the parts together, and print."""

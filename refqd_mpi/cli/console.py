@@ -1,0 +1,78 @@
+"""What a run tells the user as it starts."""
+
+import itertools
+import logging
+import sys
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from refqd_mpi.cli.plan import Plan
+from refqd_mpi.cluster.resources import Resources
+from refqd_mpi.evaluator.dealing import count_chunks
+
+log = logging.getLogger(__name__)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(f"note: {record.getMessage()}", file=sys.stderr)  # Keeps a bar in one piece.
+
+
+def show_notes() -> None:
+    """Print the package's warnings as single lines."""
+    logger = logging.getLogger("refqd_mpi")
+    logger.handlers, logger.propagate = [_Notes()], False
+
+
+def introduce(plan: Plan, resources: Sequence[Resources]) -> None:
+    """Print the start-up table, and notes on anything that the user may not expect."""
+    run, numerics, workload = plan.run, plan.numerics, plan.run.algorithm.workload
+    n_chunks = count_chunks(workload.batch_size, numerics["chunk_size"])
+    parts = (plan.tree[group]["name"] for group in ("emitter", "framework") if group in plan.tree)
+    start = f"resuming at generation {run.checkpoint.generation}" if run.checkpoint else "new run"
+    print(f"{next(parts)} on {workload.task.name}, seed {run.settings.seed}: {start}")
+    print(f"folder: {run.folder.path}")
+    print(f"{workload.batch_size} children a generation, in {_count(n_chunks, 'chunk')}\n")
+    print(_table(plan, resources), end="\n\n", flush=True)
+
+    if len(resources) > n_chunks:
+        log.warning(
+            "%d ranks but %s a generation, so %s no children; to use more ranks, raise %s "
+            "or lower chunk_size",
+            len(resources),
+            _count(n_chunks, "chunk"),
+            "rank 0 plays"
+            if len(resources) == n_chunks + 1
+            else f"{len(resources) - n_chunks} ranks play",
+            workload.batch_setting,
+        )
+    if run.settings.generations is None and (note := run.algorithm.budget_note()):
+        log.warning("%s", note)
+    if len(numerics["processors"]) > 1:
+        log.warning("the hosts' processors differ, so the bits may depend on the ranks' places")
+    began = run.checkpoint.numerics if run.checkpoint else numerics
+    if changed := [key for key in ("processors", "versions") if began[key] != numerics[key]]:
+        log.warning(
+            "the %s differ from the checkpoint's, so from here the bits may differ from an "
+            "unbroken run's",
+            " and ".join(changed),
+        )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _table(plan: Plan, resources: Sequence[Resources]) -> str:
+    """One row for each stretch of ranks that are placed alike."""
+    rows = [("ranks", "host", "devices", "engine")]
+    stretches = itertools.groupby(
+        range(len(resources)), lambda rank: (resources[rank].host, plan.placements[rank].describe())
+    )
+    for (host, devices), stretch in stretches:
+        first, *rest = stretch
+        ranks = f"{first}-{rest[-1]}" if rest else str(first)
+        rows.append((ranks, host, devices, plan.numerics["engine"]))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

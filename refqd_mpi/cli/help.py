@@ -1,0 +1,47 @@
+"""`--help`."""
+
+import textwrap
+
+from refqd_mpi.cli.catalog import COMMANDS, Catalog
+
+_TEXT = """\
+usage: [mpirun -n RANKS] python -m refqd_mpi [COMMAND] [key=value ...]
+
+Quality-diversity training on any number of MPI ranks, with the same result on all.
+
+commands:
+{commands}
+
+{choices}
+
+common settings, with their defaults (docs/settings.md has them all):
+  task=walker2d_uni  emitter=Ref-PGA-ME  framework=ME  seed=1
+  generations=null   stop after this many, in place of task.total_steps
+  max_time=null      stop and save after this long: 90, 15m, 02:00:00
+  out=null           the run folder, by default under logs/
+  resume=auto        or never, must
+  engine=auto        or simd, xla
+  device=auto        or cpu, gpu, learner_gpu
+  overlap=false      train on rank 0 while the other ranks evaluate
+  Dotted keys set a part's fields: emitter.env_batch_size=200 task.episode_len=100
+
+example:
+  mpirun -n 8 python -m refqd_mpi task=ant_uni emitter=PGA-ME generations=100
+
+exit status: 0 finished, 2 input refused, 75 stopped early and resumable, 1 failed"""
+
+
+def help_text(catalog: Catalog) -> str:
+    choices = (
+        textwrap.fill(
+            ", ".join(catalog.choices(group)),
+            88,
+            initial_indent=f"{group}s:".ljust(12),
+            subsequent_indent=" " * 12,
+        )
+        for group in ("task", "emitter", "framework")
+    )
+    return _TEXT.format(
+        commands="\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()),
+        choices="\n".join(choices),
+    )

@@ -1,0 +1,54 @@
+"""The entry point. It imports little, so that `--help` is quick and no signal is missed."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from refqd_mpi import __version__
+from refqd_mpi.cli.catalog import COMMANDS, Catalog
+from refqd_mpi.cli.help import help_text
+from refqd_mpi.cluster.environment import prepare_environment
+from refqd_mpi.cluster.launcher import launched_rank
+from refqd_mpi.cluster.signals import StopSignals
+from refqd_mpi.common.errors import Exit, Refusal
+
+
+def main(argv: Sequence[str] | None = None, config_folder: Path | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    catalog = Catalog(config_folder)
+    if {"-h", "--help", "--version"} & set(words) or words[:1] == ["help"]:
+        if launched_rank() == 0:
+            print(f"refqd_mpi {__version__}" if "--version" in words else help_text(catalog))
+        return Exit.FINISHED
+    command = words.pop(0) if words and words[0] in COMMANDS else "train"
+    prepare_environment()
+    try:
+        return _on_all_ranks(command, words, catalog)
+    except Refusal as refusal:
+        return _refuse(refusal, launched_rank())
+
+
+def _on_all_ranks(command: str, words: Sequence[str], catalog: Catalog) -> Exit:
+    """Run a command that refuses only through `World.decide`. Any other error ends all ranks."""
+    signals = StopSignals()
+    signals.install()
+    from refqd_mpi.cluster.world import World
+
+    world = World(lambda: signals.received)
+    try:
+        try:
+            status = importlib.import_module(f"refqd_mpi.cli.{command}").run(world, words, catalog)
+        except Refusal as refusal:
+            status = _refuse(refusal, world.rank)
+        sys.stdout.flush()
+        world.leave()
+    except Exception as error:
+        world.watch.fail(error)
+    return Exit(status)
+
+
+def _refuse(refusal: Refusal, rank: int) -> Exit:
+    if rank == 0:
+        print(f"error: {refusal}", file=sys.stderr, flush=True)
+    return Exit.REFUSED

@@ -1,0 +1,107 @@
+"""`train`: start a run, or go on with it."""
+
+import platform
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import psutil
+
+from refqd_mpi.cli import console
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.cli.config import validate
+from refqd_mpi.cli.plan import Plan, make_plan
+from refqd_mpi.cluster.launcher import terminal_width
+from refqd_mpi.cluster.placement import Placement, start_jax
+from refqd_mpi.cluster.resources import Resources, survey
+from refqd_mpi.cluster.world import World
+from refqd_mpi.common.errors import Exit
+from refqd_mpi.evaluator.engine_choice import agree_on_engine
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.worker import Worker
+from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.run.loop import drive
+
+
+def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
+    console.show_notes()
+    resources = [Resources(**found) for found in world.all_gather_json(asdict(survey()))]
+    root = _Root(world, resources)  # Only rank 0 calls its methods.
+    orders = world.decide(lambda: root.prepare(words, catalog))
+    if orders is None:
+        return Exit.FINISHED
+
+    config = validate(orders["tree"])
+    devices = start_jax(Placement(**orders["placements"][world.rank]))
+    workload = config.framework.algorithm(config).workload
+    engine = agree_on_engine(world, workload.task, orders["engine"])
+    world.decide(lambda: root.settle_engine(engine.name))
+    rollout = Rollout(
+        workload.task, workload.policy, engine, orders["chunk_size"], workload.records_transitions
+    )
+    worker = Worker(world, workload, rollout, devices)
+    world.watch.timeout = config.timeout
+    if world.rank != 0:
+        worker.serve()
+    return Exit(world.decide(lambda: root.lead(Evaluator(world, worker))))
+
+
+class _Root:
+    """Rank 0's part, in the order in which it is called."""
+
+    def __init__(self, world: World, resources: list[Resources]) -> None:
+        self._world, self._resources = world, resources
+        self._plan: Plan
+
+    def prepare(self, words: Sequence[str], catalog: Catalog) -> dict[str, Any] | None:
+        """Return what the other ranks need to know, or None if there is nothing to do."""
+        plan = self._plan = make_plan(words, catalog, self._world.nodes, self._resources)
+        if plan.run.is_finished():
+            assert plan.run.checkpoint is not None
+            print(
+                f"{plan.run.folder.path} has finished, at generation "
+                f"{plan.run.checkpoint.generation}; raise generations to extend it"
+            )
+            return None
+        plan.run.folder.claim()
+        return {
+            "tree": plan.tree,
+            "placements": [asdict(placement) for placement in plan.placements],
+            **plan.numerics,
+        }
+
+    def settle_engine(self, name: str) -> None:
+        self._plan.numerics["engine"] = name
+        self._plan.check_numerics()
+
+    def lead(self, evaluator: Evaluator) -> Exit:
+        plan, run = self._plan, self._plan.run
+        console.introduce(plan, self._resources)
+        # The limit counts from the process's start, as a scheduler's does.
+        spent = time.time() - psutil.Process().create_time()
+        deadline = time.monotonic() - spent + (run.settings.max_time or float("inf"))
+
+        def should_stop() -> bool:
+            return self._world.watch.stop_requested() or time.monotonic() >= deadline
+
+        reached = drive(run, evaluator, self._runtime(), should_stop, terminal_width())
+        run.folder.release()
+        evaluator.close()
+        if reached < run.target:
+            print(f"stopped and saved at generation {reached}; the same command goes on from there")
+            return Exit.STOPPED
+        print(f"finished: {run.folder.result_path}")
+        return Exit.FINISHED
+
+    def _runtime(self) -> dict[str, Any]:
+        return {
+            "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+            "ranks": self._world.size,
+            "nodes": self._world.nodes,
+            "hosts": [own.host for own in self._resources],
+            "devices": [placement.describe() for placement in self._plan.placements],
+            "mpi": self._world.library,
+            "python": platform.python_version(),
+            "numerics": self._plan.numerics,
+        }

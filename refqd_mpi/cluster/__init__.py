@@ -1,0 +1,1 @@
+"""The ranks and their machines. Only this package imports mpi4py."""

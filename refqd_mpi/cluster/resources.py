@@ -1,0 +1,123 @@
+"""What each rank finds on its machine: cores, GPUs and memory."""
+
+import contextlib
+import os
+import platform
+import shutil
+import socket
+import subprocess
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import psutil
+
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.memory import Need, format_bytes
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one rank may use. Sizes are in bytes, and are its whole node's."""
+
+    host: str
+    processor: str
+    cores: list[int]
+    core_limit: int | None
+    """The scheduler's grant, which may be fewer cores than the rank is bound to."""
+    gpus: list[str]
+    """As CUDA_VISIBLE_DEVICES names them."""
+    has_cuda: bool
+    memory: int
+    shared_memory: int | None
+
+
+def survey() -> Resources:
+    """Look around, without starting JAX."""
+    granted = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return Resources(
+        host=socket.gethostname(),
+        processor=_processor_name(),
+        cores=_cores(),
+        core_limit=int(granted) if granted.isdecimal() else None,
+        gpus=_gpus(),
+        has_cuda=_has_cuda_plugin(),
+        memory=min([psutil.virtual_memory().total, *_control_group_limits()]),
+        shared_memory=shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
+    )
+
+
+def check_memory(
+    needs: Sequence[Need], nodes: Sequence[Sequence[int]], resources: Sequence[Resources]
+) -> None:
+    """Refuse needs that some node cannot meet, naming the largest and what to lower."""
+    for ranks in nodes:
+        node = resources[ranks[0]]
+        copies = {"root": int(0 in ranks), "node": 1, "rank": len(ranks)}
+        here = [need._replace(size=need.size * copies[need.where]) for need in needs]
+        _check_fit(here, node.memory, f"memory on {node.host}", "")
+        if len(ranks) > 1 and node.shared_memory is not None:
+            shared = [need for need in here if need.where == "node"]
+            place = f"shared memory (/dev/shm) on {node.host}"
+            _check_fit(shared, node.shared_memory, place, ", or enlarge /dev/shm")
+
+
+def _check_fit(needs: Sequence[Need], available: int, place: str, other_remedy: str) -> None:
+    total = sum(need.size for need in needs)
+    if total > available:
+        largest = max(needs, key=lambda need: need.size)
+        raise Refusal(
+            f"this run needs about {format_bytes(total)} of {place}, which has "
+            f"{format_bytes(available)}. The largest part is {format_bytes(largest.size)} for "
+            f"{largest.what}: lower {largest.remedy}{other_remedy}"
+        )
+
+
+def _cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def _processor_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _has_cuda_plugin() -> bool:
+    return any("cuda" in plugin.name for plugin in entry_points(group="jax_plugins"))
+
+
+def _gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = (name.strip() for name in visible.split(","))
+        return [name for name in names if name not in ("", "-1", "NoDevFiles")]
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return listing.stdout.split()
+
+
+def _control_group_limits(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> Iterator[int]:
+    """Yield the memory limits that a scheduler or a container has set on this node's job."""
+    try:
+        lines = membership.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                if not folder.name.startswith("task_"):  # SLURM's limit for one rank alone.
+                    with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
+                        yield int((root / controllers / folder / name).read_text())

@@ -1,0 +1,32 @@
+"""Turns the signals of users and schedulers into a request to stop."""
+
+import os
+import signal
+import time
+from types import FrameType
+
+from refqd_mpi.common.errors import Exit
+
+_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+
+
+class StopSignals:
+    """Notes USR1, TERM and INT. A second Ctrl-C ends the process without saving."""
+
+    def __init__(self) -> None:
+        self.received = False
+        self._interrupted_at: float | None = None
+
+    def install(self) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        self.received = True
+        if number != signal.SIGINT:
+            return
+        if self._interrupted_at is None:
+            self._interrupted_at = time.monotonic()
+        # One Ctrl-C can arrive twice in quick succession: from the terminal and the launcher.
+        elif time.monotonic() - self._interrupted_at > 1:
+            os._exit(Exit.STOPPED)

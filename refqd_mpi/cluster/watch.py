@@ -1,0 +1,105 @@
+"""Waiting for other ranks without spinning or hanging, and ending all ranks when one fails."""
+
+import contextlib
+import faulthandler
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NoReturn
+
+from refqd_mpi.common.errors import Exit, Failure
+
+DEFAULT_TIMEOUT = 1800.0
+_FAILED, _STOP = 1, 2
+_TESTS_PER_NAP = 20  # MPICH moves only a little of a large message per test.
+_SHORTEST_NAP, _LONGEST_NAP = 5e-5, 5e-3
+
+
+class Watch:
+    """A side channel on which workers tell rank 0 of a failure or of a request to stop."""
+
+    def __init__(self, mpi: ModuleType, signalled: Callable[[], bool]) -> None:
+        self.timeout = DEFAULT_TIMEOUT
+        """The longest that this rank waits for the others, in seconds."""
+        self._mpi = mpi
+        self._channel = mpi.COMM_WORLD  # All other traffic is on duplicates of it.
+        self._signalled = signalled
+        self._stop_passed_on = False
+
+    def wait(self, *requests: Any) -> None:
+        """Wait for MPI requests, napping for a hundredth of the time waited so far."""
+        waited, pending = 0.0, list(requests)
+        while not any(self._mpi.Request.Testall(pending) for _ in range(_TESTS_PER_NAP)):
+            self._exchange_news()
+            if waited > self.timeout:
+                raise Failure(
+                    f"no answer from the other ranks for {self.timeout:g} s: one is frozen or "
+                    "gone. If a step really takes this long, raise timeout"
+                )
+            before = time.monotonic()
+            time.sleep(min(max(waited / 100, _SHORTEST_NAP), _LONGEST_NAP))
+            waited += min(time.monotonic() - before, 1.0)  # A suspended job is not a frozen rank.
+
+    @contextlib.contextmanager
+    def blocking(self, comm: Any) -> Iterator[None]:
+        """Enclose a blocking collective: sleep until all have come, and exit if it hangs."""
+        if comm.size == 1:
+            yield
+            return
+        self.wait(comm.Ibarrier())
+        faulthandler.dump_traceback_later(self.timeout, exit=True, file=2)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+    def stop_requested(self) -> bool:
+        """On rank 0, return whether any rank has had a signal to stop."""
+        self._exchange_news()
+        return self._signalled() or self._stop_passed_on
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """End every rank, with one report of `error` however many ranks have met it."""
+        rank = self._channel.rank
+        where = f"rank {rank} on {socket.gethostname()}"
+        if isinstance(error, Failure):
+            report = f"error: {where}: {error}\n"
+        else:
+            report = f"error: {where} failed:\n{''.join(traceback.format_exception(error))}"
+        if rank != 0:
+            # Rank 0 prints the first report it gets. If it is too busy, workers take turns.
+            request = self._channel.Isend(report.encode(errors="replace"), 0, _FAILED)
+            deadline = time.monotonic() + 3 + 0.6 * ((rank - 1) % 8)
+            while time.monotonic() < deadline:
+                request.Test()
+                time.sleep(0.01)
+        self._abort(report)
+
+    def _exchange_news(self) -> None:
+        if self._channel.rank != 0:
+            if self._signalled() and not self._stop_passed_on:
+                self._stop_passed_on = True
+                self._channel.Isend(b"", 0, _STOP).Free()
+            return
+        status = self._mpi.Status()
+        while self._channel.Iprobe(status=status):
+            message = bytearray(status.Get_count())
+            self._channel.Recv(message, status.source, status.tag)
+            if status.tag == _FAILED:
+                self._abort(message.decode())
+            self._stop_passed_on = True
+
+    def _abort(self, report: str) -> NoReturn:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            print(report, end="", file=sys.stderr, flush=True)
+        if self._channel.size > 1:
+            time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own notice adds nothing.
+            self._channel.Abort(Exit.FAILED)
+        sys.exit(Exit.FAILED)

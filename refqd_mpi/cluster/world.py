@@ -1,0 +1,61 @@
+"""All ranks of a job. One process without a launcher is a world of one."""
+
+import json
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from refqd_mpi.cluster.group import Group
+from refqd_mpi.cluster.mpi import start_mpi, unlink_mpich_segments
+from refqd_mpi.cluster.watch import Watch
+from refqd_mpi.common.errors import Refusal
+
+
+class World(Group):
+    """
+    Attributes:
+        node: the ranks that share memory with this one.
+        nodes: the ranks of every node, in order.
+        watch: waiting, stopping and failing.
+    """
+
+    def __init__(self, signalled: Callable[[], bool] = lambda: False) -> None:
+        mpi: ModuleType = start_mpi()
+        self.watch = Watch(mpi, signalled)
+        with self.watch.blocking(mpi.COMM_WORLD):
+            comm = mpi.COMM_WORLD.Dup()
+            node = comm.Split_type(mpi.COMM_TYPE_SHARED, comm.rank)
+        super().__init__(mpi, comm, self.watch)
+        self.node = Group(mpi, node, self.watch)
+        leader = self.node.all_gather(np.array([self.rank]))[0]
+        leaders = self.all_gather(leader)[:, 0]
+        self.nodes: list[list[int]] = [
+            np.flatnonzero(leaders == first).tolist() for first in np.unique(leaders)
+        ]
+        unlink_mpich_segments()
+
+    @property
+    def library(self) -> str:
+        name, version = self._mpi.get_vendor()
+        return f"{name} {'.'.join(map(str, version))}"
+
+    def decide(self, decision: Callable[[], Any]) -> Any:
+        """Call `decision` on rank 0; return its JSON value, or raise its `Refusal`, on all ranks."""
+        verdict: dict[str, Any] = {}
+        if self.rank == 0:
+            try:
+                verdict = {"value": decision()}
+            except Refusal as refusal:
+                verdict = {"refusal": str(refusal)}
+        verdict = json.loads(self.broadcast(json.dumps(verdict).encode()))
+        if "refusal" in verdict:
+            raise Refusal(verdict["refusal"])
+        return verdict["value"]
+
+    def leave(self) -> None:
+        """End MPI, once every rank has finished its work and its output."""
+        self.watch.stop_requested()  # Leaves no message unread.
+        with self.watch.blocking(self._comm):
+            self._mpi.Finalize()

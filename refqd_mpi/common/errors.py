@@ -1,0 +1,27 @@
+"""How the program ends."""
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    FINISHED = 0
+    FAILED = 1
+    REFUSED = 2
+    STOPPED = 75
+
+
+class Refusal(Exception):
+    """Input that cannot be used. The message is all that the user sees."""
+
+
+class Failure(Exception):
+    """A fault outside the program, such as a full disk, of which a traceback would say nothing."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """Return the known name that `word` most likely misspells."""
+    by_lower_case = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None

@@ -1,0 +1,24 @@
+"""How a part says what memory it will need, before it takes any."""
+
+from typing import Literal, NamedTuple
+
+FLOAT = 4
+"""Bytes."""
+
+
+class Need(NamedTuple):
+    what: str
+    size: int
+    """In bytes."""
+    where: Literal["root", "node", "rank"]
+    """On rank 0, once on each node in shared memory, or on every rank."""
+    remedy: str
+    """What the user can lower."""
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}" if size < 100 else f"{size:.0f} {unit}"
+        size /= 1000
+    return f"{size:,.0f} PB"

@@ -1,0 +1,26 @@
+"""Every random draw derives from (run seed, purpose, generation), never from a rank or a clock.
+
+So no generator is carried from step to step, and none has to be saved.
+"""
+
+import zlib
+
+import numpy as np
+
+
+def _sequence(seed: int, purpose: str, generation: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), generation))
+
+
+def generator(seed: int, purpose: str, generation: int = 0) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(_sequence(seed, purpose, generation)))
+
+
+def keys(seed: int, purpose: str, generation: int, count: int) -> np.ndarray:
+    """Return (count, 2) uint32 JAX keys. Key `i` does not depend on `count`."""
+    return _sequence(seed, purpose, generation).generate_state(2 * count).reshape(count, 2)
+
+
+def key(seed: int, purpose: str, generation: int = 0) -> np.ndarray:
+    """Return one (2,) uint32 JAX key."""
+    return keys(seed, purpose, generation, 1)[0]

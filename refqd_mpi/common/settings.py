@@ -1,0 +1,45 @@
+"""The base class and value types of every part's settings."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Settings(BaseModel):
+    """Typed and immutable. A field declared `frozen` is its config file's, not the user's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+def _whole(value: Any) -> Any:
+    """Let `1e6` stand for an integer."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if match := re.fullmatch(r"(\d+\.?\d*) ?([smhd]?)", value.lower()):
+        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", value):
+        days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    # 02:00 is left out on purpose: it means two minutes to SLURM and two hours to most people.
+    raise ValueError("should be a duration such as 90, 15m, 2h, 02:00:00 or 1-12:00:00")
+
+
+_INT32_MAX = 2**31 - 1
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[Integer, Field(ge=1, le=_INT32_MAX)]
+Natural = Annotated[Integer, Field(ge=0, le=_INT32_MAX)]
+NonNegative = Annotated[float, Field(ge=0, le=1e30)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+LayerSizes = Annotated[tuple[Count, ...], BeforeValidator(_tuple), Field(max_length=32)]
+Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=1e9)]
+"""In seconds."""

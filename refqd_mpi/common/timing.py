@@ -1,0 +1,22 @@
+"""Wall time by phase."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+
+
+class Stopwatch:
+    def __init__(self, phases: Iterable[str]) -> None:
+        self.seconds = dict.fromkeys(phases, 0.0)
+
+    @contextlib.contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        """Add the block's time to `phase`. The block must wait for any device work it starts."""
+        start = time.perf_counter()
+        yield
+        self.seconds[phase] += time.perf_counter() - start
+
+
+def format_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -1,0 +1,4 @@
+"""Evaluates a population on all ranks. Children travel as recipes, not as weights.
+
+Rank 0 uses an `Evaluator`. Every rank, 0 included, has a `Worker` that does what it announces.
+"""

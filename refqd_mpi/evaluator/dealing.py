@@ -1,0 +1,33 @@
+"""Which children share a chunk, and which rank plays it.
+
+Chunks depend only on the recipes and the chunk size. The number of ranks decides where
+a chunk is played and nothing else, which is why it cannot change a result.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def count_chunks(n_children: int, chunk_size: int) -> int:
+    return -(-n_children // chunk_size)
+
+
+def make_chunks(costly: np.ndarray, chunk_size: int) -> list[np.ndarray]:
+    """Return each chunk's children, with the (children,) `costly` ones spread evenly."""
+    order = np.argsort(~costly, kind="stable")
+    n_chunks = count_chunks(len(costly), chunk_size)
+    return [np.sort(order[first::n_chunks]) for first in range(n_chunks)]
+
+
+def deal(chunks: Sequence[np.ndarray], n_ranks: int, root_is_busy: bool) -> list[list[np.ndarray]]:
+    """Return each rank's chunks. Rank 0 is served last, and not at all if busy and not alone."""
+    players = [*range(1, n_ranks), *([] if root_is_busy and n_ranks > 1 else [0])]
+    hands: list[list[np.ndarray]] = [[] for _ in range(n_ranks)]
+    for turn, rank in enumerate(players):
+        hands[rank] = list(chunks[turn :: len(players)])
+    return hands
+
+
+def children_of(hand: Sequence[np.ndarray]) -> list[int]:
+    return [int(child) for chunk in hand for child in chunk]

@@ -1,0 +1,135 @@
+"""Rank 0's handle on all ranks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from refqd_mpi.cluster.group import PIECE_BYTES
+from refqd_mpi.cluster.world import World
+from refqd_mpi.common.trees import Arrays
+from refqd_mpi.evaluator.dealing import children_of
+from refqd_mpi.evaluator.messages import Message
+from refqd_mpi.evaluator.worker import Worker
+from refqd_mpi.rollout.rollout import Episodes
+
+
+@dataclass
+class Traffic:
+    """Bytes between ranks. A broadcast counts once, and what stays on rank 0 not at all."""
+
+    bytes_genotypes: int = 0
+    """Recipes, placements and weights."""
+    bytes_context: int = 0
+    bytes_results: int = 0
+    digest_repairs: int = 0
+    """Rebuilt children that differed from the evaluated ones, and were replaced by them."""
+
+
+class Evaluator:
+    """A generation is `submit`, `collect` and `commit`. Rank 0 is free between the first two."""
+
+    def __init__(self, world: World, worker: Worker) -> None:
+        self._world, self._worker = world, worker
+        self._context: dict[str, np.ndarray] = {}
+        self._digests = np.zeros(0, np.uint64)
+        self._traffic = Traffic()
+
+    @property
+    def genotypes(self) -> np.ndarray:
+        """The (slots, weights) store, read-only."""
+        view = self._worker.store.array.view()
+        view.flags.writeable = False
+        return view
+
+    def submit(
+        self,
+        recipes: np.ndarray,
+        context: Arrays,
+        *,
+        keep: bool = False,
+        transitions: bool = False,
+        busy: bool = False,
+    ) -> None:
+        """Set the workers going.
+
+        Args:
+            recipes: one or more `RECIPE` records.
+            context: what the operators and the rollout read. Only changed entries are sent.
+            keep: whether some of the children may be committed afterwards.
+            transitions: whether to gather the live steps.
+            busy: whether rank 0 has other work until `collect`, and so takes no chunk.
+        """
+        changed = {
+            name: array.copy()
+            for name, array in context.items()
+            if name not in self._context or not np.array_equal(array, self._context[name])
+        }
+        self._context.update(changed)
+        options = {"keeps": keep, "transitions": transitions, "root_is_busy": busy}
+        message = Message("play", options, {"recipes": recipes.view(np.uint8), **changed})
+        self._announce(message, context_bytes=sum(array.nbytes for array in changed.values()))
+        self._worker.accept(message)
+
+    def collect(self) -> Episodes:
+        """Play rank 0's share, wait for the others, and return all in the recipes' order."""
+        job, report = self._worker.job, self._worker.play()
+        scores = np.zeros(len(job.recipes), report.scores.dtype)
+        episodes: dict[int, np.ndarray] = {}
+        for rank, hand in enumerate(job.hands):
+            children = children_of(hand)
+            scores[children] = own = report.scores[rank, : len(children)]
+            if job.transitions:
+                ends = np.cumsum(np.where(np.isfinite(own["fitness"]), own["steps"], 0))
+                episodes.update(
+                    zip(children, np.split(report.transitions[rank], ends), strict=False)
+                )
+        self._digests = scores["digest"]
+        received = (report.scores[1:], *report.transitions[1:])
+        self._traffic.bytes_results += sum(array.nbytes for array in received)
+        transitions = [episodes[child] for child in sorted(episodes)]
+        return Episodes(scores["fitness"], scores["descriptor"], scores["steps"], transitions)
+
+    def evaluate(self, recipes: np.ndarray, context: Arrays) -> Episodes:
+        """Score recipes whose children are not to be kept."""
+        self.submit(recipes, context)
+        return self.collect()
+
+    def commit(self, children: np.ndarray, slots: np.ndarray) -> None:
+        """Store the last collected `children` in `slots`, none of which holds a parent of theirs."""
+        if len(children) == 0:
+            return
+        arrays = {
+            "children": children.astype(np.int32),
+            "slots": slots.astype(np.int32),
+            "digests": self._digests[children],
+        }
+        message = Message("commit", {}, arrays)
+        self._announce(message)
+        transfers = self._worker.commit(message)
+        self._traffic.bytes_genotypes += transfers.sent * self.genotypes[0].nbytes
+        self._traffic.digest_repairs += transfers.repaired
+
+    def load(self, slots: np.ndarray, genotypes: np.ndarray) -> None:
+        """Store (n, weights) `genotypes` in (n,) `slots`."""
+        rows = max(1, PIECE_BYTES // self.genotypes[0].nbytes)
+        for start in range(0, len(slots), rows):
+            part = slice(start, start + rows)
+            message = Message("load", {}, {"slots": slots[part], "genotypes": genotypes[part]})
+            self._announce(message)
+            self._worker.load(message)
+
+    def take_traffic(self) -> Traffic:
+        """Return the traffic since the last call."""
+        traffic, self._traffic = self._traffic, Traffic()
+        return traffic
+
+    def close(self) -> None:
+        """Release the workers and the store."""
+        self._announce(Message("close", {}, {}))
+        self._worker.close()
+
+    def _announce(self, message: Message, context_bytes: int = 0) -> None:
+        if self._world.size > 1:
+            sent = self._world.broadcast(message.to_bytes())
+            self._traffic.bytes_context += context_bytes
+            self._traffic.bytes_genotypes += len(sent) - context_bytes

@@ -1,0 +1,80 @@
+"""A recipe is all that it takes to build one child: an operator, parents' slots and a seed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from refqd_mpi.common.trees import Arrays
+
+RECIPE = np.dtype([("operator", "<i4"), ("parents", "<i4", (2,)), ("seed", "<u4", (2,))])
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A pure function that makes children.
+
+    Attributes:
+        build: maps (n, n_parents, weights) parents, (n, 2) uint32 keys and the context
+            to (n, weights) children.
+        costly: a cheap operator builds one child at a time, so that any rank can repeat
+            it bit for bit. A costly one builds all of its children in a chunk at once,
+            and those that are kept travel as weights.
+    """
+
+    build: Callable[[np.ndarray, np.ndarray, Arrays], Any]
+    n_parents: int
+    costly: bool = False
+
+
+class Brood(NamedTuple):
+    """Children of one operator."""
+
+    operator: str
+    parents: np.ndarray
+    """(children, the operator's n_parents) slots."""
+
+    @staticmethod
+    def without_parents(operator: str, size: int) -> "Brood":
+        return Brood(operator, np.zeros((size, 0), np.int32))
+
+
+class OperatorTable:
+    """The operators of a run, in the same order on every rank."""
+
+    def __init__(self, operators: Mapping[str, Operator]) -> None:
+        self._names = list(operators)
+        self._operators = list(operators.values())
+
+    def recipes(self, broods: Sequence[Brood], seeds: np.ndarray) -> np.ndarray:
+        """Return the broods' recipes in order, given one (2,) seed for each child."""
+        parts = []
+        for brood in broods:
+            part = np.zeros(len(brood.parents), RECIPE)
+            part["operator"] = self._names.index(brood.operator)
+            part["parents"][:, : brood.parents.shape[1]] = brood.parents
+            parts.append(part)
+        recipes = np.concatenate(parts)
+        recipes["seed"] = seeds
+        return recipes
+
+    def costly(self, recipes: np.ndarray) -> np.ndarray:
+        return np.array([operator.costly for operator in self._operators])[recipes["operator"]]
+
+    def build(self, recipes: np.ndarray, store: np.ndarray, context: Arrays) -> np.ndarray:
+        """Return the (len(recipes), weights) children of parents in the (slots, weights) store."""
+        children = np.empty((len(recipes), store.shape[1]), np.float32)
+        for number in np.unique(recipes["operator"]):
+            operator = self._operators[number]
+            own = np.flatnonzero(recipes["operator"] == number)
+            for group in [own] if operator.costly else own[:, None]:
+                parents = store[recipes["parents"][group, : operator.n_parents]]
+                children[group] = operator.build(parents, recipes["seed"][group], context)
+        return children
+
+
+def digest(genotype: np.ndarray) -> int:
+    """Return 64 bits that tell whether two ranks built the same weights."""
+    return xxhash.xxh3_64_intdigest(genotype.data)

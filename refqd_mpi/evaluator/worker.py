@@ -1,0 +1,174 @@
+"""One rank's part in evaluating: it builds and plays its chunks, and keeps its node's store."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from refqd_mpi.cluster.group import SharedArray
+from refqd_mpi.cluster.world import World
+from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks
+from refqd_mpi.evaluator.messages import Message
+from refqd_mpi.evaluator.recipes import RECIPE, digest
+from refqd_mpi.evaluator.workload import Workload
+from refqd_mpi.rollout.rollout import Episodes, Rollout
+from refqd_mpi.rollout.transitions import transition_dtype
+
+
+@dataclass
+class Job:
+    """The children of one announcement, as every rank knows them."""
+
+    recipes: np.ndarray
+    hands: list[list[np.ndarray]]
+    """Each rank's chunks."""
+    keeps: bool
+    transitions: bool
+    built: dict[int, np.ndarray] = field(default_factory=dict)
+    """If the job `keeps` them, the weights of the children that this rank played."""
+
+
+class Report(NamedTuple):
+    """What rank 0 has gathered, by rank."""
+
+    scores: np.ndarray
+    """(ranks, most children of any rank) records, in the order of each rank's chunks."""
+    transitions: list[np.ndarray]
+
+
+class Transfers(NamedTuple):
+    sent: int
+    """Genotypes that crossed between nodes as weights."""
+    repaired: int
+    """Those among them whose rebuild had the wrong digest."""
+
+
+class Worker:
+    """Each public method is collective: all ranks call it with the same message."""
+
+    def __init__(
+        self, world: World, workload: Workload, rollout: Rollout, devices: Sequence[Any]
+    ) -> None:
+        """`devices` has one entry for each thread that plays chunks."""
+        self.store = SharedArray(world.node, (workload.n_slots, workload.policy.head.n_weights))
+        self.job = Job(np.zeros(0, RECIPE), [], keeps=False, transitions=False)
+        self._world, self._operators, self._rollout = world, workload.operators, rollout
+        self._context: dict[str, np.ndarray] = {}
+        self._devices = list(devices)
+        self._threads = ThreadPoolExecutor(len(devices)) if len(devices) > 1 else None
+        self._idle: SimpleQueue[Any] = SimpleQueue()
+        for device in devices:
+            self._idle.put(device)
+        self._score = np.dtype(
+            [
+                ("digest", np.uint64),
+                ("fitness", np.float32),
+                ("descriptor", np.float32, (rollout.spec.descriptor_size,)),
+                ("steps", np.int32),
+            ]
+        )
+
+    def serve(self) -> None:
+        """On ranks other than 0, do as announced until told to close."""
+        actions = {"play": self._accept_and_play, "commit": self.commit, "load": self.load}
+        while (message := Message.from_bytes(self._world.broadcast())).command != "close":
+            actions[message.command](message)
+        self.close()
+
+    def accept(self, message: Message) -> None:
+        """Take in a job and the context that has changed. This alone needs no other rank."""
+        arrays, options = dict(message.arrays), message.options
+        recipes = arrays.pop("recipes").view(RECIPE)
+        self._context.update(arrays)
+        chunks = make_chunks(self._operators.costly(recipes), self._rollout.chunk_size)
+        hands = deal(chunks, self._world.size, options["root_is_busy"])
+        self.job = Job(recipes, hands, options["keeps"], options["transitions"])
+
+    def play(self) -> Report:
+        """Play this rank's chunks, and gather everyone's results on rank 0."""
+        job = self.job
+        each = self._threads.map if self._threads else map
+        played = list(each(self._play_chunk, job.hands[self._world.rank]))
+        longest = max(len(children_of(hand)) for hand in job.hands)
+        padding = np.zeros(longest - sum(len(scores) for scores, _ in played), self._score)
+        scores = self._world.gather(np.concatenate([*(s for s, _ in played), padding]))
+        if not job.transitions:
+            return Report(scores, [])
+        own = [rows for _, episodes in played for rows in episodes.transitions]
+        rows = np.concatenate(own) if own else np.zeros(0, transition_dtype(self._rollout.spec))
+        return Report(scores, self._world.gather_uneven(rows))
+
+    def commit(self, message: Message) -> Transfers:
+        """Write the job's accepted children into their slots, on every node."""
+        children, slots = message.arrays["children"], message.arrays["slots"]
+        world, store = self._world, self.store.array
+        player_of = {c: rank for rank, hand in enumerate(self.job.hands) for c in children_of(hand)}
+        players = [player_of[child] for child in children.tolist()]
+        costly = self._operators.costly(self.job.recipes[children])
+
+        def writer(node: Sequence[int], index: int) -> int:
+            """Who writes a child on a node: the rank that has it, or else each in turn."""
+            return players[index] if players[index] in node else node[index % len(node)]
+
+        own_node = next(node for node in world.nodes if world.rank in node)
+        lacking = np.zeros(len(children), bool)
+        for index, child in enumerate(children.tolist()):
+            if writer(own_node, index) != world.rank:
+                continue
+            if child in self.job.built:
+                store[slots[index]] = self.job.built[child]
+            elif costly[index]:
+                lacking[index] = True
+            else:
+                store[slots[index]] = self._rebuild(child)
+                lacking[index] = digest(store[slots[index]]) != message.arrays["digests"][index]
+
+        wanted = np.argwhere(world.all_gather(lacking)).tolist() if len(world.nodes) > 1 else []
+        world.exchange(
+            [(rank, self.job.built[children[i]]) for rank, i in wanted if players[i] == world.rank],
+            [(players[i], store[slots[i]]) for rank, i in wanted if rank == world.rank],
+        )
+        self.store.synchronise()
+        return Transfers(len(wanted), sum(not costly[index] for _, index in wanted))
+
+    def load(self, message: Message) -> None:
+        """Write given weights into given slots, on every node."""
+        if self._world.node.rank == 0:
+            self.store.array[message.arrays["slots"]] = message.arrays["genotypes"]
+        self.store.synchronise()
+
+    def close(self) -> None:
+        if self._threads:
+            self._threads.shutdown()
+        self.store.free()
+
+    def _accept_and_play(self, message: Message) -> None:
+        self.accept(message)
+        self.play()
+
+    def _rebuild(self, child: int) -> np.ndarray:
+        with jax.default_device(self._devices[0]):
+            recipe = self.job.recipes[child : child + 1]
+            return self._operators.build(recipe, self.store.array, self._context)[0]
+
+    def _play_chunk(self, chunk: np.ndarray) -> tuple[np.ndarray, Episodes]:
+        job, device = self.job, self._idle.get()
+        try:
+            with jax.default_device(device):
+                genotypes = self._operators.build(
+                    job.recipes[chunk], self.store.array, self._context
+                )
+                episodes = self._rollout.play(genotypes, self._context, job.transitions)
+        finally:
+            self._idle.put(device)
+        scores = np.zeros(len(chunk), self._score)
+        scores["fitness"], scores["steps"] = episodes.fitness, episodes.steps
+        scores["descriptor"] = episodes.descriptors
+        if job.keeps:
+            job.built.update(zip(chunk.tolist(), genotypes, strict=True))
+            scores["digest"] = [digest(genotype) for genotype in genotypes]
+        return scores, episodes

@@ -1,0 +1,1 @@
+"""Off-policy learners and their replay buffer."""

@@ -1,0 +1,35 @@
+"""Parameters with their optimiser state and their slowly following target copy."""
+
+from typing import Any, NamedTuple
+
+import optax
+from jax import Array
+
+_ADAM = optax.scale_by_adam()
+
+
+def adam_init(params: Any) -> Any:
+    return _ADAM.init(params)
+
+
+def adam_step(params: Any, moments: Any, gradient: Any, rate: float | Array) -> tuple[Any, Any]:
+    direction, moments = _ADAM.update(gradient, moments)
+    return optax.tree.add_scale(params, -rate, direction), moments
+
+
+class Trained(NamedTuple):
+    params: Any
+    target: Any
+    adam: Any
+
+    @staticmethod
+    def start(params: Any) -> "Trained":
+        return Trained(params, params, adam_init(params))
+
+    def descend(self, gradient: Any, rate: float | Array) -> "Trained":
+        params, adam = adam_step(self.params, self.adam, gradient, rate)
+        return self._replace(params=params, adam=adam)
+
+    def follow(self, tau: float) -> "Trained":
+        """Move the target a fraction `tau` of the way to the parameters."""
+        return self._replace(target=optax.incremental_update(self.params, self.target, tau))

@@ -1,0 +1,105 @@
+"""The losses of TD3, for a policy that may have a shared trunk.
+
+Fujimoto, van Hoof and Meger, "Addressing Function Approximation Error in Actor-Critic
+Methods" (ICML 2018). The shared trunk's loss is RefQD's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from refqd_mpi.common.settings import Count, Fraction, LayerSizes, NonNegative, Settings
+from refqd_mpi.learners.replay import Minibatch
+from refqd_mpi.policies.mlp import MLP, Params, linear
+from refqd_mpi.policies.policy import Policy
+
+
+class CriticSettings(Settings):
+    mlp_hidden_layer_sizes: LayerSizes = (256, 256)
+
+
+class TD3Settings(Settings):
+    critic_net: CriticSettings = CriticSettings()
+    replay_buffer_size: Count = 1_000_000
+    batch_size: Count = 32
+    num_critic_training_steps: Count = 300
+    critic_learning_rate: NonNegative = 3e-4
+    greedy_learning_rate: NonNegative = 3e-4
+    discount: Fraction = 0.99
+    reward_scaling: NonNegative = 1.0
+    policy_noise: NonNegative = 0.2
+    noise_clip: NonNegative = 0.5
+    soft_tau_update: Fraction = 0.005
+    policy_delay: Count = 2
+
+
+@dataclass(frozen=True)
+class TD3Losses:
+    """Observations are (minibatch, observation size) throughout."""
+
+    policy: Policy
+    settings: TD3Settings
+
+    @property
+    def critic(self) -> MLP:
+        """One of the two critics. They read raw observations, never the trunk's features."""
+        inputs = self.policy.trunk.sizes[0] + self.policy.head.sizes[-1]
+        sizes = (inputs, *self.settings.critic_net.mlp_hidden_layer_sizes, 1)
+        return MLP(sizes, jax.nn.leaky_relu, linear)
+
+    def value(self, critic: Params, observations: Array, actions: Array) -> Array:
+        return self.critic.apply(critic, jnp.concatenate([observations, actions], -1))[..., 0]
+
+    def critic_loss(
+        self,
+        critics: Sequence[Params],
+        target_critics: Sequence[Params],
+        target_trunk: Params,
+        target_head: Params,
+        batch: Minibatch,
+        noise: Array,
+    ) -> Array:
+        """`noise` is standard normal, shaped like the actions."""
+        settings, observations = self.settings, batch.next_observation
+        features = self.policy.trunk.apply(target_trunk, observations)
+        noise = jnp.clip(settings.policy_noise * noise, -settings.noise_clip, settings.noise_clip)
+        actions = jnp.clip(self.policy.head.apply(target_head, features) + noise, -1, 1)
+        future = jnp.minimum(
+            *(self.value(critic, observations, actions) for critic in target_critics)
+        )
+        target = (
+            settings.reward_scaling * batch.reward + settings.discount * (1 - batch.done) * future
+        )
+        values = jnp.stack([self.value(c, batch.observation, batch.action) for c in critics])
+        # A truncated row has no true target: its error is zero, though it counts in the mean.
+        return jnp.square((1 - batch.truncated) * (values - target)).mean(axis=1).sum()
+
+    def head_loss(
+        self, head: Params, critic: Params, observations: Array, features: Array
+    ) -> Array:
+        """`features` are the trunk's outputs for `observations`."""
+        return -self.value(critic, observations, self.policy.head.apply(head, features)).mean()
+
+    def actor_loss(
+        self,
+        trunk: Params,
+        greedy: Params,
+        critic: Params,
+        observations: Array,
+        elites: Array | None = None,
+        elite_weight: float = 1.0,
+    ) -> Array:
+        """The greedy head's loss, plus the weighted sum of the (n, weights) `elites`' losses."""
+        features = self.policy.trunk.apply(trunk, observations)
+        loss = self.head_loss(greedy, critic, observations, features)
+        if elites is None:
+            return loss
+
+        def elite_loss(weights: Array) -> Array:
+            head = self.policy.head.unflatten(weights)
+            return self.head_loss(head, critic, observations, features)
+
+        return loss + elite_weight * jax.vmap(elite_loss)(elites).sum()

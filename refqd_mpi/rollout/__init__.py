@@ -1,0 +1,1 @@
+"""Plays one chunk of policies on one task."""

@@ -1,0 +1,102 @@
+"""The two ways to step many episodes at once: XLA's `vmap`, and kernels from `simd`."""
+
+import json
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from refqd_mpi.common.cache import cached
+from refqd_mpi.rollout import episode
+from refqd_mpi.rollout.episode import Tally
+from refqd_mpi.simd import Kernel, Processor, compile_function, compiler_identity
+from refqd_mpi.tasks.base import Task
+
+EngineName = Literal["simd", "xla"]
+
+
+class Engine(Protocol):
+    """`episode.start` and `episode.advance` for a batch, to be called inside `jax.jit`.
+
+    Keys, actions and tallies have the batch first. The state is the engine's own affair.
+    """
+
+    name: EngineName
+
+    def start(self, keys: Array) -> tuple[Tally, Any]: ...
+
+    def advance(self, tally: Tally, state: Any, actions: Array) -> tuple[Tally, Any]: ...
+
+
+class XlaEngine:
+    """For accelerators, and the reference for the other."""
+
+    name: EngineName = "xla"
+
+    def __init__(self, task: Task) -> None:
+        dynamics = task.dynamics()
+        self._start = jax.vmap(partial(episode.start, dynamics, task.spec))
+        self._advance = jax.vmap(partial(episode.advance, dynamics))
+
+    def start(self, keys: Array) -> tuple[Tally, Any]:
+        return self._start(keys)
+
+    def advance(self, tally: Tally, state: Any, actions: Array) -> tuple[Tally, Any]:
+        return self._advance(tally, state, actions)
+
+
+class SimdEngine:
+    """Needs only the bytes from `compile_kernels`, not the task's code or its imports."""
+
+    name: EngineName = "simd"
+
+    def __init__(self, kernels: bytes) -> None:
+        length, rest = kernels.split(b"\n", 1)
+        self._start = Kernel.from_bytes(rest[: int(length)])
+        self._advance = Kernel.from_bytes(rest[int(length) :])
+
+    def start(self, keys: Array) -> tuple[Tally, Any]:
+        return self._split(self._start(keys.T))
+
+    def advance(self, tally: Tally, state: Any, actions: Array) -> tuple[Tally, Any]:
+        return self._split(self._advance(*(x.T for x in tally), *state, actions.T))
+
+    @staticmethod
+    def _split(arrays: list[Array]) -> tuple[Tally, Any]:
+        fields = len(Tally._fields)
+        return Tally(*(x.T for x in arrays[:fields])), arrays[fields:]
+
+
+def compile_kernels(task: Task, processor: Processor | None = None) -> bytes:
+    """Compile the task for `SimdEngine`.
+
+    Raises:
+        Unsupported: if `simd` cannot.
+    """
+    dynamics, key = task.dynamics(), jax.ShapeDtypeStruct((2,), jnp.uint32)
+    start = jax.jit(partial(episode.start, dynamics, task.spec))  # Jitted to be traced only once.
+    leaves, structure = jax.tree.flatten(jax.eval_shape(start, key))
+
+    def advance(*arrays: Array) -> tuple[Tally, Any]:
+        return episode.advance(dynamics, *jax.tree.unflatten(structure, arrays[:-1]), arrays[-1])
+
+    action = jax.ShapeDtypeStruct((task.spec.action_size,), jnp.float32)
+    second = compile_function(advance, [*leaves, action], processor).to_bytes()
+    first = compile_function(start, [key], processor).to_bytes()
+    return b"%d\n" % len(first) + first + second
+
+
+def cached_kernels(task: Task) -> bytes:
+    """`compile_kernels` for this host, through the disk cache."""
+    spec = task.spec
+    identity = [
+        json.dumps([spec.observation_size, spec.action_size, spec.descriptor_size]),
+        *task.identity(),
+        *compiler_identity(),
+        *(Path(path).read_text(encoding="utf-8") for path in (__file__, episode.__file__)),
+    ]
+    return cached(re.sub(r"\W", "_", task.name), identity, partial(compile_kernels, task))

@@ -1,0 +1,108 @@
+"""Whole episodes of a chunk of policies, in one jitted call."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from refqd_mpi.common.trees import Arrays
+from refqd_mpi.policies.policy import Policy
+from refqd_mpi.rollout.engines import Engine
+from refqd_mpi.rollout.episode import Tally
+from refqd_mpi.rollout.transitions import transition_dtype
+from refqd_mpi.tasks.base import Task
+
+
+class Episodes(NamedTuple):
+    """One episode for each of n policies."""
+
+    fitness: np.ndarray
+    """(n,) sums of live rewards; -inf where anything in the episode was not finite."""
+    descriptors: np.ndarray
+    """(n, descriptor size); zero where the fitness is -inf."""
+    steps: np.ndarray
+    """(n,) live steps."""
+    transitions: list[np.ndarray]
+    """Each episode's live steps, if asked for. An episode whose fitness is -inf has none."""
+
+
+class Rollout:
+    """Plays up to `chunk_size` policies, always in the same compiled shape.
+
+    Args:
+        records: whether transitions can be asked for.
+        stops_early: whether to stop once every episode has ended. It changes no result.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        policy: Policy,
+        engine: Engine,
+        chunk_size: int,
+        records: bool,
+        stops_early: bool = True,
+    ) -> None:
+        self.chunk_size = chunk_size
+        self.spec = task.spec
+        self._length, self._policy, self._engine = task.episode_len, policy, engine
+        self._records, self._stops_early = records, stops_early
+        self._jitted = jax.jit(self._episodes)
+
+    def play(self, genotypes: np.ndarray, context: Arrays, transitions: bool = False) -> Episodes:
+        """Play (n, weights) heads on `context["trunk"]`, all from `context["start_key"]`."""
+        n = len(genotypes)
+        if n < self.chunk_size:
+            genotypes = np.pad(genotypes, ((0, self.chunk_size - n), (0, 0)))
+        played = self._jitted(genotypes, np.int32(n), context["trunk"], context["start_key"])
+        tally = Tally(*(np.asarray(field)[:n] for field in played[0]))
+        return Episodes(
+            fitness=np.where(tally.finite, tally.fitness, np.float32(-np.inf)),
+            descriptors=np.where(tally.finite[:, None], tally.descriptor, np.float32(0)),
+            steps=tally.steps,
+            transitions=self._live_steps(tally, jax.device_get(played[1])) if transitions else [],
+        )
+
+    def _episodes(
+        self, genotypes: Array, n_used: Array, trunk_weights: Array, start_key: Array
+    ) -> tuple[Tally, dict[str, Array]]:
+        policy, size = self._policy, self.chunk_size
+        trunk = policy.trunk.unflatten(trunk_weights)
+        heads = jax.vmap(policy.head.unflatten)(genotypes)
+        tally, state = self._engine.start(jnp.broadcast_to(start_key, (size, 2)))
+        tally = tally._replace(running=tally.running & (jnp.arange(size) < n_used))
+        fields = transition_dtype(self.spec)
+        record = {
+            name: jnp.zeros((self._length, size, *fields[name].shape), fields[name].base)
+            for name in (("observation", "action", "reward") if self._records else ())
+        }
+
+        def unfinished(carry: Any) -> Array:
+            time, tally, _, _ = carry
+            return (time < self._length) & (tally.running.any() | (not self._stops_early))
+
+        def step(carry: Any) -> Any:
+            time, tally, state, record = carry
+            observations = tally.observation
+            actions = jax.vmap(policy.head.apply)(heads, policy.trunk.apply(trunk, observations))
+            tally, state = self._engine.advance(tally, state, actions)
+            now = {"observation": observations, "action": actions, "reward": tally.reward}
+            record = {name: rows.at[time].set(now[name]) for name, rows in record.items()}
+            return time + 1, tally, state, record
+
+        _, tally, _, record = jax.lax.while_loop(unfinished, step, (0, tally, state, record))
+        return tally, record
+
+    def _live_steps(self, tally: Tally, record: Arrays) -> list[np.ndarray]:
+        assert self._records, "this rollout was built without a record"
+        episodes = []
+        for lane, length in enumerate(np.where(tally.finite, tally.steps, 0)):
+            rows = np.zeros(length, transition_dtype(self.spec))
+            for name, values in record.items():
+                rows[name] = values[:length, lane]
+            rows["done"][-1:] = True
+            rows["truncated"][-1:] = tally.running[lane]
+            episodes.append(rows)
+        return episodes

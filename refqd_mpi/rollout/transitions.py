@@ -1,0 +1,26 @@
+"""The steps of episodes, as they travel and as a replay buffer keeps them."""
+
+from typing import Any
+
+import numpy as np
+
+from refqd_mpi.tasks.base import TaskSpec
+
+
+def transition_dtype(spec: TaskSpec) -> np.dtype[Any]:
+    """Return the record of one live step.
+
+    An episode is a run of these, of which only the last is `done`. A step's next
+    observation is the next record's; nothing may bootstrap from a `done` step, so it needs
+    none. `truncated` says that the time limit, not the task, ended the episode.
+    """
+    return np.dtype(
+        [
+            ("observation", np.float32, (spec.observation_size,)),
+            ("action", np.float32, (spec.action_size,)),
+            ("reward", np.float32),
+            ("done", np.bool_),
+            ("truncated", np.bool_),
+        ],
+        align=True,
+    )

@@ -1,0 +1,1 @@
+"""Drives any algorithm: its folder, checkpoints, metrics and progress."""

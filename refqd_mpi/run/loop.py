@@ -1,0 +1,112 @@
+"""The one run loop."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from refqd_mpi.algorithms.base import Algorithm
+from refqd_mpi.common.errors import Failure
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.run.checkpoints import Checkpoint
+from refqd_mpi.run.folder import RunFolder
+from refqd_mpi.run.metrics import MetricsFile
+from refqd_mpi.run.progress import Progress
+from refqd_mpi.run.settings import RunSettings
+
+_CHECKPOINT_SECONDS = 300.0
+_WORK_PER_SAVE = 100
+"""Unless `checkpoint_time` is set, the interval grows to this many times a save's duration."""
+
+
+@dataclass
+class Run:
+    """A run that is about to start or go on, as rank 0 sees it."""
+
+    settings: RunSettings
+    algorithm: Algorithm[Any]
+    folder: RunFolder
+    checkpoint: Checkpoint | None
+
+    @property
+    def target(self) -> int:
+        chosen = self.settings.generations
+        return self.algorithm.generations if chosen is None else chosen
+
+    def is_finished(self) -> bool:
+        checkpoint = self.checkpoint
+        return (
+            checkpoint is not None
+            and checkpoint.generation >= self.target
+            and self.folder.matches(checkpoint)
+        )
+
+
+def drive(
+    run: Run,
+    evaluator: Evaluator,
+    runtime: dict[str, Any],
+    should_stop: Callable[[], bool],
+    terminal_width: int | None,
+) -> int:
+    """Step until the target or a request to stop, save, and return the generation reached.
+
+    `runtime` describes this start, and holds the `numerics` that checkpoints record.
+    """
+    algorithm, settings, folder = run.algorithm, run.settings, run.folder
+    config = settings.model_dump(mode="json")
+    saved = run.checkpoint.generation if run.checkpoint else None
+    with _writing(folder):
+        folder.describe_run(config, runtime)
+        metrics = MetricsFile(folder.metrics_path, run.checkpoint.metrics if run.checkpoint else "")
+
+    def save() -> None:
+        with _writing(folder):
+            if saved != generation:
+                arrays = algorithm.save(evaluator, state)
+                checkpoint = Checkpoint(
+                    generation, config, runtime["numerics"], metrics.text, arrays
+                )
+                folder.checkpoints.save(checkpoint, previous=saved)
+                del arrays, checkpoint  # The result is another copy of the genotypes.
+            folder.write_result(generation, algorithm.result(evaluator, state))
+
+    generation = saved or 0
+    progress = Progress(generation, run.target, algorithm.headline, terminal_width)
+    with contextlib.closing(progress):
+        if run.checkpoint:
+            state, row = algorithm.restore(evaluator, run.checkpoint.state), None
+            run.checkpoint.state.clear()  # It may be gigabytes, and has been copied.
+        else:
+            state, row = algorithm.init(evaluator)
+        save_at = time.monotonic() + (settings.checkpoint_time or _CHECKPOINT_SECONDS)
+        while True:
+            if row is not None:
+                with _writing(folder):
+                    metrics.append(row)
+                progress.update(generation, row)
+            if generation >= run.target or should_stop():
+                break
+            counted = generation % settings.checkpoint_generations == 0
+            if generation > (saved or 0) and (counted or time.monotonic() >= save_at):
+                started = time.monotonic()
+                save()
+                saved, now = generation, time.monotonic()
+                automatic = max(_CHECKPOINT_SECONDS, _WORK_PER_SAVE * (now - started))
+                save_at = now + (settings.checkpoint_time or automatic)
+            generation += 1
+            state, row = algorithm.step(evaluator, state, generation)
+    save()
+    return generation
+
+
+@contextlib.contextmanager
+def _writing(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(
+            f"cannot write to {folder.path}: {error.strerror or error}. Earlier checkpoints are "
+            "intact; once this is put right, the same command goes on from the newest"
+        ) from error

@@ -1,0 +1,51 @@
+"""Progress for a person: a bar on a terminal, and plain lines in a log file."""
+
+import sys
+import time
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from refqd_mpi.algorithms.base import Row
+from refqd_mpi.common.timing import format_duration
+
+_SECONDS_BETWEEN_LINES = 10.0
+_BAR = "{n_fmt}/{total_fmt} |{bar}| {desc}"
+
+
+class Progress:
+    def __init__(self, done: int, target: int, headline: Sequence[str], width: int | None) -> None:
+        """`width` is the terminal's, or None if output goes elsewhere."""
+        self._target, self._headline = target, headline
+        self._printed_at = -_SECONDS_BETWEEN_LINES
+        self._first: tuple[int, float] | None = None
+        self._bar = None
+        if width is not None:
+            self._bar = tqdm(
+                total=target,
+                initial=done,
+                ncols=width,
+                file=sys.stdout,
+                bar_format=_BAR,
+                miniters=0,
+            )
+
+    def update(self, generation: int, row: Row) -> None:
+        now = time.monotonic()
+        parts = [f"{name} {row[name]:,.1f}" for name in self._headline if row[name] is not None]
+        if self._first is None:
+            if generation > 0:  # The rate leaves out generations that compile.
+                self._first = (generation, now)
+        elif generation < self._target:
+            each = (now - self._first[1]) / (generation - self._first[0])
+            parts.insert(0, f"{format_duration(each * (self._target - generation))} left")
+        if self._bar is not None:
+            self._bar.set_description_str(", ".join(parts), refresh=False)
+            self._bar.update(generation - self._bar.n)
+        elif generation == self._target or now - self._printed_at >= _SECONDS_BETWEEN_LINES:
+            self._printed_at = now
+            print(f"generation {generation}/{self._target}: {', '.join(parts)}", flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

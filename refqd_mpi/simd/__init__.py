@@ -1,0 +1,11 @@
+"""Compiles a small JAX function to vector machine code, one call of it per lane.
+
+`interpreter` turns the jaxpr into a `graph` of scalars, `codegen` writes that as LLVM IR,
+`machine` makes object code of it, and `kernel` calls that code from inside `jax.jit`.
+"""
+
+from refqd_mpi.simd.graph import Unsupported
+from refqd_mpi.simd.kernel import Kernel, compile_function, compiler_identity
+from refqd_mpi.simd.machine import Processor
+
+__all__ = ["Kernel", "Processor", "Unsupported", "compile_function", "compiler_identity"]

@@ -1,0 +1,208 @@
+"""A graph of scalar operations that folds constants and merges equal nodes as it grows."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refqd_mpi.simd.scalars import BOOL, EVALUATE, F32, LANE_TYPES, convert_value
+
+Ids = NDArray[np.int64]
+"""A traced array: the id of one node per element."""
+
+MAX_NODES = 400_000
+_COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq"})
+_COMPARISONS = frozenset({"lt", "le", "eq"})
+
+
+class Unsupported(Exception):
+    """The function cannot become a kernel. The message names what stands in the way."""
+
+
+class Node(NamedTuple):
+    """One scalar.
+
+    `detail` is a constant's bytes, an input's (buffer, element), or the
+    (loop, position) of a loop's `carry` or `result`.
+    """
+
+    op: str
+    dtype: np.dtype[Any]
+    args: tuple[int, ...] = ()
+    detail: Any = None
+
+
+@dataclass
+class Loop:
+    """A body that runs `count` times, or until `again` is false in every lane."""
+
+    initial: list[int]
+    carries: list[int]
+    updated: list[int]
+    count: int | None = None
+    again: int | None = None
+
+
+class Graph:
+    """Nodes in an order in which they can be computed.
+
+    Each node has a scope: the innermost loop whose carries it depends on, or -1. So
+    what does not change from one iteration to the next lies outside the loop by
+    construction. An inner loop always has a higher number than the loops around it.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.scopes: list[int] = []
+        self.loops: list[Loop] = []
+        self._values: dict[int, Any] = {}
+        self._known: dict[Node, int] = {}
+        self._open_loop = -1
+
+    def add(self, node: Node, scope: int | None = None) -> int:
+        """Return the id of `node`, appending it unless an equal one exists."""
+        if node not in self._known:
+            if len(self.nodes) >= MAX_NODES:
+                raise Unsupported(f"more than {MAX_NODES:,} scalar operations")
+            if node.op not in ("constant", "key") and node.dtype not in LANE_TYPES:
+                raise Unsupported(f"values of type {node.dtype}")
+            if scope is None:
+                scope = max((self.scopes[arg] for arg in node.args), default=-1)
+            self._known[node] = len(self.nodes)
+            self.nodes.append(node)
+            self.scopes.append(scope)
+        return self._known[node]
+
+    def constant(self, value: Any, dtype: np.dtype[Any]) -> int:
+        scalar = np.asarray(value).astype(dtype)[()]
+        node = self.add(Node("constant", dtype, detail=scalar.tobytes()))
+        self._values[node] = scalar
+        return node
+
+    def value(self, node: int) -> Any:
+        """Return a constant's NumPy scalar, or None for any other node."""
+        return self._values.get(node)
+
+    def dtype(self, node: int) -> np.dtype[Any]:
+        return self.nodes[node].dtype
+
+    def apply(self, op: str, *args: int) -> int:
+        """Return the node for an operation of `scalars.EVALUATE`."""
+        dtype = BOOL if op in _COMPARISONS else self.dtype(args[0])
+        if all(arg in self._values for arg in args):
+            with np.errstate(all="ignore"):
+                return self.constant(EVALUATE[op](*map(self.value, args)), dtype)
+        if op in _COMMUTATIVE:  # One spelling for both orders, with any constant second.
+            args = tuple(sorted(args, key=lambda arg: (arg in self._values, arg)))
+        simpler = self._simplify(op, args)
+        return self.add(Node(op, dtype, args)) if simpler is None else simpler
+
+    def select(self, condition: int, if_true: int, if_false: int) -> int:
+        if (known := self.value(condition)) is not None:
+            return if_true if known else if_false
+        if if_true == if_false:
+            return if_true
+        return self.add(Node("select", self.dtype(if_true), (condition, if_true, if_false)))
+
+    def convert(self, node: int, dtype: np.dtype[Any]) -> int:
+        if self.dtype(node) == dtype:
+            return node
+        if (known := self.value(node)) is not None:
+            return self.constant(convert_value(known, dtype), dtype)
+        if dtype == BOOL:
+            return self.apply("not", self.apply("eq", node, self.constant(0, self.dtype(node))))
+        return self.add(Node("convert", dtype, (node,)))
+
+    def bitcast(self, node: int, dtype: np.dtype[Any]) -> int:
+        if (known := self.value(node)) is not None:
+            return self.constant(known.view(dtype), dtype)
+        return self.add(Node("bitcast", dtype, (node,)))
+
+    def loop(
+        self,
+        initial: Sequence[int],
+        body: Callable[[list[int]], tuple[list[int], int | None]],
+        count: int | None,
+    ) -> list[int]:
+        """Add a loop that runs at least once, and return the last values of its carries.
+
+        `body` maps the carries to their next values and, where `count` is None, to
+        the condition for going round again.
+        """
+        number, outer = len(self.loops), self._open_loop
+        loop = Loop(list(initial), [], [], count)
+        self.loops.append(loop)
+
+        def placeholders(op: str, scope: int, args: tuple[int, ...]) -> list[int]:
+            return [
+                self.add(Node(op, self.dtype(node), args, (number, position)), scope)
+                for position, node in enumerate(initial)
+            ]
+
+        loop.carries = placeholders("carry", number, ())
+        self._open_loop = number
+        loop.updated, loop.again = body(loop.carries)
+        self._open_loop = outer
+        return placeholders("result", outer, (self.add(Node("loop", BOOL, (), number), outer),))
+
+    def live(self, outputs: Iterable[int]) -> list[int]:
+        """Return the nodes that `outputs` depend on, in order."""
+        seen: set[int] = set()
+        pending = list(outputs)
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending.extend(self._dependencies(self.nodes[node]))
+        return sorted(seen)
+
+    def _dependencies(self, node: Node) -> tuple[int, ...]:
+        if node.op == "loop":
+            again = self.loops[node.detail].again
+            return () if again is None else (again,)
+        if node.op in ("carry", "result"):
+            loop, position = self.loops[node.detail[0]], node.detail[1]
+            source = node.args if node.op == "result" else (loop.initial[position],)
+            return (*source, loop.updated[position])
+        return node.args
+
+    def _simplify(self, op: str, args: tuple[int, ...]) -> int | None:
+        """Return a cheaper node of equal value, if there is one.
+
+        0 * x and 0 / x become 0 although x may be NaN. Most of a robot model's
+        constants are 0, so this is where most of the speed comes from.
+        """
+        first = args[0]
+        if len(args) == 1:
+            undoes = op in ("neg", "not") and self.nodes[first].op == op
+            return self.nodes[first].args[0] if undoes else None
+        second = args[1]
+        left, right = self.value(first), self.value(second)
+        is_float = self.dtype(first) == F32
+        if right == 0 and op in ("add", "sub", "or", "xor"):
+            return first
+        if right == 0 and op in ("mul", "and"):
+            return second
+        if right == 1 and op in ("mul", "div"):
+            return first
+        if right == 1 and self.dtype(first) == BOOL and op in ("and", "or"):
+            return first if op == "and" else second
+        if right == -1 and op == "mul":
+            return self.apply("neg", first)
+        if left == 0 and op == "sub":
+            return self.apply("neg", second)
+        if left == 0 and op == "div" and is_float:
+            return first
+        if right is not None and op == "div" and is_float and 1e-30 < abs(right) < 1e30:
+            return self.apply("mul", first, self.constant(1 / right, F32))
+        if first == second and op in ("and", "or"):
+            return first
+        return None
+
+
+def each(function: Callable[..., int], *arrays: Ids | int) -> Ids:
+    """Apply a function of node ids to arrays of them, with NumPy's broadcasting."""
+    spread = np.broadcast_arrays(*arrays)
+    results = [function(*args) for args in zip(*(a.ravel().tolist() for a in spread), strict=True)]
+    return np.array(results, np.int64).reshape(spread[0].shape)

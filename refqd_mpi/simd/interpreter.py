@@ -1,0 +1,118 @@
+"""Runs a jaxpr on arrays of node ids, so that running it builds the graph."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from refqd_mpi.simd.graph import MAX_NODES, Graph, Ids, Node, Unsupported, each
+from refqd_mpi.simd.scalars import U32
+
+Rule = Callable[..., Ids | Sequence[Ids]]
+"""`rule(interpreter, equation, *operands)` gives the result or results of one primitive."""
+
+KEY = np.dtype("V8")
+"""A random key is one node made of two words, so that arrays of keys move like any other."""
+
+
+def is_key(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+class Interpreter:
+    """Interprets primitives by the given rules, adding to one graph."""
+
+    def __init__(self, rules: Mapping[str, Rule]) -> None:
+        self.graph = Graph()
+        self._rules = rules
+
+    def run(self, jaxpr: Any, *operands: Ids) -> list[Ids]:
+        """Return the outputs of an open or closed jaxpr."""
+        constants = [self.constants(value) for value in getattr(jaxpr, "consts", ())]
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        variables = [*jaxpr.constvars, *jaxpr.invars]
+        values = dict(zip(variables, [*constants, *operands], strict=True))
+
+        def read(atom: Any) -> Ids:
+            if isinstance(atom, Literal):
+                return self.constants(np.asarray(atom.val).astype(atom.aval.dtype))
+            return values[atom]
+
+        for equation in jaxpr.eqns:
+            results = self._step(equation, [read(atom) for atom in equation.invars])
+            values.update(zip(equation.outvars, map(np.asarray, results), strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def call(self, function: Callable[..., Any], *operands: Ids) -> list[Ids]:
+        """Trace a JAX function on non-empty `operands` and return its flattened outputs."""
+        shapes = [
+            jax.ShapeDtypeStruct(ids.shape, self.graph.dtype(int(ids.flat[0]))) for ids in operands
+        ]
+        return self.run(jax.make_jaxpr(function)(*shapes), *operands)
+
+    def constants(self, array: Any) -> Ids:
+        if is_key(getattr(array, "dtype", float)):
+            return self.wrap_keys(self.constants(jax.random.key_data(array)))
+        values = np.asarray(array)
+        values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+        _check_size(values.shape)
+        ids = [self.graph.constant(value, values.dtype) for value in values.flat]
+        return np.array(ids, np.int64).reshape(values.shape)
+
+    def known(self, ids: Ids, dtype: Any) -> np.ndarray | None:
+        """Return the array's values if every element is a constant."""
+        values = [self.graph.value(node) for node in ids.ravel().tolist()]
+        if is_key(dtype) or any(value is None for value in values):
+            return None
+        return np.array(values, dtype).reshape(ids.shape)
+
+    def apply(self, op: str, *operands: Ids | int) -> Ids:
+        return each(partial(self.graph.apply, op), *operands)
+
+    def select(self, condition: Ids | int, if_true: Ids | int, if_false: Ids | int) -> Ids:
+        return each(self._select, condition, if_true, if_false)
+
+    def wrap_keys(self, words: Ids) -> Ids:
+        """Turn (..., 2) words into (...) keys."""
+        if words.shape[-1] != 2:
+            raise Unsupported("random keys other than threefry2x32")
+        return each(self._key, words[..., 0], words[..., 1])
+
+    def unwrap_keys(self, keys: Ids) -> Ids:
+        """Turn (...) keys into (..., 2) words."""
+        words = [self.graph.nodes[key].args for key in keys.ravel().tolist()]
+        return np.array(words, np.int64).reshape(*keys.shape, 2)
+
+    def _key(self, high: int, low: int) -> int:
+        assert self.graph.dtype(high) == U32
+        return self.graph.add(Node("key", KEY, (high, low)))
+
+    def _select(self, condition: int, if_true: int, if_false: int) -> int:
+        if self.graph.dtype(if_true) != KEY:
+            return self.graph.select(condition, if_true, if_false)
+        pairs = zip(self.graph.nodes[if_true].args, self.graph.nodes[if_false].args, strict=True)
+        return self._key(*(self.graph.select(condition, *pair) for pair in pairs))
+
+    def _step(self, equation: Any, operands: list[Ids]) -> Sequence[Any]:
+        primitive = equation.primitive
+        for variable in equation.outvars:
+            _check_size(getattr(variable.aval, "shape", ()))
+        if rule := self._rules.get(primitive.name):
+            results = rule(self, equation, *operands)
+            return results if primitive.multiple_results else [results]  # type: ignore[return-value]
+        # Any primitive at all may be applied to constants: JAX itself evaluates it.
+        atoms = zip(operands, equation.invars, strict=True)
+        values = [self.known(ids, atom.aval.dtype) for ids, atom in atoms]
+        if equation.effects or any(value is None for value in values):
+            raise Unsupported(f"the primitive '{primitive.name}'")
+        results = primitive.bind(*values, **equation.params)
+        return [self.constants(x) for x in (results if primitive.multiple_results else [results])]
+
+
+def _check_size(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MAX_NODES:
+        raise Unsupported(f"an array of more than {MAX_NODES:,} elements")

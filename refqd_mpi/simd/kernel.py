@@ -1,0 +1,114 @@
+"""A compiled function: how to make one, store it, and call it inside `jax.jit`."""
+
+import ctypes
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from refqd_mpi.simd import machine
+from refqd_mpi.simd.codegen import write_kernel
+from refqd_mpi.simd.graph import Node, Unsupported, each
+from refqd_mpi.simd.handler import HANDLER, Header, read_header, write_handler
+from refqd_mpi.simd.interpreter import Interpreter, is_key
+from refqd_mpi.simd.machine import Processor
+from refqd_mpi.simd.rules import RULES
+from refqd_mpi.simd.scalars import LANE_TYPES
+
+Signature = tuple[tuple[tuple[int, ...], str], ...]
+"""The shape and type name of each array of one call."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Like `jax.vmap(function, in_axes=-1, out_axes=-1)`, with the outputs as a flat list.
+
+    A call's result depends neither on its place in the batch nor on the other calls.
+    """
+
+    code: bytes
+    lanes: int
+    inputs: Signature
+    outputs: Signature
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        batch = arrays[0].shape[-1]
+        given = tuple((x.shape, x.dtype.name) for x in arrays)
+        if batch == 0 or given != tuple(((*shape, batch), dtype) for shape, dtype in self.inputs):
+            raise ValueError(f"the kernel takes {self.inputs} and a batch axis, not {given}")
+        spare = -batch % self.lanes
+        # Spare lanes repeat a real call, so that they cannot keep a `while` going.
+        padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)], mode="edge") for x in arrays]
+        results = [jax.ShapeDtypeStruct((*s, batch + spare), dtype) for s, dtype in self.outputs]
+        return [x[..., :batch] for x in jax.ffi.ffi_call(_register(self.code), results)(*padded)]
+
+    def to_bytes(self) -> bytes:
+        return json.dumps([self.lanes, self.inputs, self.outputs]).encode() + b"\n" + self.code
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Kernel":
+        description, code = data.split(b"\n", 1)
+        lanes, *signatures = json.loads(description)
+        inputs, outputs = (tuple((tuple(s), dtype) for s, dtype in rows) for rows in signatures)
+        return Kernel(code, lanes, inputs, outputs)
+
+
+def compile_function(
+    function: Callable[..., Any], examples: Sequence[Any], processor: Processor | None = None
+) -> Kernel:
+    """Compile a function of one or more arrays shaped like `examples`, by default for this host.
+
+    Raises:
+        Unsupported: naming the primitive, type or size that stands in the way.
+    """
+    processor = processor or Processor.host()
+    jaxpr = jax.make_jaxpr(function)(*examples)
+    for aval in (*jaxpr.in_avals, *jaxpr.out_avals):
+        if is_key(aval.dtype) or aval.dtype not in LANE_TYPES:
+            raise Unsupported(f"arguments or results of type {aval.dtype}")
+    interpreter = Interpreter(RULES)
+
+    def argument(buffer: int, aval: Any) -> Any:
+        return each(
+            lambda element: interpreter.graph.add(Node("input", aval.dtype, (), (buffer, element))),
+            np.arange(aval.size).reshape(aval.shape),
+        )
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        outputs = interpreter.run(jaxpr, *(argument(*pair) for pair in enumerate(jaxpr.in_avals)))
+    handler = write_handler(Header(read_header()), len(examples), len(outputs))
+    body = write_kernel(interpreter.graph, len(examples), outputs, processor.lanes)
+    code = machine.assemble(f"{body}\n{handler}", processor)
+    return Kernel(code, processor.lanes, _signature(jaxpr.in_avals), _signature(jaxpr.out_avals))
+
+
+def compiler_identity() -> list[str]:
+    """Return all that a kernel depends on besides its function, to key a cache with."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return [
+        hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
+        *(f"{package} {version(package)}" for package in ("jax", "jaxlib", "llvmlite")),
+        repr(Processor.host()),
+        read_header(),
+    ]
+
+
+def _signature(avals: Sequence[Any]) -> Signature:
+    return tuple((tuple(aval.shape), aval.dtype.name) for aval in avals)
+
+
+@functools.cache
+def _register(code: bytes) -> str:
+    """Make the code known to XLA, once per process, and return its name there."""
+    name = f"refqd_mpi_{hashlib.sha256(code).hexdigest()[:24]}"
+    handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(machine.load(code, HANDLER))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    return name

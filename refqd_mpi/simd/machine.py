@@ -1,0 +1,59 @@
+"""Turns LLVM IR into object code for a processor, and loads it into this process."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Processor:
+    """What code is generated for, in LLVM's terms."""
+
+    triple: str
+    name: str
+    features: str = ""
+
+    @staticmethod
+    def host() -> "Processor":
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # Some platforms give only a name, which implies its features.
+            features = ""
+        return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+    @property
+    def lanes(self) -> int:
+        """Floats in the widest vector register: AVX-512, AVX, or else NEON and SSE."""
+        features = self.features.split(",")
+        return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+
+
+def _target_machine(processor: Processor) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    return llvm.Target.from_triple(processor.triple).create_target_machine(
+        cpu=processor.name, features=processor.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def assemble(ir: str, processor: Processor) -> bytes:
+    """Return object code. No IR passes run: the graph has folded and merged already."""
+    machine = _target_machine(processor)
+    module = llvm.parse_assembly(ir)
+    module.triple, module.data_layout = processor.triple, str(machine.target_data)
+    module.verify()
+    return bytes(machine.emit_object(module))
+
+
+def load(code: bytes, symbol: str) -> int:
+    """Map object code into this process for good, and return the address of `symbol`."""
+    machine = _target_machine(Processor.host())
+    # llvmlite's own memory manager keeps code and constants within reach of each other.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    address = int(engine.get_function_address(symbol))
+    engine.detach()  # XLA cannot forget a handler, so its code must never be freed.
+    return address

@@ -1,0 +1,117 @@
+"""Calls, branches and loops."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from refqd_mpi.simd.graph import Ids
+from refqd_mpi.simd.interpreter import Interpreter, Rule, is_key
+from refqd_mpi.simd.rules.elementwise import choose
+
+
+def _call(parameter: str) -> Rule:
+    return lambda interpreter, equation, *xs: interpreter.run(equation.params[parameter], *xs)
+
+
+def _cond(interpreter: Interpreter, equation: Any, which: Ids, *operands: Ids) -> list[Ids]:
+    """Run every branch and select, since lanes may disagree."""
+    branches = equation.params["branches"]
+    if (known := interpreter.graph.value(int(which))) is not None:
+        return interpreter.run(branches[int(known)], *operands)
+    results = [interpreter.run(branch, *operands) for branch in branches]
+    return [choose(interpreter, which, *cases) for cases in zip(*results, strict=True)]
+
+
+def _loop(
+    interpreter: Interpreter,
+    equation: Any,
+    initial: Sequence[Ids],
+    body: Callable[[list[Ids]], tuple[list[Ids], int | None]],
+    count: int | None,
+) -> list[Ids]:
+    """`Graph.loop` for carries that are arrays: the first outputs of `equation`."""
+    avals = [variable.aval for variable in equation.outvars[: len(initial)]]
+
+    def flatten(arrays: Sequence[Ids]) -> list[int]:
+        nodes: list[int] = []
+        for aval, ids in zip(avals, arrays, strict=True):
+            nodes += (interpreter.unwrap_keys(ids) if is_key(aval.dtype) else ids).ravel().tolist()
+        return nodes
+
+    def unflatten(nodes: list[int]) -> list[Ids]:
+        arrays, rest = [], np.array(nodes, np.int64)
+        for aval in avals:
+            if is_key(aval.dtype):
+                words, rest = np.split(rest, [2 * aval.size])
+                arrays.append(interpreter.wrap_keys(words.reshape(*aval.shape, 2)))
+            else:
+                ids, rest = np.split(rest, [aval.size])
+                arrays.append(ids.reshape(aval.shape))
+        return arrays
+
+    def flat_body(carries: list[int]) -> tuple[list[int], int | None]:
+        updated, again = body(unflatten(carries))
+        return flatten(updated), again
+
+    return unflatten(interpreter.graph.loop(flatten(initial), flat_body, count))
+
+
+def _stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    """Count a scan's per-step arrays by their extra axis; its parameters vary by JAX version."""
+    return sum(a.aval.ndim > b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+
+def _scan(interpreter: Interpreter, equation: Any, *operands: Ids) -> list[Ids]:
+    """Keep a scan of carries alone as a loop, and unroll one with per-step arrays."""
+    body, length = equation.params["jaxpr"], equation.params["length"]
+    signature = getattr(body, "jaxpr", body)
+    n_inputs = _stacked(equation.invars, signature.invars)
+    n_outputs = _stacked(equation.outvars, signature.outvars)
+    n_carries = len(equation.outvars) - n_outputs
+    n_fixed = len(operands) - n_inputs - n_carries
+    fixed, inputs = operands[:n_fixed], operands[n_fixed + n_carries :]
+    carries = list(operands[n_fixed : n_fixed + n_carries])
+
+    if length > 1 and n_inputs == n_outputs == 0:
+        return _loop(
+            interpreter,
+            equation,
+            carries,
+            lambda current: (interpreter.run(body, *fixed, *current), None),
+            length,
+        )
+    outputs = [np.zeros(variable.aval.shape, np.int64) for variable in equation.outvars[n_carries:]]
+    for step in range(length)[:: -1 if equation.params["reverse"] else 1]:
+        results = interpreter.run(body, *fixed, *carries, *(x[step, ...] for x in inputs))
+        carries = results[:n_carries]
+        for output, result in zip(outputs, results[n_carries:], strict=True):
+            output[step] = result
+    return [*carries, *outputs]
+
+
+def _while(interpreter: Interpreter, equation: Any, *operands: Ids) -> list[Ids]:
+    """Loop until every lane has finished; a lane that has keeps its values."""
+    params = equation.params
+    test_end = params["cond_nconsts"]
+    body_end = test_end + params["body_nconsts"]
+
+    def body(carries: list[Ids]) -> tuple[list[Ids], int]:
+        (running,) = interpreter.run(params["cond_jaxpr"], *operands[:test_end], *carries)
+        updated = interpreter.run(params["body_jaxpr"], *operands[test_end:body_end], *carries)
+        pairs = zip(updated, carries, strict=True)
+        return [interpreter.select(running, new, old) for new, old in pairs], int(running)
+
+    return _loop(interpreter, equation, operands[body_end:], body, None)
+
+
+RULES: Mapping[str, Rule] = {
+    "jit": _call("jaxpr"),
+    "remat2": _call("jaxpr"),
+    "closed_call": _call("call_jaxpr"),
+    "custom_jvp_call": _call("call_jaxpr"),
+    "custom_vjp_call": _call("call_jaxpr"),
+    "cond": _cond,
+    "scan": _scan,
+    "while": _while,
+}

@@ -1,0 +1,182 @@
+"""Primitives that act on each element alone."""
+
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from refqd_mpi.simd.graph import Graph, Ids, Unsupported, each
+from refqd_mpi.simd.interpreter import Interpreter, Rule
+from refqd_mpi.simd.rules import formulas
+from refqd_mpi.simd.scalars import BOOL, F32, I32, LIBM, U32
+
+ScalarRule = Callable[..., int]
+"""`rule(graph, *nodes)` gives the node of one element."""
+
+
+def operation(op: str) -> ScalarRule:
+    return lambda graph, *nodes: graph.apply(op, *nodes)
+
+
+def less(graph: Graph, a: int, b: int, op: str = "lt") -> int:
+    if graph.dtype(a) == BOOL:
+        a, b = graph.convert(a, I32), graph.convert(b, I32)
+    return graph.apply(op, a, b)
+
+
+def is_number(graph: Graph, node: int) -> int:
+    return graph.apply("eq", node, node) if graph.dtype(node) == F32 else graph.constant(1, BOOL)
+
+
+def _extreme(graph: Graph, a: int, b: int, largest: bool) -> int:
+    """Return the larger or smaller node; NaN if either is, as in JAX."""
+    if graph.value(b) is not None:
+        a, b = b, a  # The NaN test of `a` then folds away, leaving one instruction.
+    a_wins = less(graph, b, a) if largest else less(graph, a, b)
+    return graph.select(is_number(graph, a), graph.select(a_wins, a, b), a)
+
+
+maximum: ScalarRule = partial(_extreme, largest=True)
+minimum: ScalarRule = partial(_extreme, largest=False)
+
+
+def clamp(graph: Graph, low: int, x: int, high: int) -> int:
+    return minimum(graph, maximum(graph, x, low), high)
+
+
+def _absolute(graph: Graph, x: int) -> int:
+    if graph.dtype(x) == F32:
+        return graph.apply("abs", x)
+    return maximum(graph, x, graph.apply("neg", x))
+
+
+def _divide(graph: Graph, a: int, b: int) -> int:
+    dtype = graph.dtype(a)
+    if dtype == F32:
+        return graph.apply("div", a, b)
+    # The processor traps on x / 0 and on INT_MIN / -1. XLA gives -1 and INT_MIN.
+    zero, one, minus_one = (graph.constant(value, dtype) for value in (0, 1, -1))
+    by_zero = graph.apply("eq", b, zero)
+    negates = graph.apply("eq", b, minus_one) if dtype == I32 else graph.constant(0, BOOL)
+    quotient = graph.apply("div", a, graph.select(graph.apply("or", by_zero, negates), one, b))
+    return graph.select(by_zero, minus_one, graph.select(negates, graph.apply("neg", a), quotient))
+
+
+def _remainder(graph: Graph, a: int, b: int) -> int:
+    if graph.dtype(a) == F32:
+        return graph.apply("fmod", a, b)
+    return graph.apply("sub", a, graph.apply("mul", _divide(graph, a, b), b))
+
+
+def _shift(op: str) -> ScalarRule:
+    def rule(graph: Graph, x: int, bits: int) -> int:
+        # Shifts of 32 or more are undefined in LLVM. In XLA they shift everything out.
+        dtype = graph.dtype(x)
+        fits = graph.apply("lt", graph.convert(bits, U32), graph.constant(32, U32))
+        shifted = graph.apply(op, x, graph.select(fits, bits, graph.constant(31, dtype)))
+        return shifted if op == "ashr" else graph.select(fits, shifted, graph.constant(0, dtype))
+
+    return rule
+
+
+def _is_finite(graph: Graph, x: int) -> int:
+    return graph.apply("lt", graph.apply("abs", x), graph.constant(np.inf, F32))
+
+
+def _lift(rule: ScalarRule) -> Rule:
+    return lambda interpreter, _, *operands: each(partial(rule, interpreter.graph), *operands)
+
+
+def _formula(function: Callable[..., Any]) -> Rule:
+    def rule(interpreter: Interpreter, equation: Any, *operands: Ids) -> Ids:
+        shape = equation.outvars[0].aval.shape
+        return np.zeros(shape, np.int64) if 0 in shape else interpreter.call(function, *operands)[0]
+
+    return rule
+
+
+def choose(interpreter: Interpreter, which: Ids, *cases: Ids) -> Ids:
+    """Return `cases[which]`, element by element, for a boolean or integer `which`."""
+    graph = interpreter.graph
+
+    def matches(number: int, node: int) -> int:
+        if graph.dtype(node) == BOOL:
+            return node
+        return graph.apply("eq", node, graph.constant(number, graph.dtype(node)))
+
+    def add_case(chosen: Ids, number: int) -> Ids:
+        return interpreter.select(each(partial(matches, number), which), cases[number], chosen)
+
+    return reduce(add_case, range(1, len(cases)), cases[0])
+
+
+def convert(interpreter: Interpreter, ids: Ids, dtype: Any) -> Ids:
+    return each(lambda node: interpreter.graph.convert(node, np.dtype(dtype)), ids)
+
+
+def _bitcast(interpreter: Interpreter, equation: Any, x: Ids) -> Ids:
+    dtype = np.dtype(equation.params["new_dtype"])
+    if dtype.itemsize != equation.invars[0].aval.dtype.itemsize:
+        raise Unsupported("the primitive 'bitcast_convert_type' between types of different sizes")
+    return each(lambda node: interpreter.graph.bitcast(node, dtype), x)
+
+
+def _power(interpreter: Interpreter, _: Any, x: Ids, exponent: Ids) -> Ids:
+    return interpreter.apply("pow", x, convert(interpreter, exponent, F32))
+
+
+def _integer_power(interpreter: Interpreter, equation: Any, x: Ids) -> Any:
+    power = partial(formulas.integer_power, exponent=equation.params["y"])
+    return _formula(power)(interpreter, equation, x)
+
+
+def _round(interpreter: Interpreter, equation: Any, x: Ids) -> Any:
+    if equation.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
+        return interpreter.apply("roundeven", x)
+    return _formula(formulas.round_half_away)(interpreter, equation, x)
+
+
+_DIRECT = ("add", "sub", "mul", "neg", "sqrt", "floor", "ceil", "and", "or", "xor", "not", "eq")
+_SCALAR_RULES: Mapping[str, ScalarRule] = {
+    **{op: operation(op) for op in (*_DIRECT, *LIBM)},
+    "add_any": operation("add"),
+    "abs": _absolute,
+    "div": _divide,
+    "rem": _remainder,
+    "max": maximum,
+    "min": minimum,
+    "clamp": clamp,
+    "square": lambda graph, x: graph.apply("mul", x, x),
+    "is_finite": _is_finite,
+    "lt": less,
+    "le": partial(less, op="le"),
+    "gt": lambda graph, a, b: less(graph, b, a),
+    "ge": lambda graph, a, b: less(graph, b, a, "le"),
+    "ne": lambda graph, a, b: graph.apply("not", graph.apply("eq", a, b)),
+    "shift_left": _shift("shl"),
+    "shift_right_logical": _shift("lshr"),
+    "shift_right_arithmetic": _shift("ashr"),
+}
+
+RULES: Mapping[str, Rule] = {
+    **{name: _lift(rule) for name, rule in _SCALAR_RULES.items()},
+    "acos": _formula(formulas.acos),
+    "asin": _formula(formulas.asin),
+    "atan": _formula(formulas.atan),
+    "atan2": _formula(formulas.atan2),
+    "erf_inv": _formula(formulas.erf_inv),
+    "sign": _formula(formulas.sign),
+    "rsqrt": _formula(lambda x: 1 / jnp.sqrt(x)),
+    "logistic": _formula(lambda x: 1 / (1 + jnp.exp(-x))),
+    "pow": _power,
+    "integer_pow": _integer_power,
+    "round": _round,
+    "select_n": lambda interpreter, _, *operands: choose(interpreter, *operands),
+    "convert_element_type": lambda interpreter, equation, x: convert(
+        interpreter, x, equation.params["new_dtype"]
+    ),
+    "bitcast_convert_type": _bitcast,
+}

@@ -1,0 +1,149 @@
+"""Reading and writing at indices.
+
+Constant indices only permute node ids. An index that depends on the data is compared
+with every value it can take, and the matching case is selected.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from refqd_mpi.simd.graph import Ids, Unsupported, each
+from refqd_mpi.simd.interpreter import Interpreter, Rule
+from refqd_mpi.simd.rules.elementwise import ScalarRule, clamp, convert, maximum, minimum, operation
+from refqd_mpi.simd.scalars import BOOL, I32
+
+MAX_CASES = 1024
+_CLIP, _DROP = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP
+
+
+def _cases(
+    interpreter: Interpreter, indices: Ids, last_starts: Sequence[int], clip: bool
+) -> Iterator[tuple[np.ndarray, Ids]]:
+    """Yield values that (..., n) `indices` may take, with the (...) condition that they do.
+
+    `last_starts` is the highest index in range on each of the n axes.
+    """
+    graph = interpreter.graph
+    always = np.full(indices.shape[:-1], graph.constant(1, BOOL))
+    indices = convert(interpreter, indices, I32)
+    if clip:
+        limits = interpreter.constants(np.array(last_starts, I32))
+        indices = each(partial(clamp, graph), graph.constant(0, I32), indices, limits)
+    if (known := interpreter.known(indices, I32)) is not None:
+        yield known, always
+        return
+    if math.prod(last + 1 for last in last_starts) > MAX_CASES:
+        raise Unsupported(f"an index that can take more than {MAX_CASES:,} values")
+    for start in itertools.product(*(range(last + 1) for last in last_starts)):
+        matches = always
+        for axis, value in enumerate(start):
+            equal = interpreter.apply("eq", indices[..., axis], graph.constant(value, I32))
+            matches = interpreter.apply("and", matches, equal)
+        yield np.broadcast_to(np.array(start, I32), indices.shape), matches
+
+
+def _windows(
+    interpreter: Interpreter, shape: Sequence[int], sizes: Sequence[int], starts: Sequence[Ids]
+) -> Iterator[tuple[tuple[slice, ...], Ids]]:
+    """Yield each place where a dynamic slice may lie, with the condition that it does."""
+    # An axis that the window fills has one place whatever its index says.
+    last_starts = [length - size for length, size in zip(shape, sizes, strict=True)]
+    for start, matches in _cases(interpreter, np.array(starts, np.int64), last_starts, clip=True):
+        yield tuple(map(slice, start, start + sizes)), matches
+
+
+def _dynamic_slice(interpreter: Interpreter, equation: Any, x: Ids, *starts: Ids) -> Ids:
+    sizes = equation.params["slice_sizes"]
+    result = x[tuple(map(slice, sizes))]
+    for window, matches in _windows(interpreter, x.shape, sizes, starts):
+        result = interpreter.select(matches, x[window], result)
+    return result
+
+
+def _dynamic_update(interpreter: Interpreter, _: Any, x: Ids, update: Ids, *starts: Ids) -> Ids:
+    result = x.copy()
+    for window, matches in _windows(interpreter, x.shape, update.shape, starts):
+        result[window] = interpreter.select(matches, update, result[window])
+    return result
+
+
+def _gather(interpreter: Interpreter, equation: Any, x: Ids, indices: Ids) -> Ids:
+    params, aval = equation.params, equation.outvars[0].aval
+    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    last_starts = [x.shape[axis] - sizes[axis] for axis in numbers.start_index_map]
+    fills = params["mode"] == _DROP
+    fill = interpreter.graph.constant(params["fill_value"], aval.dtype) if fills else -1
+    result = None
+    for start, matches in _cases(interpreter, indices, last_starts, clip=not fills):
+        taken = lax.gather(x.astype(I32), start, numbers, sizes, mode=_DROP, fill_value=fill)
+        case = np.asarray(taken, np.int64)
+        if result is None:
+            result = np.full(aval.shape, fill) if fills else case
+        result = interpreter.select(np.expand_dims(matches, numbers.offset_dims), case, result)
+    assert result is not None
+    return result
+
+
+def _targets(shape: Sequence[int], start: np.ndarray, updates: Ids, numbers: Any) -> np.ndarray:
+    """Return the flat position that each update goes to, or -1 if it is dropped.
+
+    Scatter-add is linear in its updates, so its transpose reads those positions.
+    """
+
+    def scatter(values: jax.Array) -> jax.Array:
+        return lax.scatter_add(np.zeros(shape, np.float32), start, values, numbers, mode=_DROP)
+
+    positions = np.arange(1, math.prod(shape) + 1, dtype=np.float32).reshape(shape)
+    (read,) = jax.linear_transpose(scatter, np.zeros(updates.shape, np.float32))(positions)
+    return np.asarray(read, np.int64) - 1
+
+
+def _scatter(combine: ScalarRule) -> Rule:
+    def rule(interpreter: Interpreter, equation: Any, x: Ids, indices: Ids, updates: Ids) -> Ids:
+        if equation.primitive.name == "scatter" and _has_own_update(equation):
+            raise Unsupported("the primitive 'scatter' with an update function")
+        graph, numbers = interpreter.graph, equation.params["dimension_numbers"]
+        single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        window = iter(updates.shape[axis] for axis in numbers.update_window_dims)
+        sizes = [1 if axis in single else next(window) for axis in range(x.ndim)]
+        last_starts = [x.shape[a] - sizes[a] for a in numbers.scatter_dims_to_operand_dims]
+        clip = equation.params["mode"] == _CLIP
+        cases = [
+            (_targets(x.shape, start, updates, numbers), matches)
+            for start, matches in _cases(interpreter, indices, last_starts, clip)
+        ]
+        result = x.ravel().tolist()
+        for element in np.ndindex(updates.shape):  # In order: of two writes, the later stays.
+            row = tuple(np.delete(element, numbers.update_window_dims).astype(int))
+            for targets, matches in cases:
+                if (target := targets[element]) >= 0:
+                    written = combine(graph, result[target], int(updates[element]))
+                    result[target] = int(interpreter.select(matches[row], written, result[target]))
+        return np.array(result, np.int64).reshape(x.shape)
+
+    return rule
+
+
+def _has_own_update(equation: Any) -> bool:
+    update = equation.params["update_jaxpr"]
+    return update is not None and list(update.outvars) != [update.invars[1]]
+
+
+RULES: Mapping[str, Rule] = {
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update,
+    "gather": _gather,
+    "scatter": _scatter(lambda _graph, _old, new: new),
+    "scatter-add": _scatter(operation("add")),
+    "scatter-sub": _scatter(operation("sub")),
+    "scatter-mul": _scatter(operation("mul")),
+    "scatter-max": _scatter(maximum),
+    "scatter-min": _scatter(minimum),
+}

@@ -1,0 +1,120 @@
+"""Primitives that combine elements along axes: sums, extremes, running totals and products."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from refqd_mpi.simd.graph import Graph, Ids
+from refqd_mpi.simd.interpreter import Interpreter, Rule
+from refqd_mpi.simd.rules.elementwise import (
+    ScalarRule,
+    convert,
+    is_number,
+    less,
+    maximum,
+    minimum,
+    operation,
+)
+
+
+def _along(x: Ids, axes: Sequence[int], function: Callable[[list[int]], int]) -> Ids:
+    """Replace each run of elements along `axes` by `function` of it."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    shape = [x.shape[axis] for axis in kept]
+    runs = x.transpose(*kept, *axes).reshape(math.prod(shape), math.prod(x.shape[a] for a in axes))
+    return np.array([function(run) for run in runs.tolist()], np.int64).reshape(shape)
+
+
+def _combine(graph: Graph, rule: ScalarRule, run: list[int]) -> int:
+    """Combine in short chains joined as a tree, so that the processor can overlap them."""
+    if len(run) <= 8:
+        return reduce(partial(rule, graph), run)
+    half = len(run) // 2
+    return rule(graph, _combine(graph, rule, run[:half]), _combine(graph, rule, run[half:]))
+
+
+def _reduction(rule: ScalarRule) -> Rule:
+    def reduce_axes(interpreter: Interpreter, equation: Any, x: Ids) -> Ids:
+        if x.size == 0:
+            empty = np.zeros(x.shape, equation.invars[0].aval.dtype)
+            return interpreter.constants(equation.primitive.bind(empty, **equation.params))
+        return _along(x, equation.params["axes"], partial(_combine, interpreter.graph, rule))
+
+    return reduce_axes
+
+
+def _cumulative(rule: ScalarRule) -> Rule:
+    def accumulate(interpreter: Interpreter, equation: Any, x: Ids) -> Ids:
+        step = -1 if equation.params["reverse"] else 1
+        combine = partial(rule, interpreter.graph)
+
+        def running(run: Ids) -> Ids:
+            return np.array(list(itertools.accumulate(run[::step].tolist(), combine))[::step])
+
+        return np.apply_along_axis(running, equation.params["axis"], x) if x.size else x
+
+    return accumulate
+
+
+def _position_of_extreme(interpreter: Interpreter, equation: Any, x: Ids, largest: bool) -> Ids:
+    """Find the first extreme element or, as JAX does, the first NaN."""
+    graph, dtype = interpreter.graph, np.dtype(equation.params["index_dtype"])
+
+    def position(run: list[int]) -> int:
+        best, where = run[0], graph.constant(0, dtype)
+        for index, node in enumerate(run[1:], start=1):
+            loses = less(graph, node, best, "le") if largest else less(graph, best, node, "le")
+            wins = graph.apply("and", graph.apply("not", loses), is_number(graph, best))
+            best = graph.select(wins, node, best)
+            where = graph.select(wins, graph.constant(index, dtype), where)
+        return where
+
+    return _along(x, equation.params["axes"], position)
+
+
+def _dot(interpreter: Interpreter, equation: Any, left: Ids, right: Ids) -> Ids:
+    graph, result = interpreter.graph, equation.outvars[0].aval
+    summed, batched = equation.params["dimension_numbers"]
+
+    def as_rows(x: Ids, side: int) -> list[list[list[int]]]:
+        """Return `x` as nested lists of shape (batch, free, summed)."""
+        free = [axis for axis in range(x.ndim) if axis not in (*summed[side], *batched[side])]
+        groups = (batched[side], free, summed[side])
+        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        x = convert(interpreter, x, result.dtype).transpose(*itertools.chain(*groups))
+        return x.reshape(sizes).tolist()
+
+    times, plus = ("and", "or") if result.dtype == bool else ("mul", "add")
+
+    def inner(row: list[int], column: list[int]) -> int:
+        terms = [graph.apply(times, *pair) for pair in zip(row, column, strict=True)]
+        return _combine(graph, operation(plus), terms or [graph.constant(0, result.dtype)])
+
+    products = [
+        inner(row, column)
+        for rows, columns in zip(as_rows(left, 0), as_rows(right, 1), strict=True)
+        for row, column in itertools.product(rows, columns)
+    ]
+    return np.array(products, np.int64).reshape(result.shape)
+
+
+RULES: Mapping[str, Rule] = {
+    "reduce_sum": _reduction(operation("add")),
+    "reduce_prod": _reduction(operation("mul")),
+    "reduce_and": _reduction(operation("and")),
+    "reduce_or": _reduction(operation("or")),
+    "reduce_xor": _reduction(operation("xor")),
+    "reduce_max": _reduction(maximum),
+    "reduce_min": _reduction(minimum),
+    "cumsum": _cumulative(operation("add")),
+    "cumprod": _cumulative(operation("mul")),
+    "cummax": _cumulative(maximum),
+    "cummin": _cumulative(minimum),
+    "argmax": partial(_position_of_extreme, largest=True),
+    "argmin": partial(_position_of_extreme, largest=False),
+    "dot_general": _dot,
+}

@@ -1,0 +1,70 @@
+"""The scalar types and operations of a graph, and their values on constants."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+F32 = np.dtype(np.float32)
+I32 = np.dtype(np.int32)
+U32 = np.dtype(np.uint32)
+BOOL = np.dtype(np.bool_)
+LANE_TYPES = (F32, I32, U32, BOOL)
+
+LIBM: Mapping[str, Callable[..., Any]] = {
+    "cbrt": np.cbrt,
+    "cos": np.cos,
+    "cosh": np.cosh,
+    "erf": math.erf,
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "expm1": np.expm1,
+    "fmod": np.fmod,
+    "log": np.log,
+    "log1p": np.log1p,
+    "pow": np.power,
+    "sin": np.sin,
+    "sinh": np.sinh,
+    "tan": np.tan,
+    "tanh": np.tanh,
+}
+"""Left to the C library, lane by lane: slow but right everywhere, and rare in physics."""
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if a.dtype.kind == "f" else math.trunc(int(a) / int(b))
+
+
+EVALUATE: Mapping[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "roundeven": np.rint,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "lshr": lambda a, b: a.view(U32) >> b.view(U32),
+    "ashr": lambda a, b: a.view(I32) >> b.view(I32),
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    **LIBM,
+}
+
+
+def convert_value(value: Any, dtype: np.dtype[Any]) -> Any:
+    """Convert as XLA does: a float saturates on its way to an integer, and NaN gives 0."""
+    if value.dtype.kind == "f" and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return 0 if np.isnan(value) else int(np.clip(float(value), limits.min, limits.max))
+    return value.astype(dtype)

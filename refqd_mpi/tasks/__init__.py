@@ -1,0 +1,1 @@
+"""Task definitions: sizes and descriptors that are known at once, and dynamics built on demand."""

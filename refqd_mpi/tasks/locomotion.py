@@ -1,0 +1,66 @@
+"""The `*_uni` tasks: run forwards, described by the share of time each foot is on the floor.
+
+The tasks are those of Nilsson and Cully, "Policy Gradient Assisted MAP-Elites" (GECCO 2021),
+on the robots of Freeman et al., "Brax" (NeurIPS 2021 Datasets and Benchmarks).
+"""
+
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from pydantic import Field
+
+from refqd_mpi.tasks.base import Step, Task, TaskSpec
+from refqd_mpi.tasks.robots import ROBOTS, Robot, RobotName, robot_identity
+
+
+class LocomotionState(NamedTuple):
+    physics: Any
+    contacts: Array
+    """(feet,) flags of `physics`."""
+    contact_steps: Array
+    """(feet,) counts over the states before this one."""
+    steps: Array
+
+
+class LocomotionDynamics:
+    def __init__(self, robot: Robot) -> None:
+        self._robot = robot
+
+    def reset(self, key: Array) -> tuple[LocomotionState, Array]:
+        physics, observation = self._robot.reset(key)
+        contacts = self._robot.foot_contacts(physics)
+        zeros = jnp.zeros_like(contacts, jnp.int32)
+        return LocomotionState(physics, contacts, zeros, jnp.int32(0)), observation
+
+    def step(self, state: LocomotionState, action: Array) -> Step:
+        physics, observation, reward, done = self._robot.step(state.physics, action)
+        # The descriptor counts the state before each action, so never the last one reached.
+        contact_steps, steps = state.contact_steps + state.contacts, state.steps + 1
+        state = LocomotionState(physics, self._robot.foot_contacts(physics), contact_steps, steps)
+        return Step(state, observation, reward, done, contact_steps / steps)
+
+
+class Locomotion(Task):
+    family: ClassVar[str] = "QDaxBrax"
+
+    robot: RobotName = Field(frozen=True)
+    offset_per_step: float = Field(frozen=True)
+
+    @property
+    def spec(self) -> TaskSpec:
+        facts = ROBOTS[self.robot]
+        return TaskSpec(
+            observation_size=facts.observation_size,
+            action_size=facts.action_size,
+            descriptor_low=(0.0,) * len(facts.foot_geoms),
+            descriptor_high=(1.0,) * len(facts.foot_geoms),
+            qd_offset=self.offset_per_step * self.episode_len,
+        )
+
+    def dynamics(self) -> LocomotionDynamics:
+        return LocomotionDynamics(Robot(self.robot))
+
+    def identity(self) -> list[str]:
+        return [Path(__file__).read_text(encoding="utf-8"), *robot_identity(self.robot)]

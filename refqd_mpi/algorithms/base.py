@@ -9,6 +9,7 @@ from pydantic import Field
 
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.settings import Settings
+from refqd_mpi.common.spare_cores import Learning
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.workload import Workload
@@ -24,6 +25,7 @@ class Algorithm(Protocol[State]):
     workload: Workload
     generations: int
     """How many the budget pays for."""
+    learns: Learning
     result_name: str
     headline: Sequence[str]
     """The metrics that progress lines show."""

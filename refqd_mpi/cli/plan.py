@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from refqd_mpi.cli import config as configuration
-from refqd_mpi.cli.catalog import GROUPS, Catalog
-from refqd_mpi.cluster.placement import Placement, place
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.cluster.placement import Placement, automatic_device, place
 from refqd_mpi.cluster.resources import Resources, check_memory
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.run.folder import RunFolder
@@ -18,7 +18,7 @@ from refqd_mpi.run.loop import Run
 # One AVX-512 register of floats; a GPU wants the paper's whole batch at once.
 _CPU_CHUNK, _GPU_CHUNK = 16, 128
 _MUST_STAY = ("engine", "chunk_size", "device")
-_LIBRARIES = ("refqd_mpi", "jax", "jaxlib", "brax", "mujoco", "llvmlite", "numpy", "flax", "optax")
+_LIBRARIES = ("refqd_mpi", "jax", "jaxlib", "brax", "mujoco", "llvmlite", "numpy", "optax")
 
 
 @dataclass(frozen=True)
@@ -48,29 +48,32 @@ def make_plan(
     algorithm = config.framework.algorithm(config)
     folder = RunFolder(folder_of(config), algorithm.result_name)
     checkpoint = folder.inspect(config.model_dump(mode="json"), config.resume)
-
-    # What was left to "auto" stays as the run began.
-    began = checkpoint.numerics if checkpoint else {}
-    device = began.get("device", "auto") if config.device == "auto" else config.device
     run = Run(config, algorithm, folder, checkpoint)
-    if config.device == "auto" and run.is_finished():
-        device = "cpu"  # Nothing will run, so no GPU is needed.
-    placements = place(device, nodes, resources)
-    on_gpu = placements[0].plays_on_gpu
-    if config.engine == "simd" and on_gpu:
+
+    def wanted(key: str) -> Any:
+        """A setting that is automatic, or given as before, means what it meant before."""
+        given = getattr(config, key)
+        if checkpoint and given in (None, "auto", checkpoint.config[key]):
+            return checkpoint.numerics[key]
+        return None if given == "auto" else given
+
+    device = wanted("device") or automatic_device(resources)
+    # A finished run needs no GPU, even if it had one.
+    placements = [] if run.is_finished else place(device, nodes, resources, algorithm.learns)
+    engine = wanted("engine") or ("xla" if device == "gpu" else "simd")
+    if engine == "simd" and device == "gpu" and not checkpoint:
         raise Refusal("engine=simd runs on CPUs: add device=cpu or device=learner_gpu")
-    automatic = began.get("engine", "xla" if on_gpu else "simd")
-    chunk_size = config.chunk_size or began.get("chunk_size", _GPU_CHUNK if on_gpu else _CPU_CHUNK)
+    chunk_size = wanted("chunk_size") or (_GPU_CHUNK if device == "gpu" else _CPU_CHUNK)
     numerics = {
-        "engine": automatic if config.engine == "auto" else config.engine,
+        "engine": engine,
         "chunk_size": chunk_size,
-        "device": "gpu" if on_gpu else "learner_gpu" if placements[0].gpus else "cpu",
+        "device": device,
         "processors": sorted({own.processor for own in resources}),
         "versions": {library: version(library) for library in _LIBRARIES},
     }
     plan = Plan(tree, run, placements, numerics)
-    if not run.is_finished():
-        plan.check_numerics()
+    plan.check_numerics()
+    if not run.is_finished:
         needs = [*algorithm.workload.memory_needs(chunk_size), *algorithm.memory_needs()]
         check_memory(needs, nodes, resources)
     return plan
@@ -79,8 +82,6 @@ def make_plan(
 def folder_of(config: Any) -> Path:
     if config.out is not None:
         return Path(os.path.expanduser(config.out))
-    names = {group: getattr(config, group).name for group in GROUPS if hasattr(config, group)}
-    parts = [
-        names[group] for group in ("task", "framework", "emitter", "network") if group in names
-    ]
+    groups = ("task", "framework", "emitter", "network")
+    parts = [getattr(config, group).name for group in groups if hasattr(config, group)]
     return Path("logs", *parts, config.code, config.run, str(config.seed))

@@ -12,11 +12,13 @@ from refqd_mpi.cli import console
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.config import validate
 from refqd_mpi.cli.plan import Plan, make_plan
+from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.launcher import terminal_width
-from refqd_mpi.cluster.placement import Placement, start_jax
+from refqd_mpi.cluster.placement import Placement
 from refqd_mpi.cluster.resources import Resources, survey
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit
+from refqd_mpi.common.spare_cores import SpareCores
 from refqd_mpi.evaluator.engine_choice import agree_on_engine
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.worker import Worker
@@ -40,11 +42,13 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
     rollout = Rollout(
         workload.task, workload.policy, engine, orders["chunk_size"], workload.records_transitions
     )
-    worker = Worker(world, workload, rollout, devices)
+    worker = Worker(world, workload, rollout, devices.players)
     world.watch.timeout = config.timeout
     if world.rank != 0:
         worker.serve()
-    return Exit(world.decide(lambda: root.lead(Evaluator(world, worker))))
+    return Exit(
+        world.decide(lambda: root.lead(Evaluator(world, worker, SpareCores(devices.spare))))
+    )
 
 
 class _Root:
@@ -57,7 +61,7 @@ class _Root:
     def prepare(self, words: Sequence[str], catalog: Catalog) -> dict[str, Any] | None:
         """Return what the other ranks need to know, or None if there is nothing to do."""
         plan = self._plan = make_plan(words, catalog, self._world.nodes, self._resources)
-        if plan.run.is_finished():
+        if plan.run.is_finished:
             assert plan.run.checkpoint is not None
             print(
                 f"{plan.run.folder.path} has finished, at generation "

@@ -2,11 +2,14 @@
 
 import os
 
+XLA_THREADS = "PJRT_NPROC"
+"""Read as each CPU client of XLA is made."""
+
 
 def prepare_environment() -> None:
     # XLA's and BLAS's sums depend on their thread count, which would depend on the rank
     # count. So each computation has one thread, and a rank runs several side by side.
-    for name in ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    for name in (XLA_THREADS, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[name] = "1"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("OMPI_MCA_osc", "sm")  # Its other components print harmless errors.

@@ -42,11 +42,11 @@ class Group:
         self._watch.wait(self._comm.Ibcast(length))
         buffer = _as_bytes(data) if self.rank == 0 else np.empty(length[0], np.uint8)
         for piece in _pieces(buffer):
-            self._watch.wait(self._comm.Ibcast(piece))
+            self._watch.wait(self._comm.Ibcast(piece), bulk=True)
         return data if self.rank == 0 else buffer.tobytes()
 
     def gather(self, records: np.ndarray) -> np.ndarray:
-        """Return every rank's equally shaped `records` as (size, ...) on the root; elsewhere (0, ...)."""
+        """Return all ranks' like-shaped `records` as (size, ...) on the root, else (0, ...)."""
         gathered = np.empty((self.size if self.rank == 0 else 0, *records.shape), records.dtype)
         with self._watch.blocking(self._comm):
             self._comm.Gather(_as_bytes(records), _as_bytes(gathered))
@@ -85,6 +85,7 @@ class Group:
         self._watch.wait(
             *(self._comm.Irecv(p, peer) for peer, x in receives for p in _pieces(_as_bytes(x))),
             *(self._comm.Isend(p, peer) for peer, x in sends for p in _pieces(_as_bytes(x))),
+            bulk=True,
         )
 
 

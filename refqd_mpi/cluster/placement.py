@@ -1,18 +1,17 @@
 """Which devices and how many threads each rank gets."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from refqd_mpi.cluster.resources import Resources
-from refqd_mpi.common.errors import Failure, Refusal
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.spare_cores import Learning
 
-DeviceChoice = Literal["auto", "cpu", "gpu", "learner_gpu"]
+DeviceChoice = Literal["cpu", "gpu", "learner_gpu"]
 
-# Without these, two processes may pick different GPU algorithms and so get different bits.
-_REPEATABLE_GPU_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+_MOST_LEARNER_THREADS = 8  # Its matrix products are too small to share among more.
 
 
 @dataclass(frozen=True)
@@ -23,23 +22,35 @@ class Placement:
     gpus: list[str]
     plays_on_gpu: bool
     """Whether rollouts use the GPUs. If not, a GPU is the learner's alone."""
+    learner_threads: int = 1
 
     def describe(self) -> str:
         cpu = f"cpu, {self.threads} thread{'s' * (self.threads > 1)}"
         gpus = f"gpu {','.join(self.gpus)}"
-        return gpus if self.plays_on_gpu else f"{cpu}; learner on {gpus}" if self.gpus else cpu
+        if self.gpus:
+            return gpus if self.plays_on_gpu else f"{cpu}; learner on {gpus}"
+        if self.learner_threads > self.threads:
+            return f"{cpu}; learner on up to {self.learner_threads}"
+        return cpu
+
+
+def automatic_device(resources: Sequence[Resources]) -> DeviceChoice:
+    return "gpu" if all(own.gpus and own.has_cuda for own in resources) else "cpu"
 
 
 def place(
-    choice: DeviceChoice, nodes: Sequence[Sequence[int]], resources: Sequence[Resources]
+    choice: DeviceChoice,
+    nodes: Sequence[Sequence[int]],
+    resources: Sequence[Resources],
+    learns: Learning = "never",
 ) -> list[Placement]:
     """Return every rank's placement.
 
     Ranks of a node that were granted the same GPUs deal them out in turn: a rank gets
     several if there are more GPUs than ranks, and shares one if there are fewer.
+    Ranks share the cores that they are bound to equally. While rank 0 `learns` in turn with
+    the evaluation the others sleep, so it may use all of its cores.
     """
-    if choice == "auto":
-        choice = "gpu" if all(own.gpus and own.has_cuda for own in resources) else "cpu"
     placements = {}
     for ranks in nodes:
         users = Counter(core for rank in ranks for core in resources[rank].cores)
@@ -53,6 +64,13 @@ def place(
             share = int(sum(1 / users[core] for core in own.cores) + 1e-9)
             threads = max(1, min(share, own.core_limit or share))
             placements[rank] = Placement(threads, gpus, plays_on_gpu=choice == "gpu")
+    if learns != "never" and choice == "cpu":
+        root, cores = resources[0], set(resources[0].cores)
+        neighbours = [rank for rank in nodes[0][1:] if cores & set(resources[rank].cores)]
+        granted = min(len(cores), (root.core_limit or len(cores)) * (1 + len(neighbours)))
+        busy = sum(placements[rank].threads for rank in neighbours) if learns == "meanwhile" else 0
+        spare = max(1, min(granted - busy, _MOST_LEARNER_THREADS))
+        placements[0] = replace(placements[0], learner_threads=spare)
     return [placements[rank] for rank in sorted(placements)]
 
 
@@ -67,29 +85,3 @@ def _require_gpu(choice: DeviceChoice, rank: int, own: Resources) -> None:
             f"device={choice}, but JAX on {own.host} has no CUDA support. Install the 'cuda' "
             "extra: pip install '.[cuda]' in the project's folder"
         )
-
-
-def start_jax(placement: Placement) -> list[Any]:
-    """Start JAX on this rank's devices, and return one device for each thread that plays."""
-    if placement.gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Ranks may share a GPU.
-        os.environ["XLA_FLAGS"] = f"{_REPEATABLE_GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
-    import jax
-
-    jax.config.update("jax_platforms", "cuda,cpu" if placement.gpus else "cpu")
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    # Fixed here, so that no variable in one node's environment can change a result.
-    jax.config.update("jax_enable_x64", False)
-    jax.config.update("jax_default_prng_impl", "threefry2x32")
-    jax.config.update("jax_threefry_partitionable", True)
-    jax.config.update("jax_default_matmul_precision", "float32")
-    try:
-        found = jax.local_devices()
-    except (RuntimeError, AssertionError) as error:
-        raise Failure(f"JAX cannot start on {placement.describe()}: {error}") from error
-    if placement.gpus and found[0].platform != "gpu":
-        raise Failure(f"JAX found no GPU behind CUDA_VISIBLE_DEVICES={','.join(placement.gpus)}")
-    if placement.plays_on_gpu:
-        return list(found)
-    return [jax.local_devices(backend="cpu")[0]] * placement.threads

@@ -15,8 +15,8 @@ from refqd_mpi.common.errors import Exit, Failure
 
 DEFAULT_TIMEOUT = 1800.0
 _FAILED, _STOP = 1, 2
-_TESTS_PER_NAP = 20  # MPICH moves only a little of a large message per test.
-_SHORTEST_NAP, _LONGEST_NAP = 5e-5, 5e-3
+_SHORTEST_NAP, _LONGEST_NAP = 1e-4, 5e-3
+_BULK_TESTS = 50  # MPICH moves only a little of a large message per test.
 
 
 class Watch:
@@ -30,10 +30,13 @@ class Watch:
         self._signalled = signalled
         self._stop_passed_on = False
 
-    def wait(self, *requests: Any) -> None:
-        """Wait for MPI requests, napping for a hundredth of the time waited so far."""
-        waited, pending = 0.0, list(requests)
-        while not any(self._mpi.Request.Testall(pending) for _ in range(_TESTS_PER_NAP)):
+    def wait(self, *requests: Any, bulk: bool = False) -> None:
+        """Wait for MPI requests, napping for a tenth of the time waited so far.
+
+        `bulk` is for transfers that are known to be under way, and works harder between naps.
+        """
+        waited, pending, tests = 0.0, list(requests), range(_BULK_TESTS if bulk else 2)
+        while not any(self._mpi.Request.Testall(pending) for _ in tests):
             self._exchange_news()
             if waited > self.timeout:
                 raise Failure(
@@ -41,7 +44,7 @@ class Watch:
                     "gone. If a step really takes this long, raise timeout"
                 )
             before = time.monotonic()
-            time.sleep(min(max(waited / 100, _SHORTEST_NAP), _LONGEST_NAP))
+            time.sleep(min(max(waited / 10, _SHORTEST_NAP), _LONGEST_NAP))
             waited += min(time.monotonic() - before, 1.0)  # A suspended job is not a frozen rank.
 
     @contextlib.contextmanager

@@ -42,7 +42,7 @@ class World(Group):
         return f"{name} {'.'.join(map(str, version))}"
 
     def decide(self, decision: Callable[[], Any]) -> Any:
-        """Call `decision` on rank 0; return its JSON value, or raise its `Refusal`, on all ranks."""
+        """Call `decision` on rank 0. All ranks get its JSON value, or raise its `Refusal`."""
         verdict: dict[str, Any] = {}
         if self.rank == 0:
             try:

@@ -17,10 +17,10 @@ def generator(seed: int, purpose: str, generation: int = 0) -> np.random.Generat
 
 
 def keys(seed: int, purpose: str, generation: int, count: int) -> np.ndarray:
-    """Return (count, 2) uint32 JAX keys. Key `i` does not depend on `count`."""
+    """Return (count, 2) uint32 keys, for NumPy or JAX. Key `i` does not depend on `count`."""
     return _sequence(seed, purpose, generation).generate_state(2 * count).reshape(count, 2)
 
 
 def key(seed: int, purpose: str, generation: int = 0) -> np.ndarray:
-    """Return one (2,) uint32 JAX key."""
+    """Return one (2,) uint32 key."""
     return keys(seed, purpose, generation, 1)[0]

@@ -13,7 +13,9 @@ class Settings(BaseModel):
 
 
 def _whole(value: Any) -> Any:
-    """Let `1e6` stand for an integer."""
+    """Let `1e6` and a job script's `007` stand for integers."""
+    if isinstance(value, str) and value.isdecimal():
+        return int(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

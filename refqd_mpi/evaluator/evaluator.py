@@ -6,6 +6,7 @@ import numpy as np
 
 from refqd_mpi.cluster.group import PIECE_BYTES
 from refqd_mpi.cluster.world import World
+from refqd_mpi.common.spare_cores import SpareCores
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.dealing import children_of
 from refqd_mpi.evaluator.messages import Message
@@ -26,9 +27,14 @@ class Traffic:
 
 
 class Evaluator:
-    """A generation is `submit`, `collect` and `commit`. Rank 0 is free between the first two."""
+    """A generation is `submit`, `collect` and `commit`. Rank 0 is free between the first two.
 
-    def __init__(self, world: World, worker: Worker) -> None:
+    Attributes:
+        spare_cores: those that the evaluation leaves to rank 0's own work.
+    """
+
+    def __init__(self, world: World, worker: Worker, spare_cores: SpareCores) -> None:
+        self.spare_cores = spare_cores
         self._world, self._worker = world, worker
         self._context: dict[str, np.ndarray] = {}
         self._digests = np.zeros(0, np.uint64)
@@ -95,7 +101,7 @@ class Evaluator:
         return self.collect()
 
     def commit(self, children: np.ndarray, slots: np.ndarray) -> None:
-        """Store the last collected `children` in `slots`, none of which holds a parent of theirs."""
+        """Store some of the last collected `children` in `slots` that hold no parent of theirs."""
         if len(children) == 0:
             return
         arrays = {

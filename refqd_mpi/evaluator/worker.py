@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import LifoQueue
 from typing import Any, NamedTuple
 
 import jax
@@ -60,8 +60,8 @@ class Worker:
         self._context: dict[str, np.ndarray] = {}
         self._devices = list(devices)
         self._threads = ThreadPoolExecutor(len(devices)) if len(devices) > 1 else None
-        self._idle: SimpleQueue[Any] = SimpleQueue()
-        for device in devices:
+        self._idle: LifoQueue[Any] = LifoQueue()  # Reuses the devices that have compiled.
+        for device in reversed(devices):
             self._idle.put(device)
         self._score = np.dtype(
             [

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 import optax
 from jax import Array
 
@@ -9,7 +11,9 @@ _ADAM = optax.scale_by_adam()
 
 
 def adam_init(params: Any) -> Any:
-    return _ADAM.init(params)
+    """Like `_ADAM.init`, which would compile a little program for every shape."""
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), params)
+    return optax.ScaleByAdamState(count=np.zeros((), np.int32), mu=zeros, nu=zeros)
 
 
 def adam_step(params: Any, moments: Any, gradient: Any, rate: float | Array) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Natural, NonNegative, Settings
+from refqd_mpi.common.spare_cores import SpareCores
 from refqd_mpi.learners.adam import Trained
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
 from refqd_mpi.learners.td3_losses import TD3Losses
@@ -30,7 +31,7 @@ class TD3State(NamedTuple):
     critics: Trained
     greedy: Trained
     trunk: Trained
-    steps_to_skip: Array
+    steps_to_skip: Any
     """Critic steps that come before the next phase's first actor step."""
 
 
@@ -44,17 +45,23 @@ class Elites(NamedTuple):
 
 
 class TD3:
-    """Args:
-    trunk: how to train the shared trunk, or None where policies share nothing.
-    """
-
     def __init__(self, losses: TD3Losses, trunk: TrunkSettings | None) -> None:
+        """`trunk` says how to train the shared trunk, and is None where policies share nothing."""
         self.losses = losses
         self._settings, self._trunk = losses.settings, trunk
         steps, delay = self._settings.num_critic_training_steps, self._settings.policy_delay
         self._actor_steps = -(-steps // delay)
-        self.init = jax.jit(self._init)
         self._phase = jax.jit(self.phase, static_argnames="trains_trunk")
+
+    def init(self, greedy: np.ndarray, rng: np.random.Generator) -> TD3State:
+        """Start with the (weights,) genotype `greedy` and fresh other networks."""
+        policy, critic = self.losses.policy, self.losses.critic
+        return TD3State(
+            critics=Trained.start(tuple(critic.unflatten(critic.init(rng)) for _ in range(2))),
+            greedy=Trained.start(policy.head.unflatten(greedy)),
+            trunk=Trained.start(policy.trunk.unflatten(policy.trunk.init(rng))),
+            steps_to_skip=np.zeros((), np.int32),
+        )
 
     def trunk_rate(self, updates: Any) -> Any:
         """Return the trunk's learning rate after so many updates of it."""
@@ -69,8 +76,9 @@ class TD3:
         genotypes: np.ndarray,
         elite_slots: np.ndarray,
         rng: np.random.Generator,
+        cores: SpareCores,
     ) -> TD3State:
-        """Run one phase, with the archive's best heads at `genotypes[elite_slots]`."""
+        """Run one phase. (cells,) `elite_slots` index `genotypes`, or are -1 for an empty cell."""
         shape = (self._settings.num_critic_training_steps, self._settings.batch_size)
         batches = buffer.sample(rng, shape)
         noise = rng.standard_normal(batches.action.shape, np.float32)
@@ -79,7 +87,9 @@ class TD3:
             self.trunk_rate(int(state.trunk.adam.count)) >= self._trunk.representation_lr_floor
         )
         elites = self._draw_elites(genotypes, elite_slots, rng) if trains_trunk else None
-        trained, finite = self._phase(state, batches, noise, elites, trains_trunk=trains_trunk)
+        trained, finite = cores.call(
+            self._phase, state, batches, noise, elites, trains_trunk=trains_trunk
+        )
         if not finite:
             log.warning("the learner diverged, so this generation's training is discarded")
             return state
@@ -131,31 +141,20 @@ class TD3:
                 "a phase of training",
                 FLOAT * (4 * minibatches + 3 * activations + elites),
                 "root",
-                "emitter.batch_size, emitter.num_critic_training_steps or the heads sampled per step",
+                "emitter.batch_size or the emitter's num_* settings",
             ),
         ]
-
-    def _init(self, greedy: Array, key: Array) -> TD3State:
-        """Start from the (weights,) genotype `greedy` and a (2,) uint32 key."""
-        trunk_key, *critic_keys = jax.random.split(jax.random.wrap_key_data(key), 3)
-        policy = self.losses.policy
-        return TD3State(
-            critics=Trained.start(tuple(map(self.losses.critic.init, critic_keys))),
-            greedy=Trained.start(policy.head.unflatten(greedy)),
-            trunk=Trained.start(policy.trunk.init(trunk_key)),
-            steps_to_skip=jnp.int32(0),
-        )
 
     def _draw_elites(
         self, genotypes: np.ndarray, slots: np.ndarray, rng: np.random.Generator
     ) -> Elites | None:
         assert self._trunk is not None
         shape = (self._actor_steps, self._trunk.num_decision_updating_representation)
-        if 0 in shape or len(slots) == 0:
+        if 0 in shape or (slots < 0).all():
             return None
-        distinct, draws = np.unique(rng.choice(slots, shape), return_inverse=True)
+        distinct, draws = np.unique(rng.choice(slots[slots >= 0], shape), return_inverse=True)
         # Padded to one size for the whole run, or the phase would be compiled again and again.
-        heads = np.zeros((min(len(genotypes), draws.size), genotypes.shape[1]), np.float32)
+        heads = np.zeros((min(len(slots), draws.size), genotypes.shape[1]), np.float32)
         heads[: len(distinct)] = genotypes[distinct]
         return Elites(heads, draws.reshape(shape).astype(np.int32))
 

@@ -1,12 +1,13 @@
 """A multilayer perceptron whose weights convert to and from one flat vector."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from flax import linen
+import numpy as np
 from jax import Array
 
 Params = dict[str, Any]
@@ -15,20 +16,6 @@ Activation = Callable[[Array], Array]
 
 def linear(x: Array) -> Array:
     return x
-
-
-class _Layers(linen.Module):
-    widths: tuple[int, ...]
-    activation: Activation
-    final_activation: Activation
-
-    @linen.compact
-    def __call__(self, x: Array) -> Array:
-        kernel_init = linen.initializers.lecun_uniform()
-        for index, width in enumerate(self.widths):
-            x = linen.Dense(width, kernel_init=kernel_init, name=f"layer{index}")(x)
-            x = self.final_activation(x) if index == len(self.widths) - 1 else self.activation(x)
-        return x
 
 
 @dataclass(frozen=True)
@@ -46,33 +33,40 @@ class MLP:
 
     @property
     def n_weights(self) -> int:
-        return sum((inputs + 1) * outputs for _, inputs, outputs in self._shapes())
+        return sum((inputs + 1) * outputs for _, inputs, outputs in self._layers())
 
-    def init(self, key: Array) -> Params:
-        variables = self._module().init(key, jnp.zeros(self.sizes[0]))
-        return dict(variables.get("params", {}))
+    def init(self, rng: np.random.Generator) -> np.ndarray:
+        """Return flat weights: LeCun-uniform kernels and zero biases."""
+        weights = np.zeros(self.n_weights, np.float32)
+        for layer in self.unflatten(weights).values():
+            limit = math.sqrt(3 / len(layer["kernel"]))
+            layer["kernel"][:] = rng.uniform(-limit, limit, layer["kernel"].shape)
+        return weights
 
     def apply(self, params: Params, x: Array) -> Array:
         """Map (..., inputs) to (..., outputs)."""
-        return jnp.asarray(self._module().apply({"params": params}, x))
+        layers = [params[name] for name, _, _ in self._layers()]
+        for layer in layers:
+            x = jnp.dot(x, layer["kernel"]) + layer["bias"]
+            x = self.final_activation(x) if layer is layers[-1] else self.activation(x)
+        return x
 
-    def flatten(self, params: Params) -> Array:
-        layers = [params[name] for name, _, _ in self._shapes()]
-        parts = [layer[part].ravel() for layer in layers for part in ("kernel", "bias")]
-        return jnp.concatenate([jnp.zeros(0), *parts])
+    def flatten(self, params: Params, xp: Any = np) -> Any:
+        """`xp` is `numpy`, or `jax.numpy` inside a jitted function."""
+        layers = [params[name] for name, _, _ in self._layers()]
+        parts = [xp.asarray(layer[part]).ravel() for layer in layers for part in ("kernel", "bias")]
+        return xp.concatenate([xp.zeros(0, xp.float32), *parts])
 
-    def unflatten(self, weights: Array) -> Params:
+    def unflatten(self, weights: Array | np.ndarray) -> Params:
+        """The parts of a NumPy vector are views of it."""
         params, start = {}, 0
-        for name, inputs, outputs in self._shapes():
+        for name, inputs, outputs in self._layers():
             middle = start + inputs * outputs
             kernel = weights[start:middle].reshape(inputs, outputs)
             params[name] = {"kernel": kernel, "bias": weights[middle : middle + outputs]}
             start = middle + outputs
         return params
 
-    def _shapes(self) -> Iterator[tuple[str, int, int]]:
+    def _layers(self) -> Iterator[tuple[str, int, int]]:
         for index, (inputs, outputs) in enumerate(itertools.pairwise(self.sizes)):
             yield f"layer{index}", inputs, outputs
-
-    def _module(self) -> _Layers:
-        return _Layers(self.sizes[1:], self.activation, self.final_activation)

@@ -82,7 +82,8 @@ def compile_kernels(task: Task, processor: Processor | None = None) -> bytes:
     leaves, structure = jax.tree.flatten(jax.eval_shape(start, key))
 
     def advance(*arrays: Array) -> tuple[Tally, Any]:
-        return episode.advance(dynamics, *jax.tree.unflatten(structure, arrays[:-1]), arrays[-1])
+        tally, state = jax.tree.unflatten(structure, arrays[:-1])
+        return episode.advance(dynamics, tally, state, arrays[-1])
 
     action = jax.ShapeDtypeStruct((task.spec.action_size,), jnp.float32)
     second = compile_function(advance, [*leaves, action], processor).to_bytes()

@@ -57,7 +57,7 @@ class Rollout:
         if n < self.chunk_size:
             genotypes = np.pad(genotypes, ((0, self.chunk_size - n), (0, 0)))
         played = self._jitted(genotypes, np.int32(n), context["trunk"], context["start_key"])
-        tally = Tally(*(np.asarray(field)[:n] for field in played[0]))
+        tally = jax.tree.map(lambda field: np.asarray(field)[:n], played[0])
         return Episodes(
             fitness=np.where(tally.finite, tally.fitness, np.float32(-np.inf)),
             descriptors=np.where(tally.finite[:, None], tally.descriptor, np.float32(0)),

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from refqd_mpi.algorithms.base import Algorithm
@@ -34,7 +35,9 @@ class Run:
         chosen = self.settings.generations
         return self.algorithm.generations if chosen is None else chosen
 
+    @cached_property
     def is_finished(self) -> bool:
+        """Whether it had reached its target, with all files in place, before this start."""
         checkpoint = self.checkpoint
         return (
             checkpoint is not None

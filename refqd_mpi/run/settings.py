@@ -23,7 +23,7 @@ class RunSettings(Settings):
     overlap: bool = False
     engine: Literal["auto", "simd", "xla"] = "auto"
     chunk_size: Count | None = None
-    device: DeviceChoice = "auto"
+    device: Literal["auto", DeviceChoice] = "auto"
 
     generations: Natural | None = None
     max_time: Duration | None = None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -39,7 +39,7 @@ class Interpreter:
 
         def read(atom: Any) -> Ids:
             if isinstance(atom, Literal):
-                return self.constants(np.asarray(atom.val).astype(atom.aval.dtype))
+                return self.constants(np.asarray(atom.val).astype(cast(Any, atom.aval).dtype))
             return values[atom]
 
         for equation in jaxpr.eqns:

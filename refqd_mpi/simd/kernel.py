@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import json
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -25,6 +26,8 @@ from refqd_mpi.simd.scalars import LANE_TYPES
 
 Signature = tuple[tuple[tuple[int, ...], str], ...]
 """The shape and type name of each array of one call."""
+
+_REGISTERING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,9 @@ class Kernel:
         # Spare lanes repeat a real call, so that they cannot keep a `while` going.
         padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)], mode="edge") for x in arrays]
         results = [jax.ShapeDtypeStruct((*s, batch + spare), dtype) for s, dtype in self.outputs]
-        return [x[..., :batch] for x in jax.ffi.ffi_call(_register(self.code), results)(*padded)]
+        with _REGISTERING:  # Threads may trace at once, and XLA refuses a second handler.
+            target = _register(self.code)
+        return [x[..., :batch] for x in jax.ffi.ffi_call(target, results)(*padded)]
 
     def to_bytes(self) -> bytes:
         return json.dumps([self.lanes, self.inputs, self.outputs]).encode() + b"\n" + self.code

@@ -1,5 +1,6 @@
 """The generations of MAP-Elites."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from refqd_mpi.algorithms.map_elites.operators import STORED, random_genotype
 from refqd_mpi.algorithms.map_elites.schedule import Schedule
 from refqd_mpi.common import randomness
 from refqd_mpi.common.memory import FLOAT, Need
+from refqd_mpi.common.spare_cores import Learning
 from refqd_mpi.common.timing import Stopwatch
 from refqd_mpi.common.trees import Arrays, from_arrays, to_arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
@@ -42,7 +44,7 @@ class MapElites:
     """
 
     result_name = "archive.npz"
-    headline = ("qd_score", "coverage", "max_fitness")
+    headline: Sequence[str] = ("qd_score", "coverage", "max_fitness")
 
     def __init__(
         self,
@@ -57,10 +59,11 @@ class MapElites:
         self._task, self._spec, self._policy, self._settings = task, task.spec, policy, emitter
         self._n_cells, self._n_cvt_samples, self._seed = n_cells, n_cvt_samples, seed
         self._emitter = emitter.build(task.spec, policy, seed)
-        self._overlap = overlap and self._emitter.learns
+        self.learns: Learning = "never"
+        if self._emitter.learns:
+            self.learns = "meanwhile" if overlap else "in turn"
         self._depth, self._batch_size = emitter.repertoire_kwargs.depth, emitter.env_batch_size
         self._start_key = randomness.key(seed, "start")
-        self._random = random_genotype(policy)
         self.schedule = Schedule(
             batch_size=self._batch_size,
             loop_length=task.log_period,
@@ -69,7 +72,7 @@ class MapElites:
             episode_len=task.episode_len,
         )
         self.generations = self.schedule.generations_for(task.total_steps)
-        operators = {"random": self._random, "stored": STORED, **self._emitter.operators}
+        operators = {"random": random_genotype(policy), "stored": STORED, **self._emitter.operators}
         self.workload = Workload(
             task=task,
             policy=policy,
@@ -103,9 +106,10 @@ class MapElites:
         spec, rng = self._spec, randomness.generator(self._seed, "cells")
         bounds = (spec.descriptor_low, spec.descriptor_high)
         cells = Cells(cvt_centroids(self._n_cells, self._n_cvt_samples, *bounds, rng))
-        first_child = self._random.build(np.zeros(0), self._child_seeds(0)[:1], {})[0]
-        emitter = self._emitter.init(np.asarray(first_child))
         archive = Archive.empty(self._n_cells, self._depth, spec.descriptor_size)
+        recipes, context = self._ask(archive, None, 0)
+        (first_child,) = self.workload.operators.build(recipes[:1], evaluator.genotypes, context)
+        emitter = self._emitter.init(first_child)
         state = State(cells, archive, emitter, self._emitter.trunk(emitter), total_time=0.0)
         return self.step(evaluator, state, 0)
 
@@ -113,7 +117,7 @@ class MapElites:
         cells, archive, emitter = state.cells, state.archive, state.emitter
         timed = Stopwatch(_PHASES)
         ends_period = generation % self.schedule.period == 0
-        trains_meanwhile = self._overlap and generation > 0
+        trains_meanwhile = self.learns == "meanwhile" and generation > 0
 
         with timed("ask_time"):
             trunk = self._emitter.trunk(emitter)
@@ -127,7 +131,7 @@ class MapElites:
             )
         if trains_meanwhile:
             with timed("train_time"):
-                emitter = self._emitter.train(emitter, archive, evaluator.genotypes, generation - 1)
+                emitter = self._emitter.train(emitter, archive, evaluator, generation - 1)
         with timed("evaluate_time"):
             played = [evaluator.collect()]
 
@@ -145,9 +149,9 @@ class MapElites:
             with timed("refresh_time"):
                 played.append(self._evaluate_again(evaluator, stale, trunk))
                 archive = _admit(archive, cells, played[1], stale)
-        if not self._overlap:
+        if self.learns == "in turn":
             with timed("train_time"):
-                emitter = self._emitter.train(emitter, archive, evaluator.genotypes, generation)
+                emitter = self._emitter.train(emitter, archive, evaluator, generation)
 
         total_time = state.total_time + sum(timed.seconds.values()) if generation else 0.0
         state = State(cells, archive, emitter, trunk, total_time)
@@ -201,10 +205,8 @@ class MapElites:
         broods = [Brood.without_parents("random", self._batch_size)]
         if len(archive.top_slots(1)):
             broods, context = self._emitter.ask(emitter, archive, generation)
-        return self.workload.operators.recipes(broods, self._child_seeds(generation)), context
-
-    def _child_seeds(self, generation: int) -> np.ndarray:
-        return randomness.keys(self._seed, "children", generation, self._batch_size)
+        seeds = randomness.keys(self._seed, "children", generation, self._batch_size)
+        return self.workload.operators.recipes(broods, seeds), context
 
     def _rollout_context(self, trunk: np.ndarray) -> dict[str, np.ndarray]:
         return {"trunk": trunk, "start_key": self._start_key}

@@ -1,9 +1,13 @@
-"""The operators that a seed is enough to repeat."""
+"""The operators that a seed is enough to repeat.
 
-import jax
-import jax.numpy as jnp
-from jax import Array
+They use NumPy: it needs no compiling, and gives the same bits on more processors than XLA.
+"""
 
+from collections.abc import Callable
+
+import numpy as np
+
+from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.recipes import Operator
 from refqd_mpi.policies.policy import Policy
 
@@ -11,17 +15,13 @@ STORED = Operator(lambda parents, _seeds, _context: parents[:, 0], n_parents=1)
 """The parent itself, to evaluate it again."""
 
 
-def random_genotype(policy: Policy) -> Operator:
-    def child(seed: Array) -> Array:
-        return policy.head.flatten(policy.head.init(jax.random.wrap_key_data(seed)))
-
-    children = jax.jit(jax.vmap(child))
-    return Operator(lambda _parents, seeds, _context: children(seeds), n_parents=0)
-
-
 def from_context(name: str) -> Operator:
     """The genotype that the context holds under `name`."""
     return Operator(lambda _parents, _seeds, context: context[name][None], n_parents=0)
+
+
+def random_genotype(policy: Policy) -> Operator:
+    return _seeded(lambda _parents, rng: policy.head.init(rng), n_parents=0)
 
 
 def iso_line(iso_sigma: float, line_sigma: float) -> Operator:
@@ -31,12 +31,20 @@ def iso_line(iso_sigma: float, line_sigma: float) -> Operator:
     Correlation" (GECCO 2018).
     """
 
-    def child(parents: Array, seed: Array) -> Array:
+    def child(parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         first, second = parents
-        iso_key, line_key = jax.random.split(jax.random.wrap_key_data(seed))
-        noise = iso_sigma * jax.random.normal(iso_key, first.shape)
-        along = line_sigma * jax.random.normal(line_key)
-        return jnp.asarray(first + noise + along * (second - first))
+        along = line_sigma * rng.standard_normal()
+        noise = iso_sigma * rng.standard_normal(len(first), np.float32)
+        return first + noise + along * (second - first)
 
-    children = jax.jit(jax.vmap(child))
-    return Operator(lambda parents, seeds, _context: children(parents, seeds), n_parents=2)
+    return _seeded(child, n_parents=2)
+
+
+def _seeded(
+    child: Callable[[np.ndarray, np.random.Generator], np.ndarray], n_parents: int
+) -> Operator:
+    def build(parents: np.ndarray, seeds: np.ndarray, _: Arrays) -> list[np.ndarray]:
+        generators = (np.random.Generator(np.random.SFC64(seed)) for seed in seeds)
+        return list(map(child, parents, generators))
+
+    return Operator(build, n_parents)

@@ -31,9 +31,10 @@ class MapElitesSettings(Framework):
                 "discrete ones"
             )
         if network.shares_trunk != emitter.shares_trunk:
+            needed = "with" if emitter.shares_trunk else "without"
             raise Refusal(
-                f"emitter={emitter.name} needs a network {'with' if emitter.shares_trunk else 'without'} "
-                f"a shared trunk, not network={network.name}; leave network unset"
+                f"emitter={emitter.name} needs a network {needed} a shared trunk, not "
+                f"network={network.name}; leave network unset"
             )
         policy = network.policy(spec.observation_size, spec.action_size)
         sizes = (self.n_centroids, self.n_init_cvt_samples)

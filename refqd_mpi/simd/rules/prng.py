@@ -71,7 +71,7 @@ def _fold_in(interpreter: Interpreter, _: Any, keys: Ids, data: Ids) -> Ids:
     return interpreter.wrap_keys(_per_key(interpreter, keys.ndim, threefry.fold_in, words, data))
 
 
-def _bits(interpreter: Interpreter, equation: Any, keys: Ids) -> Ids:
+def _bits(interpreter: Interpreter, equation: Any, keys: Ids) -> Ids | list[Ids]:
     params = equation.params
     if params.get("num_streams", 1) != 1:
         raise Unsupported("the primitive 'random_bits' with several streams")
@@ -79,7 +79,8 @@ def _bits(interpreter: Interpreter, equation: Any, keys: Ids) -> Ids:
     def draw(key: jax.Array) -> Any:
         return threefry.random_bits(key, params["bit_width"], params["shape"])
 
-    return _per_key(interpreter, keys.ndim, draw, interpreter.unwrap_keys(keys))
+    bits = _per_key(interpreter, keys.ndim, draw, interpreter.unwrap_keys(keys))
+    return [bits] if equation.primitive.multiple_results else bits  # It is, from JAX 0.12.
 
 
 RULES: Mapping[str, Rule] = {

@@ -11,6 +11,7 @@ from refqd_mpi.algorithms.map_elites.archive import Archive
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.settings import Count, Integer, Settings
 from refqd_mpi.common.trees import Arrays
+from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Brood, Operator
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.tasks.base import TaskSpec
@@ -38,10 +39,8 @@ class Emitter(Protocol[State]):
 
     def remember(self, state: State, episodes: Sequence[np.ndarray]) -> State: ...
 
-    def train(
-        self, state: State, archive: Archive, genotypes: np.ndarray, generation: int
-    ) -> State:
-        """Learn from all that was remembered. `genotypes` is the store that the archive indexes."""
+    def train(self, state: State, archive: Archive, evaluator: Evaluator, generation: int) -> State:
+        """Learn from all that was remembered. The evaluator may be at work: submit nothing."""
 
     def save(self, state: State) -> dict[str, np.ndarray]: ...
 

@@ -11,6 +11,7 @@ from refqd_mpi.common import randomness
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.settings import NonNegative
 from refqd_mpi.common.trees import Arrays
+from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Brood, Operator
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.tasks.base import TaskSpec
@@ -52,7 +53,7 @@ class GeneticEmitter:
     def remember(self, state: None, episodes: Sequence[np.ndarray]) -> None:
         return None
 
-    def train(self, state: None, archive: Archive, genotypes: np.ndarray, generation: int) -> None:
+    def train(self, state: None, archive: Archive, evaluator: Evaluator, generation: int) -> None:
         return None
 
     def save(self, state: None) -> dict[str, np.ndarray]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from refqd_mpi.evaluator.recipes import Operator
@@ -31,7 +32,7 @@ def gradient_mutation(losses: TD3Losses, rate: float) -> Operator:
         def child(parent: Array) -> Array:
             head = policy.head.unflatten(parent)
             (head, _), _ = jax.lax.scan(step, (head, adam_init(head)), (observations, features))
-            return policy.head.flatten(head)
+            return policy.head.flatten(head, jnp)
 
         # Small heads go together, as one large product with the critic. Large ones go in
         # turn on a CPU, so that a head and its moments stay in the cache.

@@ -1,4 +1,4 @@
-"""`emitter=PGA-ME` and `emitter=Ref-PGA-ME`: genetic children, gradient children and the greedy head.
+"""`emitter=PGA-ME` and `Ref-PGA-ME`: gradient children, the greedy head and genetic children.
 
 Nilsson and Cully, "Policy Gradient Assisted MAP-Elites" (GECCO 2021). RefQD's version differs
 in that the learner also trains a trunk which all policies share.
@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
-import jax
 import numpy as np
 from pydantic import model_validator
 
@@ -21,6 +20,7 @@ from refqd_mpi.common import randomness
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Count, Fraction, NonNegative
 from refqd_mpi.common.trees import Arrays, from_arrays, to_arrays
+from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Brood, Operator
 from refqd_mpi.learners.replay import ReplayBuffer
 from refqd_mpi.learners.td3 import TD3, TD3State, TrunkSettings
@@ -90,6 +90,7 @@ class PGAEmitter:
         seed: int,
     ) -> None:
         self._settings, self._learner, self._seed = settings, learner, seed
+        self._losses = learner.losses
         self._transition = transition_dtype(spec)
         self._genetic = GeneticEmitter(settings, settings.n_genetic, seed)
         self.operators: Mapping[str, Operator] = {
@@ -97,13 +98,9 @@ class PGAEmitter:
             "greedy": from_context("greedy"),
             **self._genetic.operators,
         }
-        policy = learner.losses.policy
-        self._flat_trunk = jax.jit(policy.trunk.flatten)
-        self._flat_head = jax.jit(policy.head.flatten)
-        self._flat_critic = jax.jit(learner.losses.critic.flatten)
 
     def memory_needs(self, n_cells: int) -> list[Need]:
-        settings, losses = self._settings, self._learner.losses
+        settings, losses = self._settings, self._losses
         buffer = settings.replay_buffer_size * self._transition.itemsize
         rows = settings.num_pg_training_steps * settings.batch_size
         mutation = rows * 3 * sum(losses.policy.trunk.sizes) + 3 * losses.critic.n_weights
@@ -119,11 +116,11 @@ class PGAEmitter:
         ]
 
     def init(self, first_child: np.ndarray) -> PGAState:
-        learner = self._learner.init(first_child, randomness.key(self._seed, "learner"))
-        return PGAState(learner, self._empty_buffer())
+        learner = self._learner.init(first_child, randomness.generator(self._seed, "learner"))
+        return PGAState(learner, ReplayBuffer(self._settings.replay_buffer_size, self._transition))
 
     def trunk(self, state: PGAState) -> np.ndarray:
-        return np.asarray(self._flat_trunk(state.learner.trunk.params))
+        return self._losses.policy.trunk.flatten(state.learner.trunk.params)
 
     def ask(self, state: PGAState, archive: Archive, generation: int) -> tuple[list[Brood], Arrays]:
         settings, rng = self._settings, randomness.generator(self._seed, "mutation", generation)
@@ -137,8 +134,8 @@ class PGAEmitter:
             rng, (settings.num_pg_training_steps, settings.batch_size)
         )
         return broods, {
-            "greedy": np.asarray(self._flat_head(state.learner.greedy.params)),
-            "critic": np.asarray(self._flat_critic(state.learner.critics.params[0])),
+            "greedy": self._losses.policy.head.flatten(state.learner.greedy.params),
+            "critic": self._losses.critic.flatten(state.learner.critics.params[0]),
             "mutation_observations": minibatches.observation,
         }
 
@@ -147,23 +144,20 @@ class PGAEmitter:
         return state
 
     def train(
-        self, state: PGAState, archive: Archive, genotypes: np.ndarray, generation: int
+        self, state: PGAState, archive: Archive, evaluator: Evaluator, generation: int
     ) -> PGAState:
         if len(state.buffer) == 0:
             return state
         rng = randomness.generator(self._seed, "training", generation)
-        learner = self._learner.train(*state, genotypes, archive.top_slots(1), rng)
+        learner = self._learner.train(
+            *state, evaluator.genotypes, archive.slots[:, 0], rng, evaluator.spare_cores
+        )
         return state._replace(learner=learner)
 
     def save(self, state: PGAState) -> dict[str, np.ndarray]:
         return {**to_arrays("learner", state.learner), **state.buffer.save("buffer")}
 
     def restore(self, arrays: Arrays) -> PGAState:
-        genotype = np.zeros(self._learner.losses.policy.head.n_weights, np.float32)
-        like = jax.eval_shape(self._learner.init, genotype, np.zeros(2, np.uint32))
-        buffer = self._empty_buffer()
-        buffer.restore("buffer", arrays)
-        return PGAState(from_arrays("learner", like, arrays), buffer)
-
-    def _empty_buffer(self) -> ReplayBuffer:
-        return ReplayBuffer(self._settings.replay_buffer_size, self._transition)
+        state = self.init(np.zeros(self._losses.policy.head.n_weights, np.float32))
+        state.buffer.restore("buffer", arrays)
+        return state._replace(learner=from_arrays("learner", state.learner, arrays))

@@ -1,0 +1,49 @@
+"""Runs a job as a user would, and measures it from outside."""
+
+import contextlib
+import csv
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+
+class Measured(NamedTuple):
+    seconds: float
+    peak_memory: int
+    """The highest sum of all processes' proportional set sizes, in bytes; 0 if not watched."""
+    rows: list[dict[str, str]]
+    genotype_bytes: int
+
+
+def run_job(
+    ranks: int,
+    *settings: str,
+    environment: dict[str, str] | None = None,
+    watch_memory: bool = False,
+) -> Measured:
+    import numpy as np
+
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["mpirun", "-n", str(ranks), sys.executable, "-m", "refqd_mpi", f"out={folder}"]
+        start, peak = time.perf_counter(), 0
+        job = psutil.Popen(
+            [*command, *settings], stdout=subprocess.DEVNULL, env=os.environ | (environment or {})
+        )
+        while watch_memory and job.poll() is None:
+            with contextlib.suppress(psutil.Error):  # A process may end under our eyes.
+                processes = [job, *job.children(recursive=True)]
+                peak = max(peak, sum(process.memory_full_info().pss for process in processes))
+            time.sleep(0.2)
+        if job.wait() != 0:
+            sys.exit(f"the job on {ranks} ranks failed")
+        seconds = time.perf_counter() - start
+        with Path(folder, "metrics.csv").open() as file:
+            rows = list(csv.DictReader(file))
+        with np.load(Path(folder, "archive.npz")) as archive:
+            return Measured(seconds, peak, rows, archive["genotypes"][0].nbytes)

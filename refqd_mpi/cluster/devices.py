@@ -1,0 +1,57 @@
+"""Starts JAX on one rank's share of its node."""
+
+import os
+from typing import Any, NamedTuple
+
+import jax
+from jaxlib import xla_client
+
+from refqd_mpi.cluster.environment import XLA_THREADS
+from refqd_mpi.cluster.placement import Placement
+from refqd_mpi.common.errors import Failure
+
+# Without these, two processes may pick different GPU algorithms and so get different bits.
+_REPEATABLE_GPU_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+
+
+class Devices(NamedTuple):
+    players: list[Any]
+    """One for each thread that plays chunks."""
+    spare: Any | None
+    """A CPU device with the learner's threads, if it has more than one."""
+
+
+def start_jax(placement: Placement) -> Devices:
+    if placement.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Ranks may share a GPU.
+        os.environ["XLA_FLAGS"] = f"{_REPEATABLE_GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+    jax.config.update("jax_platforms", "cuda,cpu" if placement.gpus else "cpu")
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # Fixed here, so that no variable in one node's environment can change a result.
+    jax.config.update("jax_num_cpu_devices", 1)
+    jax.config.update("jax_enable_x64", False)
+    jax.config.update("jax_default_prng_impl", "threefry2x32")
+    jax.config.update("jax_threefry_partitionable", True)
+    jax.config.update("jax_default_matmul_precision", "float32")
+    try:
+        found = jax.local_devices()
+    except (RuntimeError, AssertionError) as error:
+        raise Failure(f"JAX cannot start on {placement.describe()}: {error}") from error
+    if placement.gpus and found[0].platform != "gpu":
+        raise Failure(f"JAX found no GPU behind CUDA_VISIBLE_DEVICES={','.join(placement.gpus)}")
+    if placement.plays_on_gpu:
+        return Devices(list(found), None)
+    others = (cpu_device(threads=1) for _ in range(placement.threads - 1))
+    spare = cpu_device(placement.learner_threads) if placement.learner_threads > 1 else None
+    return Devices([jax.local_devices(backend="cpu")[0], *others], spare)
+
+
+def cpu_device(threads: int) -> Any:
+    """Return a CPU device with a thread pool of its own. JAX's own CPU devices all share one."""
+    os.environ[XLA_THREADS] = str(threads)
+    try:
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        return client.local_devices()[0]
+    finally:
+        os.environ[XLA_THREADS] = "1"

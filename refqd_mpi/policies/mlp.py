@@ -18,6 +18,10 @@ def linear(x: Array) -> Array:
     return x
 
 
+def affine(x: Array, kernel: Array, bias: Array) -> Array:
+    return jnp.dot(x, kernel) + bias
+
+
 @dataclass(frozen=True)
 class MLP:
     """With only an input size it has no weights and is the identity.
@@ -43,11 +47,11 @@ class MLP:
             layer["kernel"][:] = rng.uniform(-limit, limit, layer["kernel"].shape)
         return weights
 
-    def apply(self, params: Params, x: Array) -> Array:
-        """Map (..., inputs) to (..., outputs)."""
+    def apply(self, params: Params, x: Array, dense: Callable[..., Array] = affine) -> Array:
+        """Map (..., inputs) to (..., outputs), or as another `dense(x, kernel, bias)` lays out."""
         layers = [params[name] for name, _, _ in self._layers()]
         for layer in layers:
-            x = jnp.dot(x, layer["kernel"]) + layer["bias"]
+            x = dense(x, layer["kernel"], layer["bias"])
             x = self.final_activation(x) if layer is layers[-1] else self.activation(x)
         return x
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -11,12 +12,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from refqd_mpi.common.cache import cached
+from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout import episode
 from refqd_mpi.rollout.episode import Tally
-from refqd_mpi.simd import Kernel, Processor, compile_function, compiler_identity
+from refqd_mpi.simd import Kernel, Processor, compile_function, compiler_identity, dense
 from refqd_mpi.tasks.base import Task
 
 EngineName = Literal["simd", "xla"]
+Actor = Callable[[Array], Array]
+"""Maps (batch, observation size) to (batch, action size)."""
 
 
 class Engine(Protocol):
@@ -26,16 +30,22 @@ class Engine(Protocol):
     """
 
     name: EngineName
+    lanes: int
+    """Batches should be multiples of this."""
 
     def start(self, keys: Array) -> tuple[Tally, Any]: ...
 
     def advance(self, tally: Tally, state: Any, actions: Array) -> tuple[Tally, Any]: ...
+
+    def actor(self, policy: Policy, trunk: Array, heads: Array) -> Actor:
+        """Return the policies with these flat weights: one trunk, and (batch, weights) heads."""
 
 
 class XlaEngine:
     """For accelerators, and the reference for the other."""
 
     name: EngineName = "xla"
+    lanes = 1
 
     def __init__(self, task: Task) -> None:
         dynamics = task.dynamics()
@@ -48,6 +58,10 @@ class XlaEngine:
     def advance(self, tally: Tally, state: Any, actions: Array) -> tuple[Tally, Any]:
         return self._advance(tally, state, actions)
 
+    def actor(self, policy: Policy, trunk: Array, heads: Array) -> Actor:
+        shared, own = policy.trunk.unflatten(trunk), jax.vmap(policy.head.unflatten)(heads)
+        return lambda x: jax.vmap(policy.head.apply)(own, policy.trunk.apply(shared, x))
+
 
 class SimdEngine:
     """Needs only the bytes from `compile_kernels`, not the task's code or its imports."""
@@ -58,12 +72,18 @@ class SimdEngine:
         length, rest = kernels.split(b"\n", 1)
         self._start = Kernel.from_bytes(rest[: int(length)])
         self._advance = Kernel.from_bytes(rest[int(length) :])
+        self.lanes = self._advance.lanes
 
     def start(self, keys: Array) -> tuple[Tally, Any]:
         return self._split(self._start(keys.T))
 
     def advance(self, tally: Tally, state: Any, actions: Array) -> tuple[Tally, Any]:
         return self._split(self._advance(*(x.T for x in tally), *state, actions.T))
+
+    def actor(self, policy: Policy, trunk: Array, heads: Array) -> Actor:
+        shared = policy.trunk.unflatten(trunk)
+        own = jax.vmap(policy.head.unflatten, out_axes=-1)(heads)
+        return lambda x: policy.head.apply(own, policy.trunk.apply(shared, x.T, dense), dense).T
 
     @staticmethod
     def _split(arrays: list[Array]) -> tuple[Tally, Any]:

@@ -1,5 +1,6 @@
 """Whole episodes of a chunk of policies, in one jitted call."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -46,6 +47,7 @@ class Rollout:
         stops_early: bool = True,
     ) -> None:
         self.chunk_size = chunk_size
+        self._width = chunk_size + -chunk_size % engine.lanes
         self.spec = task.spec
         self._length, self._policy, self._engine = task.episode_len, policy, engine
         self._records, self._stops_early = records, stops_early
@@ -54,8 +56,8 @@ class Rollout:
     def play(self, genotypes: np.ndarray, context: Arrays, transitions: bool = False) -> Episodes:
         """Play (n, weights) heads on `context["trunk"]`, all from `context["start_key"]`."""
         n = len(genotypes)
-        if n < self.chunk_size:
-            genotypes = np.pad(genotypes, ((0, self.chunk_size - n), (0, 0)))
+        if n < self._width:
+            genotypes = np.pad(genotypes, ((0, self._width - n), (0, 0)))
         played = self._jitted(genotypes, np.int32(n), context["trunk"], context["start_key"])
         tally = jax.tree.map(lambda field: np.asarray(field)[:n], played[0])
         return Episodes(
@@ -66,11 +68,9 @@ class Rollout:
         )
 
     def _episodes(
-        self, genotypes: Array, n_used: Array, trunk_weights: Array, start_key: Array
+        self, genotypes: Array, n_used: Array, trunk: Array, start_key: Array
     ) -> tuple[Tally, dict[str, Array]]:
-        policy, size = self._policy, self.chunk_size
-        trunk = policy.trunk.unflatten(trunk_weights)
-        heads = jax.vmap(policy.head.unflatten)(genotypes)
+        size, act = self._width, self._engine.actor(self._policy, trunk, genotypes)
         tally, state = self._engine.start(jnp.broadcast_to(start_key, (size, 2)))
         tally = tally._replace(running=tally.running & (jnp.arange(size) < n_used))
         fields = transition_dtype(self.spec)
@@ -79,6 +79,8 @@ class Rollout:
             for name in (("observation", "action", "reward") if self._records else ())
         }
 
+        put = partial(jax.lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+
         def unfinished(carry: Any) -> Array:
             time, tally, _, _ = carry
             return (time < self._length) & (tally.running.any() | (not self._stops_early))
@@ -86,10 +88,10 @@ class Rollout:
         def step(carry: Any) -> Any:
             time, tally, state, record = carry
             observations = tally.observation
-            actions = jax.vmap(policy.head.apply)(heads, policy.trunk.apply(trunk, observations))
+            actions = act(observations)
             tally, state = self._engine.advance(tally, state, actions)
             now = {"observation": observations, "action": actions, "reward": tally.reward}
-            record = {name: rows.at[time].set(now[name]) for name, rows in record.items()}
+            record = {name: put(rows, now[name], time) for name, rows in record.items()}
             return time + 1, tally, state, record
 
         _, tally, _, record = jax.lax.while_loop(unfinished, step, (0, tally, state, record))

@@ -77,13 +77,14 @@ class RunFolder:
         write_arrays(self.result_path, {"generation": np.array(generation), **arrays})
 
     def matches(self, checkpoint: Checkpoint) -> bool:
-        """Return whether the result and the metrics are whole and of that very generation."""
+        """Return whether the other files are there, whole, and of that very generation."""
         try:
             metrics = self.metrics_path.read_bytes()
             generation = int(read_arrays(self.result_path)["generation"])
         except (OSError, KeyError, Damaged):
             return False
-        return generation == checkpoint.generation and metrics == checkpoint.metrics.encode()
+        current = generation == checkpoint.generation and metrics == checkpoint.metrics.encode()
+        return current and self._config_path.exists()
 
     def _inspect(self, config: dict[str, Any], resume: str) -> Checkpoint | None:
         if resume == "never" and (self._config_path.exists() or self.checkpoints.paths()):

@@ -4,8 +4,9 @@
 `machine` makes object code of it, and `kernel` calls that code from inside `jax.jit`.
 """
 
+from refqd_mpi.simd.dense import dense
 from refqd_mpi.simd.graph import Unsupported
 from refqd_mpi.simd.kernel import Kernel, compile_function, compiler_identity
 from refqd_mpi.simd.machine import Processor
 
-__all__ = ["Kernel", "Processor", "Unsupported", "compile_function", "compiler_identity"]
+__all__ = ["Kernel", "Processor", "Unsupported", "compile_function", "compiler_identity", "dense"]

@@ -44,6 +44,11 @@ def write_kernel(graph: Graph, n_inputs: int, outputs: Sequence[Ids], lanes: int
     return _Writer(graph, lanes).write(n_inputs, outputs)
 
 
+def function_attributes(lanes: int) -> str:
+    """Return group `#0`, without which LLVM may split 512-bit vectors on Intel processors."""
+    return f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * lanes}" }}'
+
+
 class _Writer:
     def __init__(self, graph: Graph, lanes: int) -> None:
         self._graph, self._lanes = graph, lanes
@@ -72,9 +77,7 @@ class _Writer:
         emit(f"%next = add i64 %first, {self._lanes}")
         emit("%more = icmp slt i64 %next, %batch")
         emit("br i1 %more, label %group, label %end\nend:\nret void\n}")
-        # Without these, LLVM splits 512-bit vectors in two on Intel processors.
-        width = 32 * self._lanes
-        emit(f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" }}')
+        emit(function_attributes(self._lanes))
         return "\n".join([*self._lines, *self._helpers.values()])
 
     def _enter(self, block: str) -> None:

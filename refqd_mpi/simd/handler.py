@@ -112,7 +112,7 @@ def write_handler(header: Header, n_inputs: int, n_outputs: int) -> str:
         load(f"buffer{number}", "ptr", group, 8 * index)
         load(f"data{number}", "ptr", f"buffer{number}", header.offset("Buffer", "data"))
         lines.append(f"store ptr %data{number}, {address(f'slot{number}', 'buffers', 8 * number)}")
-    # The batch is the last axis of every buffer.
+    # The batch is the last axis of the first buffer.
     load("rank", "i64", "buffer0", header.offset("Buffer", "rank"))
     load("dims", "ptr", "buffer0", header.offset("Buffer", "dims"))
     lines.append("%past = getelementptr i64, ptr %dims, i64 %rank")

@@ -41,29 +41,35 @@ class Kernel:
     lanes: int
     inputs: Signature
     outputs: Signature
+    n_shared: int = 0
+    """How many of the last inputs are the same for all calls, and have no batch axis."""
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
-        batch = arrays[0].shape[-1]
-        given = tuple((x.shape, x.dtype.name) for x in arrays)
-        if batch == 0 or given != tuple(((*shape, batch), dtype) for shape, dtype in self.inputs):
+        batch, n_batched = arrays[0].shape[-1], len(self.inputs) - self.n_shared
+        given = [(x.shape, x.dtype.name) for x in arrays]
+        wanted = [((*shape, batch), dtype) for shape, dtype in self.inputs[:n_batched]]
+        if batch == 0 or given != [*wanted, *self.inputs[n_batched:]]:
             raise ValueError(f"the kernel takes {self.inputs} and a batch axis, not {given}")
         spare = -batch % self.lanes
-        # Spare lanes repeat a real call, so that they cannot keep a `while` going.
-        padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)], mode="edge") for x in arrays]
+        padded = [*(_widen(x, spare) for x in arrays[:n_batched]), *arrays[n_batched:]]
         results = [jax.ShapeDtypeStruct((*s, batch + spare), dtype) for s, dtype in self.outputs]
         with _REGISTERING:  # Threads may trace at once, and XLA refuses a second handler.
             target = _register(self.code)
         return [x[..., :batch] for x in jax.ffi.ffi_call(target, results)(*padded)]
 
     def to_bytes(self) -> bytes:
-        return json.dumps([self.lanes, self.inputs, self.outputs]).encode() + b"\n" + self.code
+        return (
+            json.dumps([self.lanes, self.n_shared, self.inputs, self.outputs]).encode()
+            + b"\n"
+            + self.code
+        )
 
     @staticmethod
     def from_bytes(data: bytes) -> "Kernel":
         description, code = data.split(b"\n", 1)
-        lanes, *signatures = json.loads(description)
+        lanes, n_shared, *signatures = json.loads(description)
         inputs, outputs = (tuple((tuple(s), dtype) for s, dtype in rows) for rows in signatures)
-        return Kernel(code, lanes, inputs, outputs)
+        return Kernel(code, lanes, inputs, outputs, n_shared)
 
 
 def compile_function(
@@ -104,6 +110,11 @@ def compiler_identity() -> list[str]:
         repr(Processor.host()),
         read_header(),
     ]
+
+
+def _widen(x: jax.Array, spare: int) -> jax.Array:
+    """Fill spare lanes with a real call, so that they cannot keep a `while` going."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)], mode="edge") if spare else x
 
 
 def _signature(avals: Sequence[Any]) -> Signature:

@@ -1,5 +1,6 @@
 """The generations of MAP-Elites."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.rollout import Episodes
 from refqd_mpi.tasks.base import Task
 
+log = logging.getLogger(__name__)
 _PHASES = ("ask_time", "evaluate_time", "commit_time", "refresh_time", "train_time")
 
 
@@ -34,6 +36,8 @@ class State(NamedTuple):
     trunk: np.ndarray
     """The trunk of the last evaluation. The emitter's own has been trained since."""
     total_time: float
+    nonfinite: int = 0
+    """Failed episodes since this start, so that the first can be mentioned."""
 
 
 class MapElites:
@@ -153,8 +157,16 @@ class MapElites:
             with timed("train_time"):
                 emitter = self._emitter.train(emitter, archive, evaluator, generation)
 
+        nonfinite = sum(map(_count_nonfinite, played))
+        if nonfinite and not state.nonfinite:
+            log.warning(
+                "generation %d: %d episodes had values that are not finite and were left out; "
+                "the nonfinite column counts these from here on",
+                generation,
+                nonfinite,
+            )
         total_time = state.total_time + sum(timed.seconds.values()) if generation else 0.0
-        state = State(cells, archive, emitter, trunk, total_time)
+        state = State(cells, archive, emitter, trunk, total_time, state.nonfinite + nonfinite)
         return state, {
             "seed": self._seed,
             **self.schedule.counts(generation),
@@ -162,7 +174,7 @@ class MapElites:
             "total_time": total_time,
             **self._measure(evaluator, state, due=ends_period),
             "live_steps": sum(int(episodes.steps.sum()) for episodes in played),
-            "nonfinite": sum(map(_count_nonfinite, played)),
+            "nonfinite": nonfinite,
             **timed.seconds,
             **asdict(evaluator.take_traffic()),
         }

@@ -1,0 +1,53 @@
+import logging
+import os
+import shutil
+from pathlib import Path
+
+from refqd_mpi.cluster.environment import prepare_environment
+
+prepare_environment()  # Before NumPy and JAX are loaded, as in a real run.
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+from refqd_mpi.cli.catalog import Catalog  # noqa: E402
+from refqd_mpi.cluster.devices import start_jax  # noqa: E402
+from refqd_mpi.cluster.placement import Placement  # noqa: E402
+
+start_jax(Placement(threads=1, gpus=[], plays_on_gpu=False))
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """One cache for all tests, empty at first, and not the user's."""
+    os.environ["REFQD_MPI_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def catalog(tmp_path_factory):
+    """The project's configs, and those of the toy task and the faulty emitter."""
+    folder = tmp_path_factory.mktemp("configs")
+    for source in (Catalog().folder, Path(__file__).parent / "support" / "configs"):
+        shutil.copytree(source, folder, dirs_exist_ok=True)
+    os.environ["TEST_CONFIGS"] = str(folder)
+    return Catalog(folder)
+
+
+@pytest.fixture(scope="session")
+def world():
+    from refqd_mpi.cluster.world import World
+
+    return World()
+
+
+@pytest.fixture
+def train(world, catalog):
+    """The `train` command in this process, which spares a test the start-up time."""
+    from refqd_mpi.cli.train import run
+
+    yield lambda *words: run(world, words, catalog)
+    logger = logging.getLogger("refqd_mpi")
+    logger.handlers, logger.propagate = [], True

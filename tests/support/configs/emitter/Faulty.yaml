@@ -1,0 +1,2 @@
+_target_: tests.support.faulty.FaultySettings
+name: Faulty

@@ -1,0 +1,165 @@
+"""Starting real jobs, and reading what they leave."""
+
+import contextlib
+import csv
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from refqd_mpi.cli.config import compose, validate
+
+ROOT = Path(__file__).parents[2]
+TWO_NODES = {"MPIR_CVAR_NUM_CLIQUES": "2"}
+TEST_LAUNCHER = ("-m", "tests.support.launch")
+
+
+def small(emitter, task="toy"):
+    """Settings for a quick run: a batch that divides by nothing, and a period of 3 generations."""
+    words = [
+        f"task={task}",
+        f"emitter={emitter}",
+        "task.log_period=1",
+        "emitter.reeval_factor=3",
+        "emitter.env_batch_size=23",
+        "chunk_size=5",
+        "framework.n_centroids=30",
+        "framework.n_init_cvt_samples=600",
+    ]
+    hidden = "representation_mlp" if emitter.startswith("Ref") else "mlp"
+    words.append(f"network.{hidden}_hidden_layer_sizes=[8,8]")
+    if "PGA" in emitter:
+        words += [
+            "emitter.critic_net.mlp_hidden_layer_sizes=[16]",
+            "emitter.num_critic_training_steps=7",
+            "emitter.num_pg_training_steps=4",
+            "emitter.batch_size=8",
+            "emitter.replay_buffer_size=701",
+        ]
+    if emitter.startswith("Ref"):
+        words.append("emitter.num_decision_updating_representation=3")
+    return words
+
+
+def replace(words, *changes):
+    """Return `words` with these settings added, or put in place of their namesakes."""
+    return list({word.partition("=")[0]: word for word in (*words, *changes)}.values())
+
+
+def configure(catalog, *words):
+    """Return the validated settings and the algorithm that they give."""
+    config = validate(compose(words, catalog))
+    return config, config.framework.algorithm(config)
+
+
+@contextlib.contextmanager
+def started(*words, ranks=None, env=None, program=TEST_LAUNCHER, cwd=None, **streams):
+    """Yield a running job, of which nothing is left afterwards. Without `ranks`, no launcher."""
+    launcher = (
+        [] if ranks is None else [str(Path(sys.executable).with_name("mpirun")), "-n", str(ranks)]
+    )
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
+    job = psutil.Popen(
+        [*launcher, sys.executable, *program, *map(str, words)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        text=True,
+        **streams,
+    )
+    with job:
+        try:
+            yield job
+        finally:
+            kill(job)
+
+
+def kill(job):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        processes = [*job.children(recursive=True), job]
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_until(lambda: not any(map(_alive, processes)))
+
+
+def _alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.NoSuchProcess:
+        return False
+
+
+def ranks_of(job):
+    """Return a job's processes by rank."""
+    found = {child.environ().get("PMI_RANK"): child for child in job.children(recursive=True)}
+    return {int(rank): process for rank, process in found.items() if rank is not None}
+
+
+def finish(job, timeout=300):
+    stdout, stderr = job.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
+
+
+def run_job(*words, status=0, timeout=300, **options):
+    with started(*words, **options) as job:
+        result = finish(job, timeout)
+    assert status is None or result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+
+
+def rows(folder):
+    with open(Path(folder, "metrics.csv"), newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def count_rows(folder):
+    path = Path(folder, "metrics.csv")
+    return max(path.read_bytes().count(b"\n") - 1, 0) if path.exists() else 0
+
+
+def column(folder, name):
+    return np.array([float(row[name] or "nan") for row in rows(folder)])
+
+
+def arrays(path):
+    with np.load(path, allow_pickle=False) as stored:
+        return dict(stored)
+
+
+def newest_checkpoint(folder):
+    return max(Path(folder, "checkpoints").glob("*.npz"))
+
+
+def assert_same_run(one, other):
+    """The archives, the whole states and every metric but time and traffic agree bit for bit."""
+
+    def contents(folder):
+        stored = arrays(Path(folder, "archive.npz")) | arrays(newest_checkpoint(folder))
+        del stored["run"], stored["state/total_time"]
+        return {name: (array.shape, array.tobytes()) for name, array in stored.items()}
+
+    def results(folder):
+        def is_result(name):
+            return not name.endswith("time") and not name.startswith(("bytes", "digest"))
+
+        return [{k: v for k, v in row.items() if is_result(k)} for row in rows(folder)]
+
+    assert results(one) == results(other)
+    first, second = contents(one), contents(other)
+    assert [name for name in first | second if first.get(name) != second.get(name)] == []
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

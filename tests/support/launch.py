@@ -1,0 +1,26 @@
+"""`python -m refqd_mpi` with the tests' configs. Runs separated by `::` share one start-up."""
+
+import itertools
+import os
+import sys
+from pathlib import Path
+
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.cli.main import main
+from refqd_mpi.cluster.environment import prepare_environment
+
+if __name__ == "__main__":
+    configs = Path(os.environ["TEST_CONFIGS"])
+    if "::" not in sys.argv:
+        sys.exit(main(config_folder=configs))
+    prepare_environment()
+    from refqd_mpi.cli.train import run
+    from refqd_mpi.cluster.world import World
+
+    world = World()
+    try:
+        for separates, words in itertools.groupby(sys.argv[1:], lambda word: word == "::"):
+            assert separates or run(world, list(words), Catalog(configs)) == 0
+        world.leave()
+    except Exception as error:
+        world.watch.fail(error)

@@ -1,0 +1,51 @@
+"""A task that compiles at once, and that can be made to misbehave."""
+
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+
+from refqd_mpi.tasks.base import Step, Task, TaskSpec
+
+
+class Toy(Task):
+    """A point that moves in a plane, sees (x, y, time), and falls off where |x| > 0.3."""
+
+    family: ClassVar[str] = "QDaxBrax"
+
+    poison: Literal["none", "reward", "observation", "descriptor", "state"] = "none"
+    poisoned_above: float = 0.2
+    """Where y is higher, the chosen value is not finite."""
+    sorts: bool = False
+    """Uses a primitive that simd lacks."""
+    discrete: bool = False
+
+    @property
+    def spec(self):
+        return TaskSpec(3, 2, (-0.5, -1.0), (0.5, 1.0), 10.0, self.discrete)
+
+    def identity(self):
+        return [Path(__file__).read_text(), repr((self.poison, self.poisoned_above, self.sorts))]
+
+    def dynamics(self):
+        return self
+
+    def reset(self, key):
+        point = jax.random.uniform(key, (2,), minval=-0.05, maxval=0.05)
+        return (point, jnp.float32(0), jnp.float32(0)), jnp.append(point, 0.0)
+
+    def step(self, state, action):
+        point, time = state[0] + 0.1 * (jnp.sort(action) if self.sorts else action), state[1] + 0.25
+
+        def value(name, clean, bad):
+            poisoned = (self.poison == name) & (point[1] > self.poisoned_above)
+            return jnp.where(poisoned, bad, clean)
+
+        return Step(
+            state=(point, time, value("state", jnp.float32(0), jnp.nan)),
+            observation=value("observation", jnp.append(point, time), jnp.nan),
+            reward=value("reward", 1 - jnp.square(action - 0.1).sum(), jnp.inf),
+            done=jnp.abs(point[0]) > 0.3,
+            descriptor=value("descriptor", point, jnp.nan),
+        )

@@ -1,0 +1,47 @@
+import pytest
+
+from refqd_mpi.common.cache import cached
+from refqd_mpi.rollout import engines
+from refqd_mpi.simd import Processor
+from refqd_mpi.tasks import robots
+from tests.support.jobs import configure
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("REFQD_MPI_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_an_entry_is_reused_until_it_is_damaged(folder):
+    assert cached("x", ["1"], lambda: b"first") == b"first"
+    assert cached("x", ["1"], lambda: b"second") == b"first"
+    (entry,) = folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert cached("x", ["1"], lambda: b"third") == b"third"
+    assert cached("x", ["1"], lambda: b"fourth") == b"third"
+
+
+def test_a_cache_that_cannot_be_written_only_costs_a_note(folder, caplog):
+    folder.write_text("a file in the way")
+    assert cached("x", [], lambda: b"made") == b"made"
+    assert "REFQD_MPI_CACHE" in caplog.text
+
+
+def test_kernels_are_keyed_by_robot_versions_and_processor(folder, catalog, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(engines, "compile_kernels", lambda task: compiled.append(task) or b"code")
+
+    def compiles(*words):
+        compiled.clear()
+        engines.cached_kernels(configure(catalog, *words)[0].task)
+        return bool(compiled)
+
+    assert compiles()
+    assert not compiles("seed=2", "task.episode_len=10", "emitter=ME")
+    assert compiles("task=halfcheetah_uni")
+    monkeypatch.setattr(robots, "version", lambda package: "another")
+    assert compiles()
+    host = Processor.host()
+    monkeypatch.setattr(Processor, "host", lambda: Processor(host.triple, host.name, "-avx"))
+    assert compiles()

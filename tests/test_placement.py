@@ -1,0 +1,123 @@
+"""Devices, threads and memory, on made-up machines."""
+
+import dataclasses
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from refqd_mpi.cluster.devices import cpu_device
+from refqd_mpi.cluster.placement import automatic_device, place
+from refqd_mpi.cluster.resources import Resources, _control_group_limits, check_memory, survey
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.memory import Need
+from refqd_mpi.common.spare_cores import SpareCores
+
+GB = 10**9
+MACHINE = Resources("a", "x86", list(range(8)), None, [], True, 16 * GB, 4 * GB)
+
+
+def machine(**changes):
+    return dataclasses.replace(MACHINE, **changes)
+
+
+def one_node(choice, resources, *learns):
+    return place(choice, [list(range(len(resources)))], resources, *learns)
+
+
+@pytest.mark.parametrize(
+    ("granted", "expected"),
+    [
+        (["47"] * 2, ["4", "7"]),
+        (["47"] * 3, ["4", "7", "4"]),
+        (["0123"] * 2, ["02", "13"]),
+        (["5", "2"], ["5", "2"]),
+    ],
+)
+def test_ranks_deal_out_the_gpus_that_they_were_granted(granted, expected):
+    placements = one_node("gpu", [machine(gpus=list(gpus)) for gpus in granted])
+    assert ["".join(placement.gpus) for placement in placements] == expected
+
+
+def test_gpus_go_by_the_rank_on_the_node():
+    placements = place("gpu", [[0, 2], [1, 3]], [machine(gpus=["0", "1"])] * 4)
+    assert [placement.gpus for placement in placements] == [["0"], ["0"], ["1"], ["1"]]
+
+
+def test_the_learner_alone_may_have_a_gpu():
+    resources = [machine(gpus=["0", "1"]), machine()]
+    placements = one_node("learner_gpu", resources)
+    assert [(p.gpus, p.plays_on_gpu) for p in placements] == [(["0"], False), ([], False)]
+    assert (automatic_device(resources), automatic_device(resources[:1])) == ("cpu", "gpu")
+
+
+def test_asking_for_a_gpu_and_getting_none_is_refused():
+    with pytest.raises(Refusal, match="rank 1 on a sees no GPU"):
+        one_node("gpu", [machine(gpus=["0"]), machine()])
+    with pytest.raises(Refusal, match=r"\[cuda\]"):
+        one_node("gpu", [machine(gpus=["0"], has_cuda=False)])
+
+
+@pytest.mark.parametrize(("visible", "gpus"), [("2, 3", ["2", "3"]), ("", []), ("-1", [])])
+def test_the_schedulers_gpus_are_found(monkeypatch, visible, gpus):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert survey().gpus == gpus
+
+
+@pytest.mark.parametrize(
+    ("resources", "threads", "in_turn", "meanwhile"),
+    [
+        ([machine()], [8], 8, 8),
+        ([machine()] * 3, [2, 2, 2], 8, 4),
+        ([machine(cores=[0, 1])] * 5, [1] * 5, 2, 1),
+        ([machine(cores=[0, 1, 2]), machine(cores=[3])], [3, 1], 3, 3),
+        ([machine(core_limit=2)] * 2, [2, 2], 4, 2),
+    ],
+)
+def test_threads_follow_the_cores_and_the_learner_gets_the_spare_ones(
+    resources, threads, in_turn, meanwhile
+):
+    assert [placement.threads for placement in one_node("cpu", resources)] == threads
+    assert one_node("cpu", resources, "in turn")[0].learner_threads == in_turn
+    assert one_node("cpu", resources, "meanwhile")[0].learner_threads == meanwhile
+
+
+@pytest.mark.parametrize("same_bits", [True, False])
+def test_spare_cores_are_used_only_where_they_change_no_bit(same_bits):
+    threaded, where = cpu_device(threads=2), []
+
+    def slow(x):
+        time.sleep(0.06)
+        where.append(jax.config.jax_default_device is threaded)
+        return jnp.nextafter(x, 9) if where[-1] and not same_bits else jnp.asarray(x)
+
+    cores = SpareCores(threaded)
+    assert [cores.call(slow, np.float32(1)) for _ in range(4)] == [1] * 4
+    assert where == [False, False, True, same_bits, same_bits]
+    assert jax.config.jax_default_device is None
+
+
+def test_memory_is_counted_by_node():
+    needs = [
+        Need("A", 9 * GB, "root", "a"),
+        Need("B", 3 * GB, "node", "b"),
+        Need("C", GB, "rank", "c"),
+    ]
+    check_memory(needs, [[0, 1, 2, 3], list(range(4, 17))], [machine()] * 17)
+    with pytest.raises(
+        Refusal, match=r"17 GB of memory on a, which has 16 GB.*9 GB for A: lower a"
+    ):
+        check_memory(needs, [[0, 1, 2, 3, 4]], [machine()] * 5)
+    check_memory(needs, [[0]], [machine(shared_memory=GB)])
+    with pytest.raises(Refusal, match="/dev/shm"):
+        check_memory(needs, [[0, 1]], [machine(shared_memory=GB)] * 2)
+
+
+def test_a_schedulers_memory_limit_is_found(tmp_path):
+    (tmp_path / "job/step/task_0").mkdir(parents=True)
+    for folder, limit in (("job", "5000"), ("job/step", "max"), ("job/step/task_0", "70")):
+        (tmp_path / folder / "memory.max").write_text(f"{limit}\n")
+    (tmp_path / "membership").write_text("0::/job/step/task_0\n")
+    assert list(_control_group_limits(tmp_path / "membership", tmp_path)) == [5000]

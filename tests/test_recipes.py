@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from refqd_mpi.algorithms.map_elites.archive import Archive, Entries
+from refqd_mpi.algorithms.map_elites.cells import Cells
+from refqd_mpi.algorithms.map_elites.operators import iso_line
+from refqd_mpi.common import randomness
+from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks
+from refqd_mpi.evaluator.messages import Message
+from refqd_mpi.rollout.transitions import transition_dtype
+from tests.support.jobs import configure
+
+
+@given(
+    st.lists(st.booleans(), min_size=1, max_size=60),
+    st.integers(1, 9),
+    st.integers(1, 9),
+    st.booleans(),
+)
+def test_every_child_is_dealt_once_and_the_costly_ones_evenly(costly, size, ranks, busy):
+    chunks = make_chunks(np.array(costly), size)
+    hands = deal(chunks, ranks, busy)
+    assert sorted(child for hand in hands for child in children_of(hand)) == list(
+        range(len(costly))
+    )
+    assert all(0 < len(chunk) <= size for chunk in chunks)
+    assert (len(chunks) - 1) * size < len(costly)
+    assert np.ptp([np.array(costly)[chunk].sum() for chunk in chunks]) <= 1
+    players = hands[1:] if busy and ranks > 1 else hands
+    assert sum(map(len, players)) == len(chunks)
+    assert np.ptp(list(map(len, players))) <= 1
+
+
+def test_a_message_survives_its_bytes():
+    arrays = {"odd": np.uint8([1, 10, 3]), "none": np.zeros((0, 2)), "turned": np.eye(2, 3).T}
+    message = Message.from_bytes(Message("play", {"keeps": True}, arrays).to_bytes())
+    assert message[:2] == ("play", {"keeps": True})
+    np.testing.assert_equal(message.arrays, arrays)
+
+
+def test_keys_differ_by_seed_purpose_generation_and_index_but_not_by_count():
+    draws = [(s, p, g) for s in (0, 1, 2**32) for p in ("a", "b") for g in (0, 1)]
+    keys = np.concatenate([randomness.keys(*draw, 5) for draw in draws])
+    assert len(np.unique(keys, axis=0)) == len(keys)
+    np.testing.assert_array_equal(randomness.keys(0, "a", 0, 2), keys[:2])
+
+
+def iso_line_children(iso_sigma, line_sigma):
+    parents = np.random.default_rng(0).standard_normal((2, 500), np.float32)
+    seeds = randomness.keys(0, "test", 0, 400)
+    children = iso_line(iso_sigma, line_sigma).build(np.stack([parents] * 400), seeds, {})
+    return np.array(children) - parents[0], parents[1] - parents[0]
+
+
+def test_without_isotropic_noise_a_child_lies_on_its_parents_line():
+    moves, line = iso_line_children(0.0, 0.05)
+    along = moves @ line / (line @ line)
+    np.testing.assert_allclose(moves, along[:, None] * line, atol=1e-6)
+    assert along.std() == pytest.approx(0.05, rel=0.1)
+
+
+def test_isotropic_noise_is_drawn_for_each_weight_of_each_child():
+    moves, _ = iso_line_children(0.005, 0.0)
+    for axis in (0, 1):
+        assert moves.std(axis).mean() == pytest.approx(0.005, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("words", "sizes"),
+    [
+        ([], [49, 1, 50]),
+        (["emitter=PGA-ME", "emitter.env_batch_size=8"], [3, 1, 4]),
+        (["emitter.env_batch_size=1"], [0, 1, 0]),
+        (["emitter.proportion_mutation_ga=0.29"], [70, 1, 29]),
+    ],
+)
+def test_the_order_and_numbers_of_children(catalog, words, sizes):
+    config, algorithm = configure(catalog, "task=toy", *words)
+    policy = algorithm.workload.policy
+    emitter = config.emitter.build(config.task.spec, policy, seed=1)
+    first = policy.head.init(np.random.default_rng(0))
+    step = np.ones(1, transition_dtype(config.task.spec))
+    state = emitter.remember(emitter.init(first), [step])
+    elite = Entries(np.ones(1, np.float32), np.zeros((1, 2)), np.array([7]))
+    archive = Archive.empty(1, 1, 2).insert(Cells(np.zeros((1, 2))), elite)
+    broods, context = emitter.ask(state, archive, generation=1)
+    assert [brood.operator for brood in broods] == ["gradient", "greedy", "iso_line"]
+    assert [len(brood.parents) for brood in broods] == sizes
+    assert all((brood.parents == 7).all() for brood in broods)
+    np.testing.assert_array_equal(context["greedy"], first)

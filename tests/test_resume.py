@@ -1,0 +1,258 @@
+"""The run folder: exact resume, and nothing lost."""
+
+import errno
+import json
+import random
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+import yaml
+
+from refqd_mpi.common.errors import Failure, Refusal
+from refqd_mpi.run.storage import Damaged, read_arrays, write_arrays
+from tests.support.jobs import (
+    TWO_NODES,
+    arrays,
+    assert_same_run,
+    column,
+    count_rows,
+    finish,
+    newest_checkpoint,
+    ranks_of,
+    replace,
+    run_job,
+    small,
+    snapshot,
+    started,
+    wait_until,
+)
+
+
+@pytest.fixture
+def go(train, tmp_path):
+    def go(generations, *changes, out="run", emitter="ME"):
+        words = [*small(emitter), f"generations={generations}", f"out={tmp_path / out}"]
+        return train(*replace(words, *changes))
+
+    return go
+
+
+@pytest.mark.parametrize(
+    "settings", ["ME", "PGA-ME", "PGA-ME overlap=true", "Ref-PGA-ME", "Ref-PGA-ME overlap=true"]
+)
+def test_a_run_extended_in_a_copy_of_its_folder_equals_the_unbroken_run(go, tmp_path, settings):
+    emitter, *changes = settings.split()
+    go(7, *changes, emitter=emitter, out="unbroken")
+    go(4, *changes, emitter=emitter)
+    shutil.copytree(tmp_path / "run", tmp_path / "a copy é")
+    go(7, *changes, emitter=emitter, out="a copy é")
+    assert_same_run(tmp_path / "unbroken", tmp_path / "a copy é")
+    assert (np.diff(column(tmp_path / "a copy é", "total_time")) > 0).all()
+
+
+def test_the_folder_holds_its_files_and_two_checkpoints(go, tmp_path):
+    go(7, "checkpoint_generations=2")
+    out = tmp_path / "run"
+    assert sorted(str(path.relative_to(out)) for path in snapshot(out)) == [
+        ".lock",
+        "archive.npz",
+        "cfg.yaml",
+        "checkpoints/generation-00000006.npz",
+        "checkpoints/generation-00000007.npz",
+        "metrics.csv",
+        "runtime_env.json",
+    ]
+    config = yaml.safe_load((out / "cfg.yaml").read_text())
+    runtime = json.loads((out / "runtime_env.json").read_text())
+    assert (config["format_version"], config["emitter"]["env_batch_size"]) == (1, 23)
+    assert (runtime["format_version"], runtime["ranks"], runtime["numerics"]["engine"]) == (
+        1,
+        1,
+        "simd",
+    )
+
+
+def test_checkpoints_also_go_by_the_clock(go, tmp_path):
+    go(3, "checkpoint_time=1e-9")
+    assert (tmp_path / "run/checkpoints/generation-00000002.npz").exists()
+
+
+def test_max_time_stops_and_saves(go, tmp_path):
+    assert go(5, "max_time=0.001") == 75
+    assert arrays(tmp_path / "run/archive.npz")["generation"] == 0
+    assert go(5) == 0
+    go(5, out="unbroken")
+    assert_same_run(tmp_path / "unbroken", tmp_path / "run")
+
+
+def test_a_finished_run_does_nothing(go, tmp_path, capsys):
+    go(3)
+    before = snapshot(tmp_path)
+    assert go(3) == go(2, "resume=must") == 0
+    assert snapshot(tmp_path) == before
+    assert capsys.readouterr().out.count("has finished, at generation 3") == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("emitter.iso_sigma=0.01", "emitter.iso_sigma was 0.005 and is now 0.01."),
+        ("seed=2", "seed was 1 and is now 2."),
+        ("task=hopper_uni", 'settings: task was "toy" and is now "hopper_uni".'),
+        ("engine=xla", 'engine was "simd" and is now "xla".'),
+        ("chunk_size=6", "chunk_size was 5 and is now 6."),
+        ("resume=never", "already holds a run"),
+    ],
+)
+def test_a_changed_setting_is_refused_with_the_difference(go, tmp_path, change, message):
+    go(2)
+    before = snapshot(tmp_path)
+    for generations in (2, 4):
+        with pytest.raises(Refusal) as refusal:
+            go(generations, change)
+        assert message in str(refusal.value)
+    assert snapshot(tmp_path) == before
+    assert go(4, "engine=simd", "chunk_size=null", "task.total_steps=7", "timeout=1h") == 0
+
+
+@pytest.mark.parametrize("name", ["archive.npz", "metrics.csv", "cfg.yaml"])
+def test_the_checkpoint_alone_brings_back_the_other_files(go, tmp_path, name):
+    go(3)
+    shutil.copytree(tmp_path / "run", tmp_path / "before")
+    (tmp_path / "run" / name).unlink()
+    assert go(3) == 0
+    assert (tmp_path / "run" / name).exists()
+    assert_same_run(tmp_path / "before", tmp_path / "run")
+
+
+def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(go, tmp_path, capsys):
+    go(6, out="unbroken")
+    go(5, "checkpoint_generations=3")
+    newest = newest_checkpoint(tmp_path / "run")
+    newest.write_bytes(newest.read_bytes()[:-200])
+    assert go(6) == 0
+    assert "is damaged" in capsys.readouterr().err
+    assert_same_run(tmp_path / "unbroken", tmp_path / "run")
+
+
+def test_no_altered_byte_goes_unnoticed(tmp_path):
+    path, stored = tmp_path / "stored.npz", {"a": np.arange(9.0), "b": np.eye(2, dtype=np.int8)}
+    write_arrays(path, stored)
+    sound, noticed = path.read_bytes(), 0
+    for at in range(len(sound)):
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 0x11]) + sound[at + 1 :])
+        try:
+            np.testing.assert_equal(read_arrays(path, stored), stored)  # A date, say, may change.
+        except Damaged:
+            noticed += 1
+    assert noticed > len(sound) / 2
+
+
+def test_a_pickle_is_never_loaded(tmp_path):
+    np.savez(tmp_path / "stored.npz", format_version=1, run=np.array([{}], object))
+    with pytest.raises(Damaged, match="allow_pickle"):
+        read_arrays(tmp_path / "stored.npz")
+
+
+def damage_all_checkpoints(out):
+    for path in (out / "checkpoints").iterdir():
+        path.write_bytes(b"")
+
+
+def make_newer(out):
+    np.savez(newest_checkpoint(out), format_version=2)
+
+
+def leave_foreign_metrics(out):
+    shutil.rmtree(out)
+    out.mkdir()
+    (out / "metrics.csv").write_text("somebody's results")
+
+
+def make_a_file(out):
+    shutil.rmtree(out)
+    out.write_text("a file")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (damage_all_checkpoints, "no checkpoint can be read"),
+        (make_newer, "format version 2"),
+        (lambda out: shutil.rmtree(out / "checkpoints"), "a new run would overwrite it"),
+        (leave_foreign_metrics, "belongs to something else"),
+        (make_a_file, "run folder"),
+    ],
+)
+def test_what_cannot_be_resumed_is_left_alone(go, tmp_path, spoil, message):
+    go(2)
+    spoil(tmp_path / "run")
+    before = snapshot(tmp_path)
+    with pytest.raises(Refusal, match=message):
+        go(4)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_run_killed_before_its_first_checkpoint_starts_again(go, tmp_path):
+    go(3, out="unbroken")
+    go(2)
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    (tmp_path / "run/archive.npz").unlink()
+    with pytest.raises(Refusal, match="seed was 1"):
+        go(3, "seed=2")
+    assert go(3) == 0
+    assert_same_run(tmp_path / "unbroken", tmp_path / "run")
+
+
+def test_a_full_disk_in_mid_save_leaves_the_last_checkpoint(go, tmp_path, monkeypatch):
+    def fill_the_disk(file, **_):
+        file.write(b"half a checkpoint")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    go(5, out="unbroken")
+    go(2)
+    before = snapshot(tmp_path / "run/checkpoints")
+    with monkeypatch.context() as patch, pytest.raises(Failure, match="No space left"):
+        patch.setattr(np, "savez", fill_the_disk)
+        go(4)
+    assert snapshot(tmp_path / "run/checkpoints") == before
+    assert go(5) == 0
+    assert_same_run(tmp_path / "unbroken", tmp_path / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("number", "rank"), [(signal.SIGUSR1, None), (signal.SIGINT, None), (signal.SIGTERM, 1)]
+)
+def test_a_signal_to_the_launcher_or_a_rank_saves_and_exits_75(go, tmp_path, number, rank):
+    out = tmp_path / "run"
+    with started(*small("ME"), "generations=1e6", f"out={out}", ranks=2) as job:
+        wait_until(lambda: count_rows(out) > 3)
+        with pytest.raises(Refusal, match=f"in use by process {ranks_of(job)[0].pid} "):
+            go(5)
+        (job if rank is None else ranks_of(job)[rank]).send_signal(number)
+        assert finish(job, timeout=60).returncode == 75
+    reached = count_rows(out) - 1
+    assert arrays(out / "archive.npz")["generation"] == reached
+    go(reached + 2)
+    go(reached + 2, out="unbroken")
+    assert_same_run(tmp_path / "unbroken", out)
+
+
+@pytest.mark.slow
+def test_kills_at_random_moments_on_changing_ranks_end_in_the_unbroken_run(go, tmp_path):
+    out, rng = tmp_path / "run", random.Random(0)
+    words = [*small("Ref-PGA-ME"), "overlap=true", "checkpoint_generations=2", f"out={out}"]
+    for ranks, env in [(2, {}), (None, {}), (3, TWO_NODES), (1, {}), (2, TWO_NODES)]:
+        goal = count_rows(out) + rng.randrange(3, 8)
+        with started(*words, "generations=1e6", ranks=ranks, env=env):
+            wait_until(lambda goal=goal: count_rows(out) >= goal)
+            time.sleep(rng.uniform(0, 0.05))
+    last = count_rows(out) + 3
+    run_job(*words, f"generations={last}", ranks=3, env=TWO_NODES)
+    go(last, "overlap=true", emitter="Ref-PGA-ME", out="unbroken")
+    assert_same_run(tmp_path / "unbroken", out)
+    assert not list(out.rglob("*.partial"))

@@ -1,0 +1,182 @@
+"""The five tasks on the SIMD engine, against Brax's own environments."""
+
+import functools
+import math
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.rollout.engines import SimdEngine, XlaEngine, cached_kernels, compile_kernels
+from refqd_mpi.rollout.episode import Tally
+from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.simd import Processor
+from refqd_mpi.tasks.locomotion import LocomotionState
+from refqd_mpi.tasks.robots import load_environment
+from tests.support.jobs import configure
+
+pytestmark = pytest.mark.slow
+
+FOOT_LINKS = {
+    "hopper": [3],
+    "walker2d": [3, 6],
+    "halfcheetah": [3, 6],
+    "ant": [2, 4, 6, 8],
+    "humanoid": [4, 6],
+}
+N_EPISODES, N_STEPS = 8, 120
+KEYS = np.arange(2 * N_EPISODES, dtype=np.uint32).reshape(-1, 2)
+
+
+@functools.cache
+def setup(robot):
+    config, algorithm = configure(Catalog(), f"task={robot}_uni")
+    return config.task, algorithm.workload.policy, SimdEngine(cached_kernels(config.task))
+
+
+@functools.cache
+def brax_trajectories(robot):
+    """Return Brax's first states, then (before, action, after) for every step of every episode.
+
+    Actions are random and held for a while, and go on after a fall.
+    """
+    env = load_environment(robot, debug=True)  # It then reports contacts itself.
+    step = jax.jit(jax.vmap(env.step))
+    states = [jax.jit(jax.vmap(env.reset))(KEYS)]
+    held = np.random.default_rng(0).uniform(-1, 1, (N_STEPS // 4, N_EPISODES, env.action_size))
+    actions = held.repeat(4, axis=0).astype(np.float32)
+    for action in actions:
+        states.append(step(states[-1], action))
+
+    def joined(part):
+        return jax.tree.map(lambda *xs: np.concatenate(xs), *part)
+
+    return states[0], joined(states[:-1]), np.concatenate(actions), joined(states[1:])
+
+
+def brax_contacts(robot, state):
+    contact = state.pipeline_state.contact
+    touching = [(contact.link_idx[1] == link) & (contact.dist <= 0) for link in FOOT_LINKS[robot]]
+    return np.stack([pairs.any(axis=1) for pairs in touching], axis=1)
+
+
+def physics_of(state):
+    return state.pipeline_state.replace(contact=None)
+
+
+def engine_inputs(robot, state):
+    """Return Brax's batch of states as the SIMD engine's tally and state."""
+    n, contacts = len(state.obs), brax_contacts(robot, state)
+    zeros, yes = np.zeros(n, np.float32), np.ones(n, bool)
+    counts, steps = np.zeros(contacts.shape, np.int32), np.zeros(n, np.int32)
+    tally = Tally(state.obs, zeros, contacts.astype(np.float32), zeros, steps, yes, yes)
+    leaves = jax.tree.leaves(LocomotionState(physics_of(state), contacts, counts, steps))
+    return tally, [np.moveaxis(leaf, 0, -1) for leaf in leaves]
+
+
+def assert_matches_brax(robot, tally, state, expected):
+    *physics, contacts, _, _ = (np.moveaxis(leaf, -1, 0) for leaf in state)
+    ours = [*physics, tally.observation, tally.reward]
+    theirs = [*jax.tree.leaves(physics_of(expected)), expected.obs, expected.reward]
+    for got, wanted in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-3)  # 1e-3 of (1 + magnitude)
+    np.testing.assert_array_equal(~tally.running, expected.done > 0)
+    np.testing.assert_array_equal(contacts, brax_contacts(robot, expected))
+
+
+@pytest.mark.parametrize("robot", FOOT_LINKS)
+def test_reset_and_step_equal_braxs_along_real_trajectories(robot):
+    engine = setup(robot)[2]
+    first, before, actions, after = brax_trajectories(robot)
+    contacts = brax_contacts(robot, after)
+    assert contacts.any(axis=0).all() and not contacts.all(axis=0).any()
+    assert after.done.any() != (robot == "halfcheetah"), "the states must include falls"
+
+    assert_matches_brax(robot, *jax.jit(engine.start)(KEYS), first)
+    tally, state = jax.jit(engine.advance)(*engine_inputs(robot, before), actions)
+    assert_matches_brax(robot, tally, state, after)
+    np.testing.assert_array_equal(tally.descriptor, brax_contacts(robot, before))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
+def test_the_step_for_avx2_equals_braxs():
+    haswell = Processor(Processor.host().triple, "haswell", "+avx,+avx2")
+    engine = SimdEngine(compile_kernels(setup("walker2d")[0], haswell))
+    _, before, actions, after = brax_trajectories("walker2d")
+    stepped = jax.jit(engine.advance)(*engine_inputs("walker2d", before), actions)
+    assert_matches_brax("walker2d", *stepped, after)
+
+
+@pytest.mark.skipif(
+    not (os.environ.get("CI") or all(map(shutil.which, ["aarch64-linux-gnu-gcc", "qemu-aarch64"]))),
+    reason="needs aarch64-linux-gnu-gcc and qemu-aarch64",
+)
+def test_the_step_for_arm_equals_braxs_in_an_emulator(tmp_path):
+    graviton = Processor("aarch64-unknown-linux-gnu", "neoverse-n1")
+    engine = SimdEngine(compile_kernels(setup("walker2d")[0], graviton))
+    kernel, program = engine._advance, tmp_path / "step"
+    (tmp_path / "kernel.o").write_bytes(kernel.code)
+    sources = [Path(__file__).parent / "support" / "arm_main.c", tmp_path / "kernel.o"]
+    link = ["aarch64-linux-gnu-gcc", "-static", *sources, "-lm", "-o", program]
+    subprocess.run(link, check=True, timeout=120)
+
+    def emulated(*arrays):
+        batch = arrays[0].shape[-1]
+        layout = [("", dtype, (*shape, batch)) for shape, dtype in kernel.outputs]
+        sizes = [x.nbytes for x in arrays] + [
+            np.dtype(t).itemsize * math.prod(s) for _, t, s in layout
+        ]
+        command = ["qemu-aarch64", program, *map(str, (batch, len(arrays), *sizes))]
+        given = b"".join(x.tobytes() for x in arrays)
+        output = subprocess.run(command, input=given, capture_output=True, check=True, timeout=120)
+        (record,) = np.frombuffer(output.stdout, np.dtype(layout))
+        return list(record)
+
+    engine._advance = emulated
+    _, before, actions, after = brax_trajectories("walker2d")
+    stepped = engine.advance(*engine_inputs("walker2d", before), actions)
+    assert_matches_brax("walker2d", *stepped, after)
+
+
+def play_random_policies(robot, engine, n):
+    task, policy, _ = setup(robot)
+    rng = np.random.default_rng(0)
+    context = {"trunk": policy.trunk.init(rng), "start_key": KEYS[0]}
+    heads = np.stack([policy.head.init(rng) for _ in range(n)])
+    return Rollout(task, policy, engine, n, records=False).play(heads, context)
+
+
+@pytest.mark.parametrize(("robot", "length"), list(zip(FOOT_LINKS, (1, 2, 2, 4, 2), strict=True)))
+def test_each_descriptor_has_its_length_and_every_dimension_varies(robot, length):
+    episodes = play_random_policies(robot, setup(robot)[2], 64)
+    assert np.isfinite(episodes.fitness).all()
+    assert episodes.descriptors.shape == (64, length)
+    assert episodes.descriptors.min() >= 0 and episodes.descriptors.max() <= 1
+    assert (np.ptp(episodes.descriptors, axis=0) > 0.1).all()
+    assert len({tuple(dimension) for dimension in episodes.descriptors.T}) == length
+
+
+def test_an_ant_that_has_settled_reports_four_contacts():
+    engine = setup("ant")[2]
+
+    def idle(_, carry):
+        return engine.advance(*carry, jnp.zeros((1, 8)))
+
+    _, state = jax.lax.fori_loop(0, 100, idle, engine.start(KEYS[:1]))
+    assert state[-3].ravel().tolist() == [True] * 4
+
+
+def test_both_engines_give_the_same_returns():
+    """Contacts are chaotic, so only most episodes agree, and the distribution."""
+    task, _, simd = setup("hopper")
+    ours, theirs = (play_random_policies("hopper", e, 128) for e in (simd, XlaEngine(task)))
+    assert np.median(np.abs(ours.fitness - theirs.fitness)) < 0.01
+    assert abs(ours.fitness.mean() - theirs.fitness.mean()) < 0.05 * theirs.fitness.std()
+    assert np.abs(ours.descriptors.mean(0) - theirs.descriptors.mean(0)).max() < 0.01

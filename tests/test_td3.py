@@ -1,0 +1,245 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen
+
+from refqd_mpi.algorithms.map_elites.emitters.gradient_mutation import gradient_mutation
+from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
+from refqd_mpi.learners.td3 import TD3, Elites, TrunkSettings
+from refqd_mpi.learners.td3_losses import CriticSettings, TD3Losses, TD3Settings
+from refqd_mpi.policies.policy import Network, SharedNetwork
+from refqd_mpi.rollout.transitions import transition_dtype
+from refqd_mpi.tasks.base import TaskSpec
+
+OBSERVATION, ACTION = 5, 2
+SHARED = SharedNetwork(name="", representation_mlp_hidden_layer_sizes=(8, 6))
+PLAIN = Network(name="", mlp_hidden_layer_sizes=(8, 6))
+
+
+def make(network=SHARED, trunk=None, **settings):
+    settings = TD3Settings(critic_net=CriticSettings(mlp_hidden_layer_sizes=(16, 16)), **settings)
+    losses = TD3Losses(network.policy(OBSERVATION, ACTION), settings)
+    learner = TD3(losses, TrunkSettings(**trunk or {}) if network is SHARED else None)
+    rng = np.random.default_rng(0)
+    return learner, losses, learner.init(losses.policy.head.init(rng), rng)
+
+
+def minibatch(*shape):
+    rng = np.random.default_rng(1)
+    done = np.float32(rng.random(shape) < 0.4)
+    return Minibatch(
+        observation=rng.standard_normal((*shape, OBSERVATION), np.float32),
+        action=np.tanh(rng.standard_normal((*shape, ACTION), np.float32)),
+        reward=rng.standard_normal(shape, np.float32),
+        next_observation=rng.standard_normal((*shape, OBSERVATION), np.float32),
+        done=done,
+        truncated=done * (rng.random(shape) < 0.5),
+    )
+
+
+def assert_close(one, other, atol=2e-6):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=atol), one, other)
+
+
+def qdax_losses(settings):
+    """QDax's losses, on QDax's networks given our weights."""
+    from qdax.core.neuroevolution.losses.td3_loss import make_td3_loss_fn
+    from qdax.core.neuroevolution.networks.networks import MLP
+
+    def variables(*parts):
+        layers = [layer for part in parts for layer in part.values()]
+        return {"params": {f"Dense_{i}": layer for i, layer in enumerate(layers)}}
+
+    def policy(parts, observations):
+        network = MLP((8, 6, ACTION), activation=jnp.tanh, final_activation=jnp.tanh)
+        return network.apply(variables(*parts), observations)
+
+    def critic(critics, obs, actions):
+        network, inputs = MLP((16, 16, 1), linen.leaky_relu), jnp.concatenate([obs, actions], -1)
+        return jnp.concatenate([network.apply(variables(one), inputs) for one in critics], -1)
+
+    names = ("reward_scaling", "discount", "noise_clip", "policy_noise")
+    return make_td3_loss_fn(policy, critic, *(getattr(settings, name) for name in names))
+
+
+def qdax_transitions(batch):
+    from qdax.core.neuroevolution.buffers.buffer import Transition
+
+    fields = ("obs", "actions", "rewards", "next_obs", "dones", "truncations")
+    return Transition(**dict(zip(fields, batch, strict=True)))
+
+
+@pytest.mark.parametrize("network", [SHARED, PLAIN])
+def test_losses_and_gradients_agree_with_qdax(network):
+    _, losses, state = make(network, reward_scaling=2.0, discount=0.9, policy_noise=0.6)
+    policy_loss, critic_loss = qdax_losses(losses.settings)
+    batch, key = minibatch(32), jax.random.key(0)
+    critics, trunk, head = state.critics.params, state.trunk.params, state.greedy.params
+    targets = jax.tree.map(lambda x: 1.3 * x + 0.05, critics)
+    noise = jax.random.normal(key, batch.action.shape)
+    assert_close(
+        jax.value_and_grad(losses.critic_loss)(critics, targets, trunk, head, batch, noise),
+        jax.value_and_grad(critic_loss)(
+            critics, (trunk, head), targets, qdax_transitions(batch), key
+        ),
+    )
+    assert_close(
+        jax.value_and_grad(losses.actor_loss, (0, 1))(trunk, head, critics[0], batch.observation),
+        jax.value_and_grad(policy_loss)((trunk, head), critics, qdax_transitions(batch)),
+    )
+
+
+def test_only_truncated_rows_give_no_loss():
+    _, losses, state = make()
+    batch = minibatch(8)._replace(done=np.ones(8), truncated=np.ones(8))
+    targets = (state.critics.target, state.trunk.target, state.greedy.target)
+    assert losses.critic_loss(state.critics.params, *targets, batch, batch.action) == 0
+
+
+def test_the_elites_weight_reaches_the_trunk_and_never_the_greedy_head():
+    _, losses, state = make()
+    arguments = (state.trunk.params, state.greedy.params, state.critics.params[0])
+
+    def gradients(*elites):
+        return jax.grad(losses.actor_loss, (0, 1))(*arguments, minibatch(16).observation, *elites)
+
+    trunk_alone, greedy_alone = gradients()
+    others = np.stack([losses.policy.head.init(np.random.default_rng(s)) for s in (5, 6, 7)])
+    assert_close(gradients(others, 0.0), (trunk_alone, greedy_alone))
+    assert_close(gradients(others, 2.5)[1], greedy_alone)
+    copies = np.stack([losses.policy.head.flatten(state.greedy.params)] * 3)
+    assert_close(gradients(copies, 1.0)[0], jax.tree.map(lambda x: 4 * x, trunk_alone))
+
+
+def test_the_trunks_rate_decays_as_published():
+    learner, _, _ = make(trunk={"representation_lr_decay_rate": 0.98})
+    assert learner.trunk_rate(150) == pytest.approx(2.94e-4)
+    assert learner.trunk_rate(15_000) == pytest.approx(3.97859e-5, rel=1e-5)
+
+
+@pytest.mark.parametrize("network", [SHARED, PLAIN])
+def test_two_phases_equal_a_plain_loop_with_optax(network):
+    shared, rate, tau = network is SHARED, 0.01, 0.1
+    trunk_settings = {
+        "representation_learning_rate": 0.02,
+        "representation_lr_decay_rate": 0.5,
+        "decision_factor": 0.7,
+    }
+    learner, losses, state = make(
+        network,
+        trunk_settings,
+        num_critic_training_steps=3,
+        critic_learning_rate=rate,
+        greedy_learning_rate=rate / 2,
+        soft_tau_update=tau,
+    )
+    batches, noise = minibatch(3, 16), minibatch(3, 16).action[::-1]
+    heads = np.stack([losses.policy.head.init(np.random.default_rng(s)) for s in (5, 6, 7)])
+    elites = Elites(heads, np.array([[0, 2], [1, 1]])) if shared else None
+
+    optimisers = {
+        "critics": optax.adam(rate),
+        "greedy": optax.adam(rate / 2),
+        "trunk": optax.adam(optax.exponential_decay(0.02, transition_steps=2, decay_rate=0.5)),
+    }
+    now = {name: getattr(state, name).params for name in optimisers}
+    target, moments = dict(now), {name: optimisers[name].init(now[name]) for name in now}
+
+    def update(name, gradient):
+        step, moments[name] = optimisers[name].update(gradient, moments[name])
+        now[name] = optax.apply_updates(now[name], step)
+        target[name] = jax.tree.map(lambda t, p: (1 - tau) * t + tau * p, target[name], now[name])
+
+    for count in range(6):
+        i, old_critic = count % 3, now["critics"][0]
+        batch = Minibatch(*(field[i] for field in batches))
+        targets = (target["critics"], target["trunk"], target["greedy"])
+        update("critics", jax.grad(losses.critic_loss)(now["critics"], *targets, batch, noise[i]))
+        if (i if shared else count) % 2 == 0:
+            critic = now["critics"][0] if shared else old_critic
+            sampled = heads[elites.draws[i // 2]] if shared else None
+            trunk_gradient, greedy_gradient = jax.grad(losses.actor_loss, (0, 1))(
+                now["trunk"], now["greedy"], critic, batch.observation, sampled, 0.7
+            )
+            update("trunk", trunk_gradient)
+            update("greedy", greedy_gradient)
+
+    phase = jax.jit(learner.phase, static_argnames="trains_trunk")
+    for _ in range(2):
+        state, finite = phase(state, batches, noise, elites, trains_trunk=shared)
+    assert finite
+    for name in now:
+        assert_close(getattr(state, name)[:2], (now[name], target[name]), atol=2e-5)
+
+
+def bandit():
+    """One-step episodes whose best action is (0.5, 0.5), whatever is observed."""
+    dtype = transition_dtype(TaskSpec(OBSERVATION, ACTION, (), (), 0))
+    rows, rng = np.zeros(2000, dtype), np.random.default_rng(2)
+    rows["observation"] = 0.3 * rng.standard_normal((2000, OBSERVATION))
+    rows["action"] = rng.uniform(-1, 1, (2000, ACTION))
+    rows["reward"], rows["done"] = -np.square(rows["action"] - 0.5).sum(axis=1), True
+    buffer = ReplayBuffer(2000, dtype)
+    buffer.append(rows[:, None])
+    return buffer
+
+
+def train(learner, state, buffer):
+    heads = learner.losses.policy.head.flatten(state.greedy.params)[None]
+    return learner.train(
+        state, buffer, heads, np.array([-1, 0]), np.random.default_rng(3), SpareCores()
+    )
+
+
+@pytest.mark.parametrize("network", [SHARED, PLAIN])
+def test_the_greedy_head_and_a_mutated_parent_find_the_best_action(network):
+    learner, losses, state = make(
+        network,
+        num_critic_training_steps=3000,
+        critic_learning_rate=3e-3,
+        greedy_learning_rate=3e-3,
+    )
+    buffer, policy = bandit(), losses.policy
+    state = train(learner, state, buffer)
+    observations = buffer.sample(np.random.default_rng(4), (200, 32)).observation
+    context = {
+        "trunk": policy.trunk.flatten(state.trunk.params),
+        "critic": losses.critic.flatten(state.critics.params[0]),
+        "mutation_observations": observations,
+    }
+    parents = np.stack([policy.head.init(np.random.default_rng(s)) for s in (8, 9)])
+    children = gradient_mutation(losses, rate=0.02).build(parents[:, None], None, context)
+
+    def error(head):
+        actions = policy.head.apply(head, policy.trunk.apply(state.trunk.params, observations[0]))
+        return np.abs(actions - 0.5).mean()
+
+    assert error(state.greedy.params) < 0.15
+    for parent, child in zip(parents, children, strict=True):
+        assert (
+            error(policy.head.unflatten(child)) < 0.15 < 0.3 < error(policy.head.unflatten(parent))
+        )
+
+
+def test_below_the_floor_the_trunk_rests_and_the_rest_trains_on():
+    trunk = {"representation_lr_decay_rate": 0.01, "representation_lr_floor": 1e-5}
+    learner, _, start = make(trunk=trunk, num_critic_training_steps=4)
+    first = train(learner, start, bandit())
+    second = train(learner, first, bandit())
+
+    def moved(name, before, after):
+        kernels = (getattr(state, name).params["layer0"]["kernel"] for state in (before, after))
+        return not np.array_equal(*kernels)
+
+    assert moved("trunk", start, first)
+    assert not moved("trunk", first, second)
+    assert moved("greedy", first, second)
+
+
+def test_a_phase_that_diverges_is_discarded_aloud(caplog):
+    learner, _, state = make(num_critic_training_steps=6, critic_learning_rate=1e30)
+    assert train(learner, state, bandit()) is state
+    assert "diverged" in caplog.text

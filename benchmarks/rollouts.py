@@ -12,9 +12,9 @@ from collections.abc import Callable
 
 from refqd_mpi.cluster.environment import prepare_environment
 
-XLA_BATCHES = (8, 25, 100, 400)
+XLA_BATCHES = (25, 100, 200, 400)
 SIMD_BATCH, SIMD_CHUNK = 100, 16
-ROUNDS = 3
+ROUNDS = 5
 
 
 def contenders(task_name: str) -> dict[str, Callable[[], float]]:

@@ -8,6 +8,7 @@ from refqd_mpi.cluster.environment import prepare_environment
 prepare_environment()  # Before NumPy and JAX are loaded, as in a real run.
 
 import hypothesis  # noqa: E402
+import jax  # noqa: E402
 import pytest  # noqa: E402
 
 from refqd_mpi.cli.catalog import Catalog  # noqa: E402
@@ -24,6 +25,9 @@ pytest.register_assert_rewrite("tests.support")
 def kernel_cache(tmp_path_factory):
     """One cache for all tests, empty at first, and not the user's."""
     os.environ["REFQD_MPI_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Many runs in this process compile the same programs. The jobs that it starts do not share it.
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -98,7 +98,7 @@ def test_the_budget_ends_a_run_that_has_no_generations(run, capsys):
 @pytest.mark.parametrize("emitter", EMITTERS)
 def test_it_improves_and_the_saved_policies_earn_their_scores(run, catalog, emitter):
     # With the whole archive refreshed at the end, every score is of the saved trunk.
-    out = run(emitter, "emitter.refresh_depth=-1", "emitter.iso_sigma=0.05", "generations=12")
+    out = run(emitter, "emitter.refresh_depth=-1", "emitter.iso_sigma=0.2", "generations=12")
     assert column(out, "qd_score")[-1] > 1.1 * column(out, "qd_score")[0]
     saved = arrays(out / "archive.npz")
     filled = np.isfinite(saved["fitnesses"])

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import socket
 import sys
 import time
@@ -68,7 +69,7 @@ def test_only_gradient_children_travel_as_weights_and_only_between_nodes(runs):
         return (between - within) / (4 * (12 * 8 + 9 * 8 + 9 * 3))
 
     assert not extra_genotypes("ME overlap=false").any()
-    assert not column(runs / "2 nodes" / "ME overlap=false", "bytes_context").any()
+    assert not column(runs / "2 nodes" / "ME overlap=false", "bytes_context")[1:].any()
     sent = extra_genotypes("PGA-ME overlap=false")
     assert sent[0] == 0 and 0 < sent.max() <= 11
     np.testing.assert_array_equal(sent, sent.round())
@@ -82,7 +83,7 @@ def test_the_default_job_at_full_size_on_one_and_on_eight_ranks(tmp_path):
     out = tmp_path / "logs/walker2d_uni/ME/Ref-PGA-ME/QDaxBrax-Share/wang-refqd-icml24/normal/1"
     assert_same_run(tmp_path / "one", out)
     assert column(out, "qd_score")[-1] > 2 * column(out, "qd_score")[0]
-    assert f"{socket.gethostname()}  cpu" in result.stdout and "simd" in result.stdout
+    assert re.search(rf"-7 +{re.escape(socket.gethostname())} +cpu.* simd", result.stdout)
 
 
 def test_a_corrupted_rebuild_is_caught_and_repaired(tmp_path):

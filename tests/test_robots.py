@@ -31,7 +31,7 @@ FOOT_LINKS = {
     "ant": [2, 4, 6, 8],
     "humanoid": [4, 6],
 }
-N_EPISODES, N_STEPS = 8, 120
+N_EPISODES, N_STEPS = 8, 240
 KEYS = np.arange(2 * N_EPISODES, dtype=np.uint32).reshape(-1, 2)
 
 
@@ -42,13 +42,18 @@ def setup(robot):
 
 
 @functools.cache
+def brax(robot):
+    env = load_environment(robot, debug=True)  # It then reports contacts itself.
+    return env, jax.jit(jax.vmap(env.step))
+
+
+@functools.cache
 def brax_trajectories(robot):
     """Return Brax's first states, then (before, action, after) for every step of every episode.
 
     Actions are random and held for a while, and go on after a fall.
     """
-    env = load_environment(robot, debug=True)  # It then reports contacts itself.
-    step = jax.jit(jax.vmap(env.step))
+    env, step = brax(robot)
     states = [jax.jit(jax.vmap(env.reset))(KEYS)]
     held = np.random.default_rng(0).uniform(-1, 1, (N_STEPS // 4, N_EPISODES, env.action_size))
     actions = held.repeat(4, axis=0).astype(np.float32)
@@ -81,37 +86,64 @@ def engine_inputs(robot, state):
     return tally, [np.moveaxis(leaf, 0, -1) for leaf in leaves]
 
 
-def assert_matches_brax(robot, tally, state, expected):
+def side_by_side(*arrays):
+    return np.concatenate([np.reshape(x, (len(x), -1)) for x in arrays], axis=1, dtype=np.float32)
+
+
+def engine_outputs(tally, state):
     *physics, contacts, _, _ = (np.moveaxis(leaf, -1, 0) for leaf in state)
-    ours = [*physics, tally.observation, tally.reward]
-    theirs = [*jax.tree.leaves(physics_of(expected)), expected.obs, expected.reward]
-    for got, wanted in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-3)  # 1e-3 of (1 + magnitude)
-    np.testing.assert_array_equal(~tally.running, expected.done > 0)
-    np.testing.assert_array_equal(contacts, brax_contacts(robot, expected))
+    return side_by_side(*physics, tally.observation, tally.reward, ~tally.running, contacts)
+
+
+def agrees(robot, ours, state):
+    """Return for each row whether state, observation, reward, done and contacts are Brax's."""
+    physics, contacts = jax.tree.leaves(physics_of(state)), brax_contacts(robot, state)
+    theirs = side_by_side(*physics, state.obs, state.reward, state.done, contacts)
+    return (np.abs(ours - theirs) <= 1e-3 * (1 + np.abs(theirs))).all(axis=1)
+
+
+def assert_steps_like_brax(robot, advance):
+    """Every step agrees with Brax's, from the same state or, rarely, from a rounding error away.
+
+    Brax's step jumps where a contact or a joint limit sets in. From about one state in 3,000,
+    Brax itself lands on the other side if the last two bits of its input change.
+    """
+    _, before, actions, after = brax_trajectories(robot)
+    tally, state = advance(*engine_inputs(robot, before), actions)
+    np.testing.assert_array_equal(tally.descriptor, brax_contacts(robot, before))
+    ours, rng = engine_outputs(tally, state), np.random.default_rng(0)
+    on_an_edge = np.flatnonzero(~agrees(robot, ours, after))
+    assert len(on_an_edge) <= 0.005 * len(ours)
+
+    def nudged(x):
+        return x + rng.integers(-2, 3, x.shape).astype("f") * np.spacing(x) if x.dtype == "f" else x
+
+    for row in on_an_edge:
+        copies, action = jax.tree.map(lambda x, row=row: x[[row] * N_EPISODES], (before, actions))
+        starts = (
+            copies.replace(pipeline_state=jax.tree.map(nudged, copies.pipeline_state))
+            for _ in range(100)
+        )
+        assert any(agrees(robot, ours[row], brax(robot)[1](s, action)).any() for s in starts)
 
 
 @pytest.mark.parametrize("robot", FOOT_LINKS)
 def test_reset_and_step_equal_braxs_along_real_trajectories(robot):
     engine = setup(robot)[2]
-    first, before, actions, after = brax_trajectories(robot)
+    first, _, _, after = brax_trajectories(robot)
     contacts = brax_contacts(robot, after)
     assert contacts.any(axis=0).all() and not contacts.all(axis=0).any()
     assert after.done.any() != (robot == "halfcheetah"), "the states must include falls"
 
-    assert_matches_brax(robot, *jax.jit(engine.start)(KEYS), first)
-    tally, state = jax.jit(engine.advance)(*engine_inputs(robot, before), actions)
-    assert_matches_brax(robot, tally, state, after)
-    np.testing.assert_array_equal(tally.descriptor, brax_contacts(robot, before))
+    assert agrees(robot, engine_outputs(*jax.jit(engine.start)(KEYS)), first).all()
+    assert_steps_like_brax(robot, jax.jit(engine.advance))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
 def test_the_step_for_avx2_equals_braxs():
     haswell = Processor(Processor.host().triple, "haswell", "+avx,+avx2")
     engine = SimdEngine(compile_kernels(setup("walker2d")[0], haswell))
-    _, before, actions, after = brax_trajectories("walker2d")
-    stepped = jax.jit(engine.advance)(*engine_inputs("walker2d", before), actions)
-    assert_matches_brax("walker2d", *stepped, after)
+    assert_steps_like_brax("walker2d", jax.jit(engine.advance))
 
 
 @pytest.mark.skipif(
@@ -140,9 +172,7 @@ def test_the_step_for_arm_equals_braxs_in_an_emulator(tmp_path):
         return list(record)
 
     engine._advance = emulated
-    _, before, actions, after = brax_trajectories("walker2d")
-    stepped = engine.advance(*engine_inputs("walker2d", before), actions)
-    assert_matches_brax("walker2d", *stepped, after)
+    assert_steps_like_brax("walker2d", engine.advance)
 
 
 def play_random_policies(robot, engine, n):
@@ -164,13 +194,15 @@ def test_each_descriptor_has_its_length_and_every_dimension_varies(robot, length
 
 
 def test_an_ant_that_has_settled_reports_four_contacts():
+    """Spring contacts never quite come to rest, so a foot still lifts by microns now and then."""
     engine = setup("ant")[2]
 
-    def idle(_, carry):
-        return engine.advance(*carry, jnp.zeros((1, 8)))
+    def idle(carry, _):
+        tally, state = engine.advance(*carry, jnp.zeros((N_EPISODES, 8)))
+        return (tally, state), state[-3]
 
-    _, state = jax.lax.fori_loop(0, 100, idle, engine.start(KEYS[:1]))
-    assert state[-3].ravel().tolist() == [True] * 4
+    _, contacts = jax.lax.scan(idle, engine.start(KEYS), length=300)
+    assert np.median(contacts[100:].sum(axis=1), axis=0).tolist() == [4] * N_EPISODES
 
 
 def test_both_engines_give_the_same_returns():

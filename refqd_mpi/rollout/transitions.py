@@ -21,6 +21,5 @@ def transition_dtype(spec: TaskSpec) -> np.dtype[Any]:
             ("reward", np.float32),
             ("done", np.bool_),
             ("truncated", np.bool_),
-        ],
-        align=True,
+        ]
     )

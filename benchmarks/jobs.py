@@ -26,10 +26,12 @@ def run_job(
     *settings: str,
     environment: dict[str, str] | None = None,
     watch_memory: bool = False,
+    folder: str | None = None,
 ) -> Measured:
     import numpy as np
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = folder or scratch
         command = ["mpirun", "-n", str(ranks), sys.executable, "-m", "refqd_mpi", f"out={folder}"]
         start, peak = time.perf_counter(), 0
         job = psutil.Popen(

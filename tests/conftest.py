@@ -50,8 +50,10 @@ def world():
 @pytest.fixture
 def train(world, catalog):
     """The `train` command in this process, which spares a test the start-up time."""
+    from refqd_mpi.cli.console import show_notes
     from refqd_mpi.cli.train import run
 
+    show_notes()
     yield lambda *words: run(world, words, catalog)
     logger = logging.getLogger("refqd_mpi")
     logger.handlers, logger.propagate = [], True

@@ -5,7 +5,7 @@ import pytest
 
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.config import compose, settable_fields, validate
-from refqd_mpi.cli.plan import folder_of
+from refqd_mpi.cli.plan import default_folder
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.run.settings import flatten
 from tests.support.jobs import ROOT, configure
@@ -100,7 +100,7 @@ def test_values_as_people_type_them(word, value):
 
 
 def test_the_default_folder_is_refqds():
-    assert folder_of(configure(Catalog(), "emitter=PGA-ME", "seed=3")[0]) == Path(
+    assert default_folder(configure(Catalog(), "emitter=PGA-ME", "seed=3")[0]) == Path(
         "logs/walker2d_uni/ME/PGA-ME/QDaxBrax-Normal/wang-refqd-icml24/normal/3"
     )
 
@@ -136,4 +136,4 @@ def test_the_manual_lists_every_setting_and_no_other():
         r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
     )
     listed = {name for cell in first_cells for name in re.findall(r"`(.*?)`", cell)}
-    assert listed == offered | {"framework", "task", "emitter", "network"}
+    assert listed == offered | {"framework", "task", "emitter", "network", "config"}

@@ -1,6 +1,7 @@
 """Devices, threads and memory, on made-up machines."""
 
 import dataclasses
+import threading
 import time
 
 import jax
@@ -11,9 +12,16 @@ import pytest
 from refqd_mpi.cluster.devices import cpu_device
 from refqd_mpi.cluster.placement import automatic_device, place
 from refqd_mpi.cluster.resources import Resources, _control_group_limits, check_memory, survey
+from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.recipes import Brood
+from refqd_mpi.evaluator.worker import Worker
+from refqd_mpi.rollout.engines import SimdEngine, cached_kernels
+from refqd_mpi.rollout.rollout import Rollout
+from tests.support.jobs import configure, run_job, small
 
 GB = 10**9
 MACHINE = Resources("a", "x86", list(range(8)), None, [], True, 16 * GB, 4 * GB)
@@ -121,3 +129,35 @@ def test_a_schedulers_memory_limit_is_found(tmp_path):
         (tmp_path / folder / "memory.max").write_text(f"{limit}\n")
     (tmp_path / "membership").write_text("0::/job/step/task_0\n")
     assert list(_control_group_limits(tmp_path / "membership", tmp_path)) == [5000]
+
+
+def test_a_rank_with_several_devices_uses_them_all_and_gets_the_same_bits(world, catalog):
+    workload = configure(catalog, *small("ME"))[1].workload
+    engine = SimdEngine(cached_kernels(workload.task))
+    broods, seeds = [Brood.without_parents("random", 30)], randomness.keys(0, "test", 0, 30)
+    context = {"trunk": np.zeros(0, np.float32), "start_key": seeds[0]}
+
+    def fitness_on(devices):
+        rollout, used = Rollout(workload.task, workload.policy, engine, 5, False), set()
+        play, together = rollout.play, threading.Barrier(len(devices), timeout=60)
+
+        def play_together(*arguments):
+            together.wait()
+            used.add(id(jax.config.jax_default_device))
+            return play(*arguments)
+
+        rollout.play = play_together
+        evaluator = Evaluator(world, Worker(world, workload, rollout, devices), SpareCores())
+        fitness = evaluator.evaluate(workload.operators.recipes(broods, seeds), context).fitness
+        evaluator.close()
+        assert used == set(map(id, devices))
+        return fitness
+
+    several = fitness_on([cpu_device(threads=1) for _ in range(3)])
+    np.testing.assert_array_equal(several, fitness_on(jax.devices()))
+
+
+@pytest.mark.slow
+def test_a_gpu_that_jax_cannot_start_is_an_error_and_not_a_silent_cpu():
+    start = "from refqd_mpi.cluster.devices import *; start_jax(Placement(1, ['99'], True))"
+    assert "errors.Failure: JAX " in run_job(program=("-c", start), status=1).stderr

@@ -118,6 +118,7 @@ def test_an_error_ends_all_ranks_with_one_traceback(tmp_path, failing):
     assert result.stderr.count("Traceback") == 1
     lines = result.stderr.splitlines()
     host = socket.gethostname()
+    assert (tmp_path / "error.txt").read_text() == result.stderr
     assert lines[-1] == "ZeroDivisionError: the operator broke"
     assert any(f"error: rank {rank} on {host} failed:" in lines for rank in failing.split(","))
 

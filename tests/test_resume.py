@@ -12,12 +12,15 @@ import pytest
 import yaml
 
 from refqd_mpi.common.errors import Failure, Refusal
+from refqd_mpi.run.save_schedule import SaveSchedule
+from refqd_mpi.run.settings import RunSettings
 from refqd_mpi.run.storage import Damaged, read_arrays, write_arrays
 from tests.support.jobs import (
     TWO_NODES,
     arrays,
     assert_same_run,
     column,
+    compiled_once,
     count_rows,
     finish,
     newest_checkpoint,
@@ -118,7 +121,7 @@ def test_a_changed_setting_is_refused_with_the_difference(go, tmp_path, change, 
     assert go(4, "engine=simd", "chunk_size=null", "task.total_steps=7", "timeout=1h") == 0
 
 
-@pytest.mark.parametrize("name", ["archive.npz", "metrics.csv", "cfg.yaml"])
+@pytest.mark.parametrize("name", ["archive.npz", "metrics.csv", "cfg.yaml", "runtime_env.json"])
 def test_the_checkpoint_alone_brings_back_the_other_files(go, tmp_path, name):
     go(3)
     shutil.copytree(tmp_path / "run", tmp_path / "before")
@@ -243,16 +246,43 @@ def test_a_signal_to_the_launcher_or_a_rank_saves_and_exits_75(go, tmp_path, num
 
 
 @pytest.mark.slow
-def test_kills_at_random_moments_on_changing_ranks_end_in_the_unbroken_run(go, tmp_path):
+def test_20_kills_at_random_moments_on_changing_ranks_end_in_the_unbroken_run(go, tmp_path):
+    """It saves every other generation, so that many of the kills fall in mid-save."""
     out, rng = tmp_path / "run", random.Random(0)
     words = [*small("Ref-PGA-ME"), "overlap=true", "checkpoint_generations=2", f"out={out}"]
-    for ranks, env in [(2, {}), (None, {}), (3, TWO_NODES), (1, {}), (2, TWO_NODES)]:
-        goal = count_rows(out) + rng.randrange(3, 8)
-        with started(*words, "generations=1e6", ranks=ranks, env=env):
-            wait_until(lambda goal=goal: count_rows(out) >= goal)
-            time.sleep(rng.uniform(0, 0.05))
+    layouts = [(2, {}), (None, {}), (3, TWO_NODES), (1, {}), (2, TWO_NODES)] * 4
+    for ranks, env in layouts:
+        goal = count_rows(out) + rng.randrange(1, 8)
+        with started(
+            *words, "generations=1e6", ranks=ranks, env=env | compiled_once(tmp_path)
+        ) as job:
+            if rng.random() < 0.25:  # While it starts, locks or restores.
+                time.sleep(rng.uniform(0, 4))
+            else:
+                wait_until(lambda goal=goal, job=job: count_rows(out) >= goal or job.poll())
+                time.sleep(rng.uniform(0, 0.05))
+            assert job.poll() is None, job.stderr.read()
     last = count_rows(out) + 3
     run_job(*words, f"generations={last}", ranks=3, env=TWO_NODES)
     go(last, "overlap=true", emitter="Ref-PGA-ME", out="unbroken")
     assert_same_run(tmp_path / "unbroken", out)
     assert not list(out.rglob("*.partial"))
+
+
+def saves_in(settings, seconds_per_generation, seconds_per_save):
+    """Return the generations of 5,000 that are saved, and the share of the time that takes."""
+    schedule, now, saved = SaveSchedule(settings, 0.0), 0.0, []
+    for generation in range(1, 5001):
+        now += seconds_per_generation
+        if schedule.is_due(generation, now):
+            schedule.note_save(now, now + seconds_per_save)
+            now += seconds_per_save
+            saved.append(generation)
+    return saved, len(saved) * seconds_per_save / now
+
+
+def test_default_checkpoints_go_by_count_and_clock_but_stay_cheap_on_a_slow_disk():
+    assert saves_in(RunSettings(), 0.125, 0.1)[0] == [1000, 2000, 3000, 4000, 5000]
+    assert saves_in(RunSettings(), 1.0, 0.5)[0][:5] == [300, 600, 900, 1000, 1300]
+    assert 0 < saves_in(RunSettings(), 1.0, 20.0)[1] < 0.02
+    assert len(saves_in(RunSettings(checkpoint_generations=10), 0.01, 20.0)[0]) == 500

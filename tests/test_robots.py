@@ -2,9 +2,7 @@
 
 import functools
 import math
-import os
 import platform
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -21,6 +19,7 @@ from refqd_mpi.simd import Processor
 from refqd_mpi.tasks.locomotion import LocomotionState
 from refqd_mpi.tasks.robots import load_environment
 from tests.support.jobs import configure
+from tests.support.requirements import needs
 
 pytestmark = pytest.mark.slow
 
@@ -146,10 +145,7 @@ def test_the_step_for_avx2_equals_braxs():
     assert_steps_like_brax("walker2d", jax.jit(engine.advance))
 
 
-@pytest.mark.skipif(
-    not (os.environ.get("CI") or all(map(shutil.which, ["aarch64-linux-gnu-gcc", "qemu-aarch64"]))),
-    reason="needs aarch64-linux-gnu-gcc and qemu-aarch64",
-)
+@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
 def test_the_step_for_arm_equals_braxs_in_an_emulator(tmp_path):
     graviton = Processor("aarch64-unknown-linux-gnu", "neoverse-n1")
     engine = SimdEngine(compile_kernels(setup("walker2d")[0], graviton))

@@ -106,6 +106,25 @@ def test_weights_that_are_not_finite_fail_even_where_the_task_ignores_actions(ro
     assert played.fitness.tolist() == [3, -np.inf, 3]
 
 
+class Noisy(Scripted):
+    def identity(self):
+        return ["noisy"]
+
+    def reset(self, key):
+        return key, jnp.zeros(3)
+
+    def step(self, key, action):
+        key, draw = jax.random.split(key)
+        return Step(key, jnp.zeros(3), jax.random.uniform(draw), jnp.array(False), action)
+
+
+def test_a_task_may_keep_a_random_key_in_its_state(rollout):
+    task = Noisy(name="noisy", episode_len=2)
+    first = task.step(jax.random.wrap_key_data(CONTEXT["start_key"]), None)
+    expected = first.reward + task.step(first.state, None).reward
+    assert rollout(task).play(HEADS[:1], CONTEXT).fitness[0] == expected
+
+
 def test_a_score_does_not_depend_on_the_place_in_the_chunk(rollout):
     play = rollout(Toy(name="toy", episode_len=12)).play
     fitness = play(HEADS, CONTEXT).fitness

@@ -52,6 +52,20 @@ def nested_loops(x):
     return lax.fori_loop(0, 3, outer, (x[0], jnp.ones(4)))
 
 
+def endless_where_it_does_not_count(x):
+    def steps_to_one(step):
+        return lax.while_loop(lambda y: y < 1, lambda y: y + step, 0.0)
+
+    def outer(carry):
+        return carry[0] - 0.25, carry[1] + steps_to_one(carry[0])
+
+    start = jnp.round(2 * x[0, 0]) / 4
+    return (
+        lax.while_loop(lambda carry: carry[0] > 0, outer, (start, 0.0))[1],
+        lax.cond(start > 0, steps_to_one, jnp.zeros_like, start),
+    )
+
+
 ON_MATRICES = {
     "movement": lambda x: (
         x.T[::-1, ::2],
@@ -125,6 +139,13 @@ def test_functions_of_a_matrix(name):
     assert_like_jax(ON_MATRICES[name], normal(3, 4))
 
 
+def test_a_loop_ends_although_finished_lanes_would_never_leave_it():
+    """`vmap` itself would hang here, so the reference takes one call at a time."""
+    batch, function = normal(3, 4), jax.jit(endless_where_it_does_not_count)
+    got = compile_function(function, [batch[..., 0]])(batch)
+    np.testing.assert_allclose(np.transpose(got), [function(batch[..., i]) for i in range(BATCH)])
+
+
 SPECIAL = np.float32([0.0, -0.0, 1, -1, 0.5, -2.5, 3.5, 1e-8, 1e10, -1e10, np.inf, -np.inf, np.nan])
 
 
@@ -146,6 +167,7 @@ def test_special_floats():
             jnp.clip(a, -1, 2),
             jnp.stack([a, b]).argmax(),
             a**-2,
+            jnp.arctan2(0.0 - a, b),
         )
 
     assert_like_jax(function, *pairs(SPECIAL))

@@ -2,11 +2,21 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-COMMANDS: Mapping[str, str] = {
-    "train": "start a run, or go on with it (the default)",
+
+class Command(NamedTuple):
+    summary: str
+    on_all_ranks: bool
+    """If so its module has `run(world, words, catalog)`, and otherwise `run(words, catalog)`."""
+
+
+COMMANDS: Mapping[str, Command] = {
+    "train": Command("start a run, or go on with it (the default)", True),
+    "sweep": Command("many runs: sweep task=a,b seed=1,2,3 [ranks=N] [slurm=SITE.yaml]", False),
+    "status": Command("where each run under a folder stands: status logs", False),
+    "doctor": Command("check the launcher, MPI, devices, cores and memory", True),
 }
-"""Each is a module of this package with `run(world, words, catalog)`."""
 
 GROUPS = ("framework", "task", "emitter", "network")
 

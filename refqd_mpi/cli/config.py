@@ -1,49 +1,63 @@
-"""From the words of a command line to validated settings.
+"""From a command line to validated settings.
 
 Hydra composes the config files. Each part's file names its settings class in `_target_`.
 """
 
+import contextlib
+import copy
+import functools
+import os
 import pkgutil
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pydantic
 from pydantic.fields import FieldInfo
 
-from refqd_mpi.cli.catalog import COMMANDS, GROUPS, Catalog
+from refqd_mpi.cli.catalog import GROUPS, Catalog
+from refqd_mpi.cli.words import is_text, parse_value, split_words, unquote
 from refqd_mpi.common.errors import Refusal, nearest
-from refqd_mpi.common.settings import Settings
-from refqd_mpi.run.settings import RunSettings
+from refqd_mpi.common.settings import Settings, explain
+from refqd_mpi.common.yaml_files import Entry, read_entries
+from refqd_mpi.run.settings import RunSettings, flatten
+from refqd_mpi.run.storage import check_version
 
 Tree = dict[str, Any]
 """Settings as plain nested values, which can be broadcast."""
 
-_LONGEST_WORD = 4096
-
 
 def compose(words: Sequence[str], catalog: Catalog) -> Tree:
-    """Return the tree that the config files and the `key=value` words give."""
-    overrides = _split(words, catalog)
-    choices = {g: _choice(g, overrides.pop(g), catalog) for g in GROUPS if g in overrides}
-    tree = _compose_files(choices, catalog)
-    if "network" not in choices:
-        task, emitter = _settings_class(tree["task"]), _settings_class(tree["emitter"])
-        choices["network"] = f"{task.family}-{'Share' if emitter.shares_trunk else 'Normal'}"
-        tree = _compose_files(choices, catalog)
-    fields = settable_fields(tree)
-    for key, text in overrides.items():
-        if key not in fields:
-            raise _unknown_key(key, fields, tree)
-        *parents, name = key.split(".")
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[name] = _parse_value(key, text, fields[key])
+    """Return the valid tree that the configs, a `config=FILE` and then the other words give."""
+    typed = split_words(words, catalog)
+    filed = _read_file(unquote(typed.pop("config")), typed) if "config" in typed else {}
+    filed = {key: entry for key, entry in filed.items() if key not in typed}
+    places = {key: entry.where for key, entry in filed.items()}
+
+    choices = {}
+    for group in GROUPS:
+        if group in typed or group in filed:
+            with _located(places.get(group)):
+                name = unquote(typed.pop(group)) if group in typed else filed.pop(group).value
+                choices[group] = _choice(group, str(name), catalog)
+    tree = _compose_parts(choices, catalog)
+
+    fields, fixed = settable_fields(tree), flatten(tree)
+    for key in (*filed, *typed):
+        with _located(places.get(key)):
+            if key in fields:
+                text = typed[key] if key in typed else _as_typed(filed[key], fields[key])
+                _assign(tree, key, parse_value(key, text, fields[key]))
+            elif key in typed or key not in fixed:
+                raise _unknown_key(key, fields, tree)
+            elif filed[key].value != str(fixed[key]):  # A saved cfg.yaml records these too.
+                raise Refusal(f"{key} is {fixed[key]} and cannot be changed")
+    validate(tree, places)
     return tree
 
 
-def validate(tree: Tree) -> Any:
+def validate(tree: Tree, places: Mapping[str, str] | None = None) -> Any:
     """Return the `RunSettings` of a tree, with one more attribute for each part."""
     values = {
         key: {k: v for k, v in value.items() if k != "_target_"} if key in GROUPS else value
@@ -52,7 +66,9 @@ def validate(tree: Tree) -> Any:
     try:
         return _model(tree).model_validate(values)
     except pydantic.ValidationError as error:
-        raise Refusal(_explain(error.errors()[0])) from None
+        key, message = explain(error)
+        with _located((places or {}).get(key)):
+            raise Refusal(message) from None
 
 
 def settable_fields(tree: Tree) -> dict[str, FieldInfo]:
@@ -70,37 +86,58 @@ def settable_fields(tree: Tree) -> dict[str, FieldInfo]:
     return walk(_model(tree), "")
 
 
-def _split(words: Sequence[str], catalog: Catalog) -> dict[str, str]:
-    overrides: dict[str, str] = {}
-    for word in words:
-        if len(word) > _LONGEST_WORD:
-            raise Refusal(f"{word[:40]}... is longer than {_LONGEST_WORD} characters")
-        key, equals, text = word.partition("=")
-        if not (key and equals):
-            raise _stray_word(word, catalog)
-        key = key.lstrip("+")  # Hydra's marks for a key that no file sets; most have defaults.
-        if overrides.setdefault(key, text) != text:
-            raise Refusal(f"{key} is given twice, as {overrides[key]!r} and as {text!r}")
-    return overrides
+@contextlib.contextmanager
+def _located(place: str | None) -> Iterator[None]:
+    """Begin any refusal with the file and line, if the setting came from a file."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise Refusal(f"{place}: {refusal}" if place else str(refusal)) from None
 
 
-def _stray_word(word: str, catalog: Catalog) -> Refusal:
-    meanings = {
-        **{name: f"{name}=..." for name in (*GROUPS, *RunSettings.model_fields)},
-        **{name: f"{group}={name}" for group in GROUPS for name in catalog.choices(group)},
-        **{name: f"the command {name}, as the first word" for name in COMMANDS},
-    }
-    guess = nearest(word.lstrip("-"), meanings)
-    hint = f"Did you mean {meanings[guess]}?" if guess else "See --help"
-    return Refusal(f"{word!r} is neither a command nor key=value, with no spaces around =. {hint}")
+def _read_file(name: str, typed: Mapping[str, str]) -> dict[str, Entry]:
+    path = Path(os.path.expanduser(name))
+    parts = {f"{group}.name": group for group in GROUPS}
+    entries = {parts.get(key, key): entry for key, entry in read_entries(path).items()}
+    if version := entries.pop("format_version", None):  # A run wrote this file.
+        if str(version.value).isdecimal():
+            check_version(path, int(str(version.value)))
+        for group in GROUPS:
+            if (
+                group in typed
+                and group in entries
+                and unquote(typed[group]) != entries[group].value
+            ):
+                raise Refusal(
+                    f"{path} spells out every setting of {group}={entries[group].value}, which "
+                    f"would override those of {group}={typed[group]}; leave out one or the other"
+                )
+        if path.name == "cfg.yaml":  # The folder may have been copied or moved since.
+            entries["out"] = Entry(str(path.parent), version.where)
+    return entries
 
 
-def _choice(group: str, text: str, catalog: Catalog) -> str:
-    name, known = _unquote(text), catalog.choices(group)
+def _as_typed(entry: Entry, field: FieldInfo) -> str:
+    if isinstance(entry.value, list):
+        return f"[{','.join(entry.value)}]"
+    return "null" if entry.value is None else f"'{entry.value}'" if is_text(field) else entry.value
+
+
+def _assign(tree: Tree, key: str, value: Any) -> None:
+    *parents, name = key.split(".")
+    for parent in parents:
+        tree = tree.setdefault(parent, {})
+    tree[name] = value
+
+
+def _choice(group: str, name: str, catalog: Catalog) -> str:
+    known = catalog.choices(group)
     if name in known:
         return name
     guess = nearest(name, known)
     hint = f" Did you mean {guess}?" if guess else ""
+    if "," in name:
+        hint = " For one run per name, use the command sweep."
     raise Refusal(f"unknown {group} {name!r}.{hint} The {group}s are {', '.join(known)}")
 
 
@@ -109,65 +146,36 @@ def _unknown_key(key: str, fields: Mapping[str, FieldInfo], tree: Tree) -> Refus
     owner = f" for {group}={tree[group]['name']}" if group in GROUPS and group in tree else ""
     # A right name in the wrong group is the likeliest slip, then a misspelling.
     by_last_part = {name.rpartition(".")[2]: name for name in fields}
-    guess = by_last_part.get(last) or nearest(key.lstrip("-"), [*fields, *GROUPS])
+    guess = by_last_part.get(last) or nearest(key.lstrip("-"), [*fields, *GROUPS, "config"])
     guess = guess or by_last_part.get(nearest(last, by_last_part) or "")
     hint = f"Did you mean {guess}?" if guess else "docs/settings.md lists them all"
     return Refusal(f"unknown setting {key!r}{owner}. {hint}")
 
 
-def _compose_files(choices: Mapping[str, str], catalog: Catalog) -> Tree:
+def _compose_parts(choices: Mapping[str, str], catalog: Catalog) -> Tree:
+    overrides = [f"{group}={name}" for group, name in choices.items()]
+    if "network" not in choices:
+        tree = _compose_files(catalog.folder, *overrides)
+        task, emitter = (pkgutil.resolve_name(tree[g]["_target_"]) for g in ("task", "emitter"))
+        overrides.append(f"network={task.family}-{'Share' if emitter.shares_trunk else 'Normal'}")
+    return copy.deepcopy(_compose_files(catalog.folder, *overrides))
+
+
+@functools.cache  # A sweep asks for the same few again and again.
+def _compose_files(folder: Path, *overrides: str) -> Tree:
     import hydra  # Imported late: only rank 0 composes.
     from omegaconf import OmegaConf
 
-    with hydra.initialize_config_dir(str(catalog.folder), version_base="1.3"):
-        composed = hydra.compose("config", [f"{group}={name}" for group, name in choices.items()])
+    with hydra.initialize_config_dir(str(folder), version_base="1.3"):
+        composed = hydra.compose("config", list(overrides))
     return typing.cast(Tree, OmegaConf.to_container(composed, resolve=True))
 
 
-def _parse_value(key: str, text: str, field: FieldInfo) -> Any:
-    """Read a value in Hydra's grammar. Text stays text, whatever characters it has."""
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-
-    if _is_text(field.annotation):
-        return None if text == "null" and field.default is None else _unquote(text)
-    if text.lower() == "none":
-        return None
-    try:
-        override = OverridesParser.create().parse_override(f"value={text}")
-    except (HydraException, RecursionError):
-        return text  # Validation then says what was expected.
-    if override.is_sweep_override():
-        raise Refusal(f"{key}={text}: give one value, or a list in brackets such as [64,64]")
-    return override.value()
-
-
-def _is_text(annotation: Any) -> bool:
-    return annotation is str or any(map(_is_text, typing.get_args(annotation)))
-
-
-def _unquote(text: str) -> str:
-    quoted = len(text) >= 2 and text[0] == text[-1] and text[0] in "'\""
-    return text[1:-1] if quoted else text
-
-
-def _settings_class(part: Tree) -> Any:
-    return pkgutil.resolve_name(part["_target_"])
-
-
 def _model(tree: Tree) -> type[RunSettings]:
-    parts: dict[str, Any] = {g: (_settings_class(tree[g]), ...) for g in GROUPS if g in tree}
+    return _model_of(*((group, tree[group]["_target_"]) for group in GROUPS if group in tree))
+
+
+@functools.cache
+def _model_of(*targets: tuple[str, str]) -> type[RunSettings]:
+    parts: dict[str, Any] = {group: (pkgutil.resolve_name(name), ...) for group, name in targets}
     return pydantic.create_model("Config", __base__=RunSettings, **parts)
-
-
-def _explain(error: Any) -> str:
-    """Put one of pydantic's errors in the command line's terms."""
-    message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    key = ".".join(part for part in error["loc"] if isinstance(part, str))
-    if key in GROUPS:  # A rule over several fields, which names them itself.
-        return str(message)
-    message = message.replace("a valid tuple", "a list such as [64,64]")
-    message = message.replace("a valid boolean", "true or false").replace("a valid ", "a ")
-    message = message.replace("a integer", "a whole number").replace("Tuple should", "should")
-    shown = "null" if error["input"] is None else repr(error["input"])
-    return f"{key} {message.removeprefix('String ').removeprefix('Value ')}; got {shown}"

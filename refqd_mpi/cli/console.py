@@ -1,4 +1,4 @@
-"""What a run tells the user as it starts."""
+"""Notes and tables for the user, and what a run tells them as it starts."""
 
 import itertools
 import logging
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from refqd_mpi.cli.plan import Plan
+from refqd_mpi.cluster.placement import Placement
 from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.evaluator.dealing import count_chunks
 
@@ -25,23 +26,23 @@ def show_notes() -> None:
     logger.handlers, logger.propagate = [_Notes()], False
 
 
-def introduce(plan: Plan, resources: Sequence[Resources]) -> None:
+def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[Resources]) -> None:
     """Print the start-up table, and notes on anything that the user may not expect."""
     run, numerics, workload = plan.run, plan.numerics, plan.run.algorithm.workload
     n_chunks = count_chunks(workload.batch_size, numerics["chunk_size"])
-    parts = (plan.tree[group]["name"] for group in ("emitter", "framework") if group in plan.tree)
+    method = getattr(run.settings, "emitter", None) or run.settings.framework  # type: ignore[attr-defined]
     start = f"resuming at generation {run.checkpoint.generation}" if run.checkpoint else "new run"
-    print(f"{next(parts)} on {workload.task.name}, seed {run.settings.seed}: {start}")
+    print(f"{method.name} on {workload.task.name}, seed {run.settings.seed}: {start}")
     print(f"folder: {run.folder.path}")
-    print(f"{workload.batch_size} children a generation, in {_count(n_chunks, 'chunk')}\n")
-    print(_table(plan, resources), end="\n\n", flush=True)
+    print(f"{workload.batch_size} children a generation, in {plural(n_chunks, 'chunk')}\n")
+    print(_table(numerics["engine"], placements, resources), end="\n\n", flush=True)
 
     if len(resources) > n_chunks:
         log.warning(
             "%d ranks but %s a generation, so %s no children; to use more ranks, raise %s "
-            "or lower chunk_size",
+            "in a new run",
             len(resources),
-            _count(n_chunks, "chunk"),
+            plural(n_chunks, "chunk"),
             "rank 0 plays"
             if len(resources) == n_chunks + 1
             else f"{len(resources) - n_chunks} ranks play",
@@ -60,19 +61,23 @@ def introduce(plan: Plan, resources: Sequence[Resources]) -> None:
         )
 
 
-def _count(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _table(plan: Plan, resources: Sequence[Resources]) -> str:
+def _table(engine: str, placements: Sequence[Placement], resources: Sequence[Resources]) -> str:
     """One row for each stretch of ranks that are placed alike."""
     rows = [("ranks", "host", "devices", "engine")]
     stretches = itertools.groupby(
-        range(len(resources)), lambda rank: (resources[rank].host, plan.placements[rank].describe())
+        range(len(resources)), lambda rank: (resources[rank].host, placements[rank].describe())
     )
     for (host, devices), stretch in stretches:
         first, *rest = stretch
         ranks = f"{first}-{rest[-1]}" if rest else str(first)
-        rows.append((ranks, host, devices, plan.numerics["engine"]))
+        rows.append((ranks, host, devices, engine))
+    return format_table(rows)
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -23,6 +23,8 @@ common settings, with their defaults (docs/settings.md has them all):
   engine=auto        or simd, xla
   device=auto        or cpu, gpu, learner_gpu
   overlap=false      train on rank 0 while the other ranks evaluate
+  wandb=false        mirror the metrics to Weights & Biases
+  config=FILE        take settings from a YAML file, such as a run's cfg.yaml
   Dotted keys set a part's fields: emitter.env_batch_size=200 task.episode_len=100
 
 example:
@@ -42,6 +44,6 @@ def help_text(catalog: Catalog) -> str:
         for group in ("task", "emitter", "framework")
     )
     return _TEXT.format(
-        commands="\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()),
+        commands="\n".join(f"  {name:10}{command.summary}" for name, command in COMMANDS.items()),
         choices="\n".join(choices),
     )

@@ -1,9 +1,12 @@
 """The entry point. It imports little, so that `--help` is quick and no signal is missed."""
 
 import importlib
+import os
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from refqd_mpi import __version__
 from refqd_mpi.cli.catalog import COMMANDS, Catalog
@@ -12,6 +15,9 @@ from refqd_mpi.cluster.environment import prepare_environment
 from refqd_mpi.cluster.launcher import launched_rank
 from refqd_mpi.cluster.signals import StopSignals
 from refqd_mpi.common.errors import Exit, Refusal
+
+_HEAD_START = 2.0
+"""Seconds for rank 0 to print a refusal before another's exit makes the launcher kill it."""
 
 
 def main(argv: Sequence[str] | None = None, config_folder: Path | None = None) -> int:
@@ -24,9 +30,21 @@ def main(argv: Sequence[str] | None = None, config_folder: Path | None = None) -
     command = words.pop(0) if words and words[0] in COMMANDS else "train"
     prepare_environment()
     try:
-        return _on_all_ranks(command, words, catalog)
+        if COMMANDS[command].on_all_ranks:
+            return _on_all_ranks(command, words, catalog)
+        return Exit(_load(command).run(words, catalog))
     except Refusal as refusal:
+        if launched_rank() != 0:
+            time.sleep(_HEAD_START)
         return _refuse(refusal, launched_rank())
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return Exit.FAILED
+
+
+def _load(command: str) -> ModuleType:
+    importlib.import_module("refqd_mpi.cli.console").show_notes()
+    return importlib.import_module(f"refqd_mpi.cli.{command}")
 
 
 def _on_all_ranks(command: str, words: Sequence[str], catalog: Catalog) -> Exit:
@@ -38,13 +56,17 @@ def _on_all_ranks(command: str, words: Sequence[str], catalog: Catalog) -> Exit:
     world = World(lambda: signals.received)
     try:
         try:
-            status = importlib.import_module(f"refqd_mpi.cli.{command}").run(world, words, catalog)
+            status = _load(command).run(world, words, catalog)
         except Refusal as refusal:
             status = _refuse(refusal, world.rank)
         sys.stdout.flush()
         world.leave()
     except Exception as error:
         world.watch.fail(error)
+    if world.rank != 0:
+        # Rank 0 alone gives the job's status, and exits last. A launcher that sees a non-zero
+        # status kills the ranks that remain, and may then report that signal instead.
+        os._exit(Exit.FINISHED)
     return Exit(status)
 
 

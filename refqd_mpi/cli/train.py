@@ -1,5 +1,6 @@
 """`train`: start a run, or go on with it."""
 
+import contextlib
 import platform
 import time
 from collections.abc import Sequence
@@ -10,11 +11,11 @@ import psutil
 
 from refqd_mpi.cli import console
 from refqd_mpi.cli.catalog import Catalog
-from refqd_mpi.cli.config import validate
-from refqd_mpi.cli.plan import Plan, make_plan
+from refqd_mpi.cli.config import compose, validate
+from refqd_mpi.cli.plan import Plan, plan_run, run_of
 from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.launcher import terminal_width
-from refqd_mpi.cluster.placement import Placement
+from refqd_mpi.cluster.placement import Placement, place
 from refqd_mpi.cluster.resources import Resources, survey
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit
@@ -23,13 +24,18 @@ from refqd_mpi.evaluator.engine_choice import agree_on_engine
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.worker import Worker
 from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.run import mirror
 from refqd_mpi.run.loop import drive
 
 
 def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
-    console.show_notes()
     resources = [Resources(**found) for found in world.all_gather_json(asdict(survey()))]
-    root = _Root(world, resources)  # Only rank 0 calls its methods.
+    with contextlib.ExitStack() as cleanup:
+        return _train(world, _Root(world, resources, cleanup), words, catalog)
+
+
+def _train(world: World, root: "_Root", words: Sequence[str], catalog: Catalog) -> Exit:
+    """Every rank comes through here. Only rank 0 calls the methods of `root`."""
     orders = world.decide(lambda: root.prepare(words, catalog))
     if orders is None:
         return Exit.FINISHED
@@ -46,6 +52,7 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
     world.watch.timeout = config.timeout
     if world.rank != 0:
         worker.serve()
+        world.watch.timeout += mirror.PATIENCE
     return Exit(
         world.decide(lambda: root.lead(Evaluator(world, worker, SpareCores(devices.spare))))
     )
@@ -54,26 +61,33 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
 class _Root:
     """Rank 0's part, in the order in which it is called."""
 
-    def __init__(self, world: World, resources: list[Resources]) -> None:
-        self._world, self._resources = world, resources
+    def __init__(
+        self, world: World, resources: list[Resources], cleanup: contextlib.ExitStack
+    ) -> None:
+        self._world, self._resources, self._cleanup = world, resources, cleanup
         self._plan: Plan
+        self._placements: list[Placement]
 
     def prepare(self, words: Sequence[str], catalog: Catalog) -> dict[str, Any] | None:
         """Return what the other ranks need to know, or None if there is nothing to do."""
-        plan = self._plan = make_plan(words, catalog, self._world.nodes, self._resources)
-        if plan.run.is_finished:
-            assert plan.run.checkpoint is not None
-            print(
-                f"{plan.run.folder.path} has finished, at generation "
-                f"{plan.run.checkpoint.generation}; raise generations to extend it"
-            )
+        tree = compose(words, catalog)
+        run, nodes = run_of(validate(tree)), self._world.nodes
+        self._cleanup.callback(run.folder.lock.release)
+        run.checkpoint = run.folder.inspect(
+            run.settings.model_dump(mode="json"), run.settings.resume
+        )
+        plan = self._plan = plan_run(run, self._resources)
+        if run.checkpoint and run.is_finished:
+            at = f"at generation {run.checkpoint.generation}"
+            print(f"{run.folder.path} has finished, {at}; raise generations to extend it")
             return None
-        plan.run.folder.claim()
-        return {
-            "tree": plan.tree,
-            "placements": [asdict(placement) for placement in plan.placements],
-            **plan.numerics,
-        }
+        self._placements = place(
+            plan.numerics["device"], nodes, self._resources, run.algorithm.learns
+        )
+        plan.check_memory(nodes, self._resources)
+        run.folder.claim()
+        self._world.watch.keep_report = run.folder.write_error
+        return {"tree": tree, "placements": list(map(asdict, self._placements)), **plan.numerics}
 
     def settle_engine(self, name: str) -> None:
         self._plan.numerics["engine"] = name
@@ -81,7 +95,7 @@ class _Root:
 
     def lead(self, evaluator: Evaluator) -> Exit:
         plan, run = self._plan, self._plan.run
-        console.introduce(plan, self._resources)
+        console.introduce(plan, self._placements, self._resources)
         # The limit counts from the process's start, as a scheduler's does.
         spent = time.time() - psutil.Process().create_time()
         deadline = time.monotonic() - spent + (run.settings.max_time or float("inf"))
@@ -90,8 +104,6 @@ class _Root:
             return self._world.watch.stop_requested() or time.monotonic() >= deadline
 
         reached = drive(run, evaluator, self._runtime(), should_stop, terminal_width())
-        run.folder.release()
-        evaluator.close()
         if reached < run.target:
             print(f"stopped and saved at generation {reached}; the same command goes on from there")
             return Exit.STOPPED
@@ -104,7 +116,7 @@ class _Root:
             "ranks": self._world.size,
             "nodes": self._world.nodes,
             "hosts": [own.host for own in self._resources],
-            "devices": [placement.describe() for placement in self._plan.placements],
+            "devices": [placement.describe() for placement in self._placements],
             "mpi": self._world.library,
             "python": platform.python_version(),
             "numerics": self._plan.numerics,

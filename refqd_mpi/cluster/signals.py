@@ -17,8 +17,8 @@ class StopSignals:
         self.received = False
         self._interrupted_at: float | None = None
 
-    def install(self) -> None:
-        for number in _SIGNALS:
+    def install(self, *others: signal.Signals) -> None:
+        for number in (*_SIGNALS, *others):
             signal.signal(number, self._handle)
 
     def _handle(self, number: int, _: FrameType | None) -> None:

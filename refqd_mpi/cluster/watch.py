@@ -19,12 +19,24 @@ _SHORTEST_NAP, _LONGEST_NAP = 1e-4, 5e-3
 _BULK_TESTS = 50  # MPICH moves only a little of a large message per test.
 
 
+@contextlib.contextmanager
+def exit_if_stuck(seconds: float) -> Iterator[None]:
+    """Enclose a call that Python cannot interrupt. If it lasts, print where and exit with 1."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
 class Watch:
     """A side channel on which workers tell rank 0 of a failure or of a request to stop."""
 
     def __init__(self, mpi: ModuleType, signalled: Callable[[], bool]) -> None:
         self.timeout = DEFAULT_TIMEOUT
         """The longest that this rank waits for the others, in seconds."""
+        self.keep_report: Callable[[str], None] = lambda _: None
+        """Gets the report of a failure, just before all ranks are ended."""
         self._mpi = mpi
         self._channel = mpi.COMM_WORLD  # All other traffic is on duplicates of it.
         self._signalled = signalled
@@ -35,17 +47,22 @@ class Watch:
 
         `bulk` is for transfers that are known to be under way, and works harder between naps.
         """
-        waited, pending, tests = 0.0, list(requests), range(_BULK_TESTS if bulk else 2)
-        while not any(self._mpi.Request.Testall(pending) for _ in tests):
+        pending, tests = list(requests), range(_BULK_TESTS if bulk else 2)
+        self.wait_until(lambda: any(self._mpi.Request.Testall(pending) for _ in tests))
+
+    def wait_until(self, is_done: Callable[[], bool], sleeps_itself: bool = False) -> None:
+        waited, last = 0.0, time.monotonic()
+        while not is_done():
             self._exchange_news()
             if waited > self.timeout:
                 raise Failure(
                     f"no answer from the other ranks for {self.timeout:g} s: one is frozen or "
                     "gone. If a step really takes this long, raise timeout"
                 )
-            before = time.monotonic()
-            time.sleep(min(max(waited / 10, _SHORTEST_NAP), _LONGEST_NAP))
-            waited += min(time.monotonic() - before, 1.0)  # A suspended job is not a frozen rank.
+            if not sleeps_itself:
+                time.sleep(min(max(waited / 10, _SHORTEST_NAP), _LONGEST_NAP))
+            now = time.monotonic()
+            waited, last = waited + min(now - last, 1.0), now  # A suspended job is no frozen rank.
 
     @contextlib.contextmanager
     def blocking(self, comm: Any) -> Iterator[None]:
@@ -54,11 +71,8 @@ class Watch:
             yield
             return
         self.wait(comm.Ibarrier())
-        faulthandler.dump_traceback_later(self.timeout, exit=True, file=2)
-        try:
+        with exit_if_stuck(self.timeout):
             yield
-        finally:
-            faulthandler.cancel_dump_traceback_later()
 
     def stop_requested(self) -> bool:
         """On rank 0, return whether any rank has had a signal to stop."""
@@ -101,6 +115,8 @@ class Watch:
             sys.stdout.flush()
         with contextlib.suppress(OSError):
             print(report, end="", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):
+            self.keep_report(report)
         if self._channel.size > 1:
             time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own notice adds nothing.

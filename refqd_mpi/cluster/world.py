@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from refqd_mpi.cluster.doorbell import Doorbell
 from refqd_mpi.cluster.group import Group
 from refqd_mpi.cluster.mpi import start_mpi, unlink_mpich_segments
 from refqd_mpi.cluster.watch import Watch
@@ -34,7 +35,16 @@ class World(Group):
         self.nodes: list[list[int]] = [
             np.flatnonzero(leaders == first).tolist() for first in np.unique(leaders)
         ]
+        self._doorbell = Doorbell(self.node) if self.rank in self.nodes[0] else None
         unlink_mpich_segments()
+
+    def broadcast(self, data: bytes = b"") -> bytes:
+        """The other ranks' long waits are all for a broadcast, so this is where they sleep."""
+        if self._doorbell and self.rank == 0:
+            self._doorbell.ring()
+        elif self._doorbell and self._doorbell.is_heard:
+            self.watch.wait_until(self._doorbell.listen, sleeps_itself=True)
+        return super().broadcast(data)
 
     @property
     def library(self) -> str:

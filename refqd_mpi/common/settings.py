@@ -3,13 +3,35 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+_PLAIN_WORDS = (
+    ("a valid tuple", "a list such as [64,64]"),
+    ("a valid boolean", "true or false"),
+    ("a valid integer", "a whole number"),
+    ("a valid string", "text"),
+    ("a valid ", "a "),
+    (" after validation", ""),
+)
 
 
 class Settings(BaseModel):
     """Typed and immutable. A field declared `frozen` is its config file's, not the user's."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+def explain(errors: ValidationError) -> tuple[str, str]:
+    """Return the first wrong setting's dotted name, and a message in the user's terms."""
+    error = errors.errors()[0]
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    message = re.sub(r"^(Value error,|Input|String|Tuple|Value) ", "", error["msg"])
+    if isinstance(error["input"], dict) and error["type"] == "value_error":
+        return key, message  # A rule over several fields, which names them itself.
+    for theirs, ours in _PLAIN_WORDS:
+        message = message.replace(theirs, ours)
+    shown = "null" if error["input"] is None else repr(error["input"])
+    return key, f"{key} {message}; got {shown}"
 
 
 def _whole(value: Any) -> Any:

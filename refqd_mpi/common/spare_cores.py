@@ -37,7 +37,9 @@ class SpareCores:
         result = jax.block_until_ready(function(*arrays, **static))
         slow = signature in self._compiled and time.perf_counter() - started > _WORTHWHILE_SECONDS
         self._compiled.add(signature)
-        if slow and self._device is not None and signature not in self._agrees:
+        untried = self._device is not None and signature not in self._agrees
+        # NaNs would agree whatever the order of the sums.
+        if slow and untried and all(np.isfinite(x).all() for x in jax.tree.leaves(result)):
             self._agrees[signature] = _bits(result) == _bits(
                 self._threaded(function, arrays, static)
             )

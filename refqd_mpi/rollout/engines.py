@@ -101,13 +101,23 @@ def compile_kernels(task: Task, processor: Processor | None = None) -> bytes:
     start = jax.jit(partial(episode.start, dynamics, task.spec))  # Jitted to be traced only once.
     leaves, structure = jax.tree.flatten(jax.eval_shape(start, key))
 
-    def advance(*arrays: Array) -> tuple[Tally, Any]:
-        tally, state = jax.tree.unflatten(structure, arrays[:-1])
-        return episode.advance(dynamics, tally, state, arrays[-1])
+    keys = [jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in leaves]
+
+    def to_plain(tree: Any) -> list[Array]:
+        """Random keys in a task's state enter and leave a kernel as their words."""
+        pairs = zip(jax.tree.leaves(tree), keys, strict=True)
+        return [jax.random.key_data(x) if is_key else x for x, is_key in pairs]
+
+    def advance(*arrays: Array) -> list[Array]:
+        pairs = zip(arrays[:-1], keys, strict=True)
+        typed = [jax.random.wrap_key_data(x) if is_key else x for x, is_key in pairs]
+        tally, state = jax.tree.unflatten(structure, typed)
+        return to_plain(episode.advance(dynamics, tally, state, arrays[-1]))
 
     action = jax.ShapeDtypeStruct((task.spec.action_size,), jnp.float32)
-    second = compile_function(advance, [*leaves, action], processor).to_bytes()
-    first = compile_function(start, [key], processor).to_bytes()
+    examples = [*jax.eval_shape(to_plain, leaves), action]
+    second = compile_function(advance, examples, processor).to_bytes()
+    first = compile_function(lambda key: to_plain(start(key)), [key], processor).to_bytes()
     return b"%d\n" % len(first) + first + second
 
 

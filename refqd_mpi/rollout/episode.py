@@ -23,7 +23,8 @@ class Tally(NamedTuple):
 
 
 def _all_finite(tree: Any) -> Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
+    return jnp.stack([jnp.isfinite(x).all() for x in floats]).all()
 
 
 def start(dynamics: Dynamics, spec: TaskSpec, key: Array) -> tuple[Tally, Any]:

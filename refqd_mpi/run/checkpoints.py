@@ -56,12 +56,12 @@ class Checkpoints:
             if generation not in (checkpoint.generation, previous):
                 path.unlink()
 
-    def load(self) -> Checkpoint | None:
-        """Return the newest readable checkpoint, or None if there has never been one."""
+    def load(self, whole: bool = True) -> Checkpoint | None:
+        """Return the newest readable one, if there is any; without its state unless `whole`."""
         problems = []
         for path in reversed(self.paths().values()):
             try:
-                checkpoint = _read(path)
+                checkpoint = _read(path, whole)
             except Damaged as error:
                 problems.append(f"{path} is damaged ({error})")
                 continue
@@ -76,8 +76,8 @@ class Checkpoints:
         return None
 
 
-def _read(path: Path) -> Checkpoint:
+def _read(path: Path, whole: bool) -> Checkpoint:
     run = unpack_json(read_arrays(path, ["run"])["run"])
-    arrays = read_arrays(path, [_STATE + name for name in run["state"]])
+    arrays = read_arrays(path, [_STATE + name for name in run["state"] if whole])
     state = {name.removeprefix(_STATE): array for name, array in arrays.items()}
     return Checkpoint(run["generation"], run["config"], run["numerics"], run["metrics"], state)

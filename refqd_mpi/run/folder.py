@@ -1,13 +1,8 @@
 """A run's folder: who may write to it, and whether a run in it may go on."""
 
-import errno
-import fcntl
 import json
-import logging
-import os
-import socket
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 import yaml
@@ -16,11 +11,16 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.files import PARTIAL_SUFFIX, replace_text
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.run.checkpoints import Checkpoint, Checkpoints
+from refqd_mpi.run.lock import WriterLock
 from refqd_mpi.run.settings import FREE_TO_CHANGE, flatten
 from refqd_mpi.run.storage import FORMAT_VERSION, Damaged, check_version, read_arrays, write_arrays
 
-log = logging.getLogger(__name__)
+_VERSION = {"format_version": FORMAT_VERSION}
 _ELSEWHERE = "choose another out, or another name with run="
+
+
+def write_config(path: Path, config: dict[str, Any]) -> None:
+    replace_text(path, yaml.safe_dump(_VERSION | config, sort_keys=False, allow_unicode=True))
 
 
 class RunFolder:
@@ -29,20 +29,25 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.metrics_path = path / "metrics.csv"
         self.result_path = path / result_name
-        self._config_path = path / "cfg.yaml"
-        self._lock_path = path / ".lock"
-        self._lock: TextIO | None = None
+        self.config_path = path / "cfg.yaml"
+        self.runtime_path = path / "runtime_env.json"
+        self.error_path = path / "error.txt"
+        self.job_path = path / "job.json"
+        self.log_path = path / "job.log"
+        self.lock = WriterLock(path / ".lock")
 
-    def inspect(self, config: dict[str, Any], resume: str) -> Checkpoint | None:
+    def inspect(self, config: dict[str, Any], resume: str, whole: bool = True) -> Checkpoint | None:
         """Return where to go on from, or None for a new start. Writes nothing.
+
+        Unless `whole`, it only looks: it takes no lock and leaves out the checkpoint's state.
 
         Raises:
             Refusal: if running `config` here would lose or mix results.
         """
         try:
-            if self._lock_path.exists():
+            if whole and self.lock.path.exists():
                 self._take_lock()
-            return self._inspect(config, resume)
+            return self._inspect(config, resume, whole)
         except OSError as error:
             raise Refusal(f"cannot use the run folder {self.path}: {error.strerror}") from error
 
@@ -51,9 +56,8 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._take_lock()
-            assert self._lock is not None
-            self._lock.truncate(0)
-            print(f"process {os.getpid()} on {socket.gethostname()}", file=self._lock, flush=True)
+            self.lock.sign()
+            self.error_path.unlink(missing_ok=True)
             for pattern in (f".*{PARTIAL_SUFFIX}", f"checkpoints/.*{PARTIAL_SUFFIX}"):
                 for leftover in self.path.glob(pattern):
                     leftover.unlink()
@@ -62,34 +66,36 @@ class RunFolder:
                 f"cannot write to the run folder {self.path}: {error.strerror}"
             ) from error
 
-    def release(self) -> None:
-        if self._lock is not None:
-            self._lock.close()
-            self._lock = None
+    def write_runtime(self, runtime: dict[str, Any]) -> None:
+        replace_text(self.runtime_path, json.dumps(_VERSION | runtime, indent=2) + "\n")
 
-    def describe_run(self, config: dict[str, Any], runtime: dict[str, Any]) -> None:
-        version = {"format_version": FORMAT_VERSION}
-        text = yaml.safe_dump(version | config, sort_keys=False, allow_unicode=True)
-        replace_text(self._config_path, text)
-        replace_text(self.path / "runtime_env.json", json.dumps(version | runtime, indent=2) + "\n")
+    def write_error(self, report: str) -> None:
+        replace_text(self.error_path, report)
 
     def write_result(self, generation: int, arrays: Arrays) -> None:
         write_arrays(self.result_path, {"generation": np.array(generation), **arrays})
 
+    def result_generation(self, whole: bool = False) -> int | None:
+        """Return the result's generation if it can be read; all of it, if `whole`."""
+        try:
+            return int(
+                read_arrays(self.result_path, None if whole else ["generation"])["generation"]
+            )
+        except (KeyError, Damaged):
+            return None
+
     def matches(self, checkpoint: Checkpoint) -> bool:
         """Return whether the other files are there, whole, and of that very generation."""
-        try:
-            metrics = self.metrics_path.read_bytes()
-            generation = int(read_arrays(self.result_path)["generation"])
-        except (OSError, KeyError, Damaged):
-            return False
-        current = generation == checkpoint.generation and metrics == checkpoint.metrics.encode()
-        return current and self._config_path.exists()
+        return (
+            all(path.exists() for path in (self.config_path, self.runtime_path, self.metrics_path))
+            and self.metrics_path.read_bytes() == checkpoint.metrics.encode()
+            and self.result_generation(whole=True) == checkpoint.generation
+        )
 
-    def _inspect(self, config: dict[str, Any], resume: str) -> Checkpoint | None:
-        if resume == "never" and (self._config_path.exists() or self.checkpoints.paths()):
+    def _inspect(self, config: dict[str, Any], resume: str, whole: bool) -> Checkpoint | None:
+        if resume == "never" and (self.config_path.exists() or self.checkpoints.paths()):
             raise Refusal(f"resume=never, but {self.path} already holds a run; {_ELSEWHERE}")
-        if checkpoint := self.checkpoints.load():
+        if checkpoint := self.checkpoints.load(whole):
             self._require_same(checkpoint.config, config)
             return checkpoint
         if resume == "must":
@@ -99,20 +105,22 @@ class RunFolder:
                 f"{self.result_path} has no checkpoint to go on from, and a new run would "
                 f"overwrite it; {_ELSEWHERE}"
             )
-        if self._config_path.exists():  # A run that was killed before its first checkpoint.
-            self._require_same(self._read_config(), config)
+        if self.config_path.exists():
+            stored = self.read_config()
+            if self.runtime_path.exists():  # It began, and was killed before its first checkpoint.
+                self._require_same(stored, config)
         elif self.metrics_path.exists():
             raise Refusal(f"{self.metrics_path} belongs to something else; {_ELSEWHERE}")
         return None
 
-    def _read_config(self) -> dict[str, Any]:
+    def read_config(self) -> dict[str, Any]:
         try:
-            stored = yaml.safe_load(self._config_path.read_bytes())
+            stored = yaml.safe_load(self.config_path.read_bytes())
         except yaml.YAMLError:
             stored = None
         if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
-            raise Refusal(f"{self._config_path} is damaged or not from refqd_mpi; {_ELSEWHERE}")
-        check_version(self._config_path, stored.pop("format_version"))
+            raise Refusal(f"{self.config_path} is damaged or not from refqd_mpi; {_ELSEWHERE}")
+        check_version(self.config_path, stored.pop("format_version"))
         return stored
 
     def _require_same(self, stored: dict[str, Any], config: dict[str, Any]) -> None:
@@ -137,21 +145,6 @@ class RunFolder:
             )
 
     def _take_lock(self) -> None:
-        """Hold a lock that the system itself releases when this process dies."""
-        if self._lock is not None:
-            return
-        self._lock = self._lock_path.open("a+", encoding="utf-8", errors="replace")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.EACCES):
-                log.warning(
-                    "%s has no file locks, so a second writer would go unnoticed", self.path
-                )
-                return
-            self._lock.seek(0)
-            holder = self._lock.read().strip() or "another process"
-            self.release()
-            raise Refusal(
-                f"{self.path} is in use by {holder}; wait for it, or {_ELSEWHERE}"
-            ) from None
+        if not self.lock.acquire():
+            holder = self.lock.holder() or "another process"
+            raise Refusal(f"{self.path} is in use by {holder}; wait for it, or {_ELSEWHERE}")

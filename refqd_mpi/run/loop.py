@@ -11,14 +11,12 @@ from refqd_mpi.algorithms.base import Algorithm
 from refqd_mpi.common.errors import Failure
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.run.checkpoints import Checkpoint
-from refqd_mpi.run.folder import RunFolder
+from refqd_mpi.run.folder import RunFolder, write_config
 from refqd_mpi.run.metrics import MetricsFile
+from refqd_mpi.run.mirror import mirrored
 from refqd_mpi.run.progress import Progress
+from refqd_mpi.run.save_schedule import SaveSchedule
 from refqd_mpi.run.settings import RunSettings
-
-_CHECKPOINT_SECONDS = 300.0
-_WORK_PER_SAVE = 100
-"""Unless `checkpoint_time` is set, the interval grows to this many times a save's duration."""
 
 
 @dataclass
@@ -53,7 +51,7 @@ def drive(
     should_stop: Callable[[], bool],
     terminal_width: int | None,
 ) -> int:
-    """Step until the target or a request to stop, save, and return the generation reached.
+    """Step until the target or a stop, save, close the evaluator, and return the generation.
 
     `runtime` describes this start, and holds the `numerics` that checkpoints record.
     """
@@ -61,7 +59,8 @@ def drive(
     config = settings.model_dump(mode="json")
     saved = run.checkpoint.generation if run.checkpoint else None
     with _writing(folder):
-        folder.describe_run(config, runtime)
+        write_config(folder.config_path, config)
+        folder.write_runtime(runtime)
         metrics = MetricsFile(folder.metrics_path, run.checkpoint.metrics if run.checkpoint else "")
 
     def save() -> None:
@@ -77,30 +76,29 @@ def drive(
 
     generation = saved or 0
     progress = Progress(generation, run.target, algorithm.headline, terminal_width)
-    with contextlib.closing(progress):
+    with mirrored(folder, config), contextlib.closing(progress):
         if run.checkpoint:
             state, row = algorithm.restore(evaluator, run.checkpoint.state), None
             run.checkpoint.state.clear()  # It may be gigabytes, and has been copied.
         else:
             state, row = algorithm.init(evaluator)
-        save_at = time.monotonic() + (settings.checkpoint_time or _CHECKPOINT_SECONDS)
+        schedule = SaveSchedule(settings, time.monotonic())
         while True:
             if row is not None:
                 with _writing(folder):
                     metrics.append(row)
                 progress.update(generation, row)
-            if generation >= run.target or should_stop():
+            # Every start takes at least one step, or a short time limit could requeue for ever.
+            if generation >= run.target or (row is not None and should_stop()):
                 break
-            counted = generation % settings.checkpoint_generations == 0
-            if generation > (saved or 0) and (counted or time.monotonic() >= save_at):
-                started = time.monotonic()
+            if generation > (saved or 0) and schedule.is_due(generation, now := time.monotonic()):
                 save()
-                saved, now = generation, time.monotonic()
-                automatic = max(_CHECKPOINT_SECONDS, _WORK_PER_SAVE * (now - started))
-                save_at = now + (settings.checkpoint_time or automatic)
+                saved = generation
+                schedule.note_save(now, time.monotonic())
             generation += 1
             state, row = algorithm.step(evaluator, state, generation)
-    save()
+        save()
+        evaluator.close()  # Before any wait for wandb.
     return generation
 
 

@@ -33,8 +33,9 @@ class RunSettings(Settings):
     code: FolderName = "wang-refqd-icml24"
     run: FolderName = "normal"
     resume: Literal["auto", "never", "must"] = "auto"
-    checkpoint_generations: Count = 1000
+    checkpoint_generations: Count | None = None
     checkpoint_time: Duration | None = None
+    wandb: bool = False
 
 
 FREE_TO_CHANGE = frozenset(
@@ -49,6 +50,7 @@ FREE_TO_CHANGE = frozenset(
         "resume",
         "checkpoint_generations",
         "checkpoint_time",
+        "wandb",
     }
 )
 """Settings that cannot affect a generation's result. All others must stay as a run began."""

@@ -43,7 +43,9 @@ def read_arrays(path: Path, names: Iterable[str] | None = None) -> dict[str, np.
         with zipfile.ZipFile(path) as archive:
             stored = [name.removesuffix(".npy") for name in archive.namelist()]
             check_version(path, int(_read_member(archive, "format_version")))
-            return {name: _read_member(archive, name) for name in names or stored}
+            return {
+                name: _read_member(archive, name) for name in (stored if names is None else names)
+            }
     except (Refusal, MemoryError):
         raise
     except Exception as error:  # Damage shows as almost any error of zipfile's or NumPy's.

@@ -170,7 +170,7 @@ class Graph:
     def _simplify(self, op: str, args: tuple[int, ...]) -> int | None:
         """Return a cheaper node of equal value, if there is one.
 
-        0 * x and 0 / x become 0 although x may be NaN. Most of a robot model's
+        0 * x and 0 / x become +0 whatever x is, and x + 0 keeps a zero's sign. Most of a robot model's
         constants are 0, so this is where most of the speed comes from.
         """
         first = args[0]
@@ -190,8 +190,6 @@ class Graph:
             return first if op == "and" else second
         if right == -1 and op == "mul":
             return self.apply("neg", first)
-        if left == 0 and op == "sub":
-            return self.apply("neg", second)
         if left == 0 and op == "div" and is_float:
             return first
         if right is not None and op == "div" and is_float and 1e-30 < abs(right) < 1e30:

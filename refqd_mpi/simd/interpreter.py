@@ -1,7 +1,8 @@
 """Runs a jaxpr on arrays of node ids, so that running it builds the graph."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from refqd_mpi.simd.graph import MAX_NODES, Graph, Ids, Node, Unsupported, each
-from refqd_mpi.simd.scalars import U32
+from refqd_mpi.simd.scalars import BOOL, U32
 
 Rule = Callable[..., Ids | Sequence[Ids]]
 """`rule(interpreter, equation, *operands)` gives the result or results of one primitive."""
@@ -28,7 +29,15 @@ class Interpreter:
 
     def __init__(self, rules: Mapping[str, Rule]) -> None:
         self.graph = Graph()
+        self.in_effect = self.graph.constant(True, BOOL)
+        """The lanes for which the code being traced counts. The others run it and discard it."""
         self._rules = rules
+
+    @contextlib.contextmanager
+    def only_where(self, condition: int) -> Iterator[None]:
+        outer, self.in_effect = self.in_effect, self.graph.apply("and", self.in_effect, condition)
+        yield
+        self.in_effect = outer
 
     def run(self, jaxpr: Any, *operands: Ids) -> list[Ids]:
         """Return the outputs of an open or closed jaxpr."""

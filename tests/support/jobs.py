@@ -14,6 +14,7 @@ import psutil
 from refqd_mpi.cli.config import compose, validate
 
 ROOT = Path(__file__).parents[2]
+MPIRUN = str(Path(sys.executable).with_name("mpirun"))
 TWO_NODES = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 TEST_LAUNCHER = ("-m", "tests.support.launch")
 
@@ -45,6 +46,14 @@ def small(emitter, task="toy"):
     return words
 
 
+def compiled_once(folder):
+    """Return the variables that spare many starts of one job most of XLA's compiling."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": str(folder / "xla"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
+    }
+
+
 def replace(words, *changes):
     """Return `words` with these settings added, or put in place of their namesakes."""
     return list({word.partition("=")[0]: word for word in (*words, *changes)}.values())
@@ -57,11 +66,18 @@ def configure(catalog, *words):
 
 
 @contextlib.contextmanager
-def started(*words, ranks=None, env=None, program=TEST_LAUNCHER, cwd=None, **streams):
+def started(
+    *words,
+    ranks=None,
+    env=None,
+    program=TEST_LAUNCHER,
+    cwd=None,
+    launcher=(MPIRUN,),
+    within=(),
+    **streams,
+):
     """Yield a running job, of which nothing is left afterwards. Without `ranks`, no launcher."""
-    launcher = (
-        [] if ranks is None else [str(Path(sys.executable).with_name("mpirun")), "-n", str(ranks)]
-    )
+    launcher = [] if ranks is None else [*launcher, "-n", str(ranks), *within]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
     job = psutil.Popen(
         [*launcher, sys.executable, *program, *map(str, words)],
@@ -112,11 +128,11 @@ def run_job(*words, status=0, timeout=300, **options):
     return result
 
 
-def wait_until(condition, timeout=120):
+def wait_until(condition, timeout=120, pause=0.005):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
+        time.sleep(pause)
 
 
 def rows(folder):

@@ -1,4 +1,7 @@
-"""Run on 3 ranks: every kind of transfer, with pieces so small that each takes many."""
+"""Every kind of transfer in many small pieces, on 3 ranks; or with `huge`, over 2 GiB on 2."""
+
+import sys
+import zlib
 
 import numpy as np
 
@@ -29,11 +32,24 @@ def check(world):
     shared.free()
 
 
+def check_huge(world):
+    size = 2**31 + 1000
+    data = np.zeros(size, np.uint8)
+    data[:: 2**20], data[-1] = 7, 9
+    checksum = zlib.crc32(data)
+    assert zlib.crc32(world.broadcast(data.tobytes() if world.rank == 0 else b"")) == checksum
+    gathered = world.gather_uneven(data[: size * world.rank])
+    assert [zlib.crc32(part) for part in gathered] == ([0, checksum] if world.rank == 0 else [])
+
+
 if __name__ == "__main__":
-    group.PIECE_BYTES = 1000
     world = World()
     try:
-        check(world)
+        if "huge" in sys.argv:
+            check_huge(world)
+        else:
+            group.PIECE_BYTES = 1000
+            check(world)
         world.leave()
     except Exception as error:
         world.watch.fail(error)

@@ -19,7 +19,11 @@ def _cond(interpreter: Interpreter, equation: Any, which: Ids, *operands: Ids) -
     branches = equation.params["branches"]
     if (known := interpreter.graph.value(int(which))) is not None:
         return interpreter.run(branches[int(known)], *operands)
-    results = [interpreter.run(branch, *operands) for branch in branches]
+    results = []
+    for number, branch in enumerate(branches):
+        taken = interpreter.apply("eq", which, interpreter.constants(np.int32(number)))
+        with interpreter.only_where(int(taken)):
+            results.append(interpreter.run(branch, *operands))
     return [choose(interpreter, which, *cases) for cases in zip(*results, strict=True)]
 
 
@@ -97,10 +101,13 @@ def _while(interpreter: Interpreter, equation: Any, *operands: Ids) -> list[Ids]
     body_end = test_end + params["body_nconsts"]
 
     def body(carries: list[Ids]) -> tuple[list[Ids], int]:
-        (running,) = interpreter.run(params["cond_jaxpr"], *operands[:test_end], *carries)
-        updated = interpreter.run(params["body_jaxpr"], *operands[test_end:body_end], *carries)
+        (test,) = interpreter.run(params["cond_jaxpr"], *operands[:test_end], *carries)
+        # A lane that does not count may hold values from which this loop would never end.
+        with interpreter.only_where(int(test)):
+            running = interpreter.in_effect
+            updated = interpreter.run(params["body_jaxpr"], *operands[test_end:body_end], *carries)
         pairs = zip(updated, carries, strict=True)
-        return [interpreter.select(running, new, old) for new, old in pairs], int(running)
+        return [interpreter.select(running, new, old) for new, old in pairs], running
 
     return _loop(interpreter, equation, operands[body_end:], body, None)
 

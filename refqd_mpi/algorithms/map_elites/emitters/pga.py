@@ -105,7 +105,12 @@ class PGAEmitter:
         rows = settings.num_pg_training_steps * settings.batch_size
         mutation = rows * 3 * sum(losses.policy.trunk.sizes) + 3 * losses.critic.n_weights
         return [
-            Need("the replay buffer", buffer, "root", "emitter.replay_buffer_size"),
+            Need(
+                "the replay buffer and its copy while resuming",
+                2 * buffer,
+                "root",
+                "emitter.replay_buffer_size",
+            ),
             Need(
                 "gradient mutation",
                 FLOAT * mutation,

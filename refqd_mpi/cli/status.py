@@ -1,0 +1,66 @@
+"""`status DIR`: where each run under a folder stands."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.cli.config import compose, validate
+from refqd_mpi.cli.console import format_table, log
+from refqd_mpi.cli.plan import run_of
+from refqd_mpi.cluster.slurm import queued_tasks
+from refqd_mpi.common.errors import Exit, Refusal
+from refqd_mpi.common.timing import format_duration
+from refqd_mpi.run.standing import Queue, standing_of
+
+
+def run(words: Sequence[str], catalog: Catalog) -> Exit:
+    if len(words) > 1:
+        raise Refusal("status takes one folder, such as: status logs")
+    root = Path(words[0] if words else "logs")
+    if not root.is_dir():
+        raise Refusal(f"{root} is not a folder")
+    folders = list(_run_folders(root))
+    if not folders:
+        raise Refusal(f"there is no run under {root}: no folder has a cfg.yaml")
+
+    @functools.cache
+    def queue() -> set[tuple[str, int]]:
+        try:
+            return queued_tasks()
+        except Refusal as refusal:
+            log.warning("runs that wait in SLURM's queue cannot be told apart: %s", refusal)
+            return set()
+
+    rows = [(str(f.relative_to(root)), *_describe(f, catalog, queue)) for f in folders]
+    print(format_table([("run", "state", "generation", "score", "time left", ""), *rows]))
+    counts = Counter(row[1] for row in rows)
+    print("\n" + ", ".join(f"{count} {state}" for state, count in counts.most_common()))
+    return Exit.FINISHED
+
+
+def _run_folders(root: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(root):
+        folders.sort(key=lambda name: (not name.isdecimal(), name.zfill(20)))
+        if "cfg.yaml" in files:
+            folders[:] = [name for name in folders if name not in ("checkpoints", "wandb")]
+            yield Path(parent)
+
+
+def _describe(folder: Path, catalog: Catalog, queue: Queue) -> tuple[str, ...]:
+    try:
+        words = [f"config={folder.absolute() / 'cfg.yaml'}", f"out={folder.absolute()}"]
+        run = run_of(validate(compose(words, catalog)))
+        standing = standing_of(run.folder, run.target, queue)
+    except (Refusal, OSError) as error:
+        return ("unreadable", "", "", "", str(error))
+    name = run.algorithm.headline[0]
+    try:
+        score = f"{name} {float(standing.last_row[name]):,.1f}"
+    except (KeyError, TypeError, ValueError):
+        score = ""
+    done = "-" if standing.generation is None else standing.generation
+    left = "" if standing.seconds_left is None else format_duration(standing.seconds_left)
+    return (standing.state, f"{done}/{run.target}", score, left, standing.detail)

@@ -1,0 +1,189 @@
+"""`sweep`: one run for each combination of values, here or as a SLURM job array."""
+
+import functools
+import itertools
+import math
+import os
+import shlex
+import sys
+import uuid
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.cli.config import compose, validate
+from refqd_mpi.cli.console import log, plural
+from refqd_mpi.cli.plan import default_folder, plan_run, run_of
+from refqd_mpi.cli.words import alternatives, parse_value, split_words
+from refqd_mpi.cluster import slurm
+from refqd_mpi.cluster.launcher import launched_size
+from refqd_mpi.cluster.local import LocalJobs
+from refqd_mpi.cluster.placement import place
+from refqd_mpi.cluster.resources import Resources, survey
+from refqd_mpi.common.errors import Exit, Refusal
+from refqd_mpi.common.files import replace_text
+from refqd_mpi.common.settings import Count, Settings, explain
+from refqd_mpi.run.folder import write_config
+from refqd_mpi.run.lock import WriterLock
+from refqd_mpi.run.loop import Run
+from refqd_mpi.run.standing import State, record_job, standing_of
+
+_MOST_RUNS = 1000  # SLURM's default limit on an array.
+_IN_THE_PATH = ("task", "framework", "emitter", "network", "seed")
+_LEFT_ALONE = ("finished", "running", "queued")
+_TEXT = ("code", "run", "config")
+
+
+class SweepSettings(Settings):
+    out: str = pydantic.Field("logs", min_length=1)
+    slurm: str | None = None
+    ranks: Count | None = None
+    dry_run: bool = False
+
+
+def run(words: Sequence[str], catalog: Catalog) -> Exit:
+    if launched_size() > 1:
+        raise Refusal("start sweep without a launcher; ranks=N gives each run N ranks")
+    texts = split_words(words, catalog)
+    settings = _own_settings(texts)
+    root = Path(os.path.expanduser(settings.out)).absolute()
+    site = slurm.read_site(Path(os.path.expanduser(settings.slurm))) if settings.slurm else None
+    if site and settings.ranks:
+        site = site.model_copy(update={"ranks": settings.ranks})
+    local = None if site else LocalJobs(settings.ranks or 1)
+    runs = _expand(texts, root, catalog)
+
+    here = [survey()] * (local.ranks if local else 1)
+    states = _states(runs)
+    for run, state in zip(runs, states, strict=True):
+        _check(run, here, runs_here=local is not None and state != "finished")
+        if state in ("running", "queued") and run.folder.read_config() != _frozen(run):
+            log.warning(
+                "%s is %s with its earlier settings; sweep again later", run.folder.path, state
+            )
+    summary = ", ".join(f"{count} {state}" for state, count in Counter(states).items())
+    print(f"{plural(len(runs), 'run')}: {summary}", file=sys.stderr if settings.dry_run else None)
+    to_do = [run for run, state in zip(runs, states, strict=True) if state not in _LEFT_ALONE]
+    if not to_do:
+        return Exit.FINISHED
+    if local:
+        return _run_here(to_do, local, settings.dry_run)
+    assert site is not None
+    return _submit(to_do, site, root / "sweeps", settings.dry_run)
+
+
+def _states(runs: Sequence[Run]) -> list[State]:
+    queue = functools.cache(slurm.queued_tasks)
+    return [standing_of(run.folder, run.target, queue).state for run in runs]
+
+
+def _frozen(run: Run) -> dict[str, Any]:
+    """Return the run's settings in full, so that no later edit of a config file reaches it."""
+    return run.settings.model_dump(mode="json")
+
+
+def _own_settings(texts: dict[str, str]) -> SweepSettings:
+    """Take the sweep's own settings out of `texts`."""
+    fields = SweepSettings.model_fields
+    values = {key: parse_value(key, texts.pop(key), fields[key]) for key in fields if key in texts}
+    try:
+        return SweepSettings.model_validate(values)
+    except pydantic.ValidationError as error:
+        raise Refusal(explain(error)[1]) from None
+
+
+def _expand(texts: Mapping[str, str], root: Path, catalog: Catalog) -> list[Run]:
+    """Return every combination, validated. A swept key that the path lacks joins the run's name."""
+    values = {
+        k: [text] if k in _TEXT else alternatives(text, _MOST_RUNS) for k, text in texts.items()
+    }
+    if not 0 < math.prod(map(len, values.values())) <= _MOST_RUNS:
+        raise Refusal(f"a sweep takes from 1 to {_MOST_RUNS:,} runs")
+    runs: dict[Path, Run] = {}
+    for combination in itertools.product(*values.values()):
+        words = {key: f"{key}={text}" for key, text in zip(values, combination, strict=True)}
+        swept = [key for key in sorted(values) if len(values[key]) > 1]
+        try:
+            config = validate(compose(list(words.values()), catalog))
+            if config.resume != "auto":
+                raise Refusal("a sweep needs resume=auto, so that its runs can go on by themselves")
+            name = ",".join([config.run, *(words[k] for k in swept if k not in _IN_THE_PATH)])
+            folder = default_folder(config.model_copy(update={"run": name}), root)
+            if folder in runs:
+                raise Refusal("this run is in the sweep twice")
+            runs[folder] = run_of(config.model_copy(update={"run": name, "out": str(folder)}))
+        except Refusal as refusal:
+            which = f"for {' '.join(words[key] for key in swept)}: " if swept else ""
+            raise Refusal(f"{which}{refusal}") from None
+    return list(runs.values())
+
+
+def _check(run: Run, here: Sequence[Resources], runs_here: bool) -> None:
+    """Refuse now what the run would refuse later, as far as this machine can tell."""
+    run.checkpoint = run.folder.inspect(_frozen(run), "auto", whole=False)
+    plan, nodes = plan_run(run, here), [range(len(here))]
+    if runs_here:
+        place(plan.numerics["device"], nodes, here)
+        plan.check_memory(nodes, here)
+
+
+def _freeze(runs: Sequence[Run]) -> None:
+    for run in runs:
+        run.folder.claim()
+        write_config(run.folder.config_path, _frozen(run))
+        run.folder.lock.release()
+
+
+def _command(config: Path) -> list[str]:
+    return [sys.executable, "-m", "refqd_mpi", f"config={config}"]
+
+
+def _run_here(runs: Sequence[Run], local: LocalJobs, dry_run: bool) -> Exit:
+    if dry_run:
+        print(
+            "\n".join(shlex.join(local.launched(_command(run.folder.config_path))) for run in runs)
+        )
+        return Exit.FINISHED
+    _freeze(runs)
+    statuses = []
+    for number, run in enumerate(runs, start=1):
+        print(f"\nrun {number} of {len(runs)}", flush=True)
+        statuses.append(local.run(_command(run.folder.config_path)))
+        if local.stopped:
+            return Exit.STOPPED
+    if failed := sum(status not in (Exit.FINISHED, Exit.STOPPED) for status in statuses):
+        print(f"error: {failed} of {len(runs)} runs failed; status shows which", file=sys.stderr)
+        return Exit.FAILED
+    return Exit(max(statuses))
+
+
+def _submit(runs: Sequence[Run], site: slurm.Site, sweeps: Path, dry_run: bool) -> Exit:
+    name = f"refqd-{uuid.uuid4().hex[:8]}"
+    # Copies for the tasks, since a start by hand in the meantime would rewrite a cfg.yaml.
+    configs = {sweeps / name / f"{index}.yaml": run for index, run in enumerate(runs)}
+    tasks = [(_command(config), run.folder.log_path) for config, run in configs.items()]
+    script, script_path = slurm.array_script(site, name, tasks), sweeps / name / "array.sh"
+    if dry_run:
+        print(script, end="")
+        return Exit.FINISHED
+    slurm.check_script(script)
+    sweeps.mkdir(parents=True, exist_ok=True)
+    lock = WriterLock(sweeps / ".lock")
+    try:
+        if not lock.acquire() or set(_states(runs)) & set(_LEFT_ALONE):
+            raise Refusal(f"another sweep is submitting to {sweeps.parent}; run this one again")
+        _freeze(runs)
+        script_path.parent.mkdir()
+        for index, (config, run) in enumerate(configs.items()):
+            write_config(config, _frozen(run))
+            record_job(run.folder, name, index)  # First, so that no kill leaves a task unrecorded.
+        replace_text(script_path, script)
+        job = slurm.submit(script_path)
+    finally:
+        lock.release()
+    print(f"submitted {plural(len(runs), 'run')} as job array {job}, from {script_path}")
+    return Exit.FINISHED

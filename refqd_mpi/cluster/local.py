@@ -1,0 +1,50 @@
+"""Running jobs on this machine, one after another."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from refqd_mpi.cluster.signals import StopSignals
+from refqd_mpi.common.errors import Refusal
+
+
+class LocalJobs:
+    def __init__(self, ranks: int) -> None:
+        self.ranks = ranks
+        self._signals = StopSignals()
+        self._launcher: list[str] = []
+        if ranks > 1:
+            # A wheel's mpirun lies beside Python, and matches the library that mpi4py loads.
+            mpirun = shutil.which("mpirun", path=os.path.dirname(sys.executable))
+            if not (mpirun := mpirun or shutil.which("mpirun")):
+                raise Refusal(
+                    f"ranks={ranks} needs mpirun: load an MPI or install the 'mpich' extra"
+                )
+            self._launcher = [mpirun, "-n", str(ranks)]
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a signal has asked this process to stop."""
+        return self._signals.received
+
+    def launched(self, command: Sequence[str]) -> list[str]:
+        return [*self._launcher, *command]
+
+    def run(self, command: Sequence[str]) -> int:
+        """Return the exit status. A signal to stop goes on as USR1, which every MPI forwards."""
+        # The job has a session of its own, so a closing terminal would leave it running.
+        hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        self._signals.install(*[signal.SIGHUP] * hangs_up)
+        job = subprocess.Popen(
+            self.launched(command), stdin=subprocess.DEVNULL, start_new_session=True
+        )
+        while job.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                job.wait(0.2)
+            if self.stopped:
+                job.send_signal(signal.SIGUSR1)
+        return job.returncode

@@ -1,0 +1,171 @@
+"""Sweeps and the launch scripts on a real SLURM."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from refqd_mpi.cli import status, sweep
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.common.errors import Refusal
+from tests.support import slurm
+from tests.support.jobs import ROOT, assert_same_run, count_rows, replace, small, wait_until
+from tests.support.requirements import needs
+from tests.support.slurm import command, job_facts
+
+pytestmark = [pytest.mark.slow, needs("slurmctld", "slurmd", "munged", root=True)]
+
+HOPPER = small("ME", "hopper_uni")
+PROGRAM = (sys.executable, "-m", "refqd_mpi")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with slurm.cluster():
+        yield
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    """A working folder with an awkward name, laid out like a checkout."""
+    folder = tmp_path / "it's $HOME; é"
+    folder.mkdir()
+    (folder / ".venv").symlink_to(sys.prefix)
+    (folder / "refqd_mpi").symlink_to(ROOT / "refqd_mpi")
+    monkeypatch.chdir(folder)
+    yield folder
+    command("scancel", "--user=root")
+
+
+@pytest.fixture
+def submit(work, capsys):
+    def submit(*words, site=""):
+        """Return the new array's id, or None."""
+        (work / "site.yaml").write_text(f'sbatch:\n  time: 30\n  comment: a "b" #c\n{site}')
+        assert sweep.run(replace(HOPPER, "slurm=site.yaml", *words), Catalog()) == 0
+        match = re.search(r"as job array (\d+)", capsys.readouterr().out)
+        return match and match[1]
+
+    return submit
+
+
+@pytest.fixture
+def states(capsys):
+    def states():
+        status.run(["logs"], Catalog())
+        return [re.split(r"  +", line)[1] for line in capsys.readouterr().out.splitlines()[1:-2]]
+
+    return states
+
+
+def folder_of(work, seed):
+    return next(work.glob(f"logs/hopper_uni/**/{seed}/cfg.yaml")).parent
+
+
+def wait_for(job, state, timeout=90):
+    wait_until(lambda: job_facts(job)["JobState"] == state, timeout, 0.2)
+
+
+def wait_for_progress(folder):
+    before = count_rows(folder)
+    wait_until(lambda: count_rows(folder) > before + 2)
+
+
+def release(job):
+    """SLURM holds a requeued job back for a while."""
+    wait_for(job, "PENDING")
+    command("scontrol", "update", f"JobId={job}", "StartTime=now")
+
+
+def test_a_warned_task_requeues_itself_alone_and_a_cancelled_one_does_not(
+    work, submit, states, train
+):
+    array = submit("seed=1,2", "generations=1e6", "ranks=2")
+    sibling, last = f"{array}_0", f"{array}_1"  # The last task shares its job id with the array.
+    for seed in (1, 2):
+        wait_for_progress(folder_of(work, seed))
+    assert job_facts(last)["Comment"] == "a"
+    assert states() == ["running", "running"]
+    assert submit("seed=1,2", "generations=1e6") is None
+
+    command("scancel", "--batch", "--signal=USR1", last)
+    wait_for(last, "PENDING")
+    assert (job_facts(sibling)["JobState"], job_facts(sibling)["Restarts"]) == ("RUNNING", "0")
+    assert states() == ["running", "queued"]
+    assert submit("seed=1,2", "generations=1e6") is None
+    command("scancel", sibling)
+    release(last)
+    wait_for_progress(folder_of(work, 2))
+    command("scancel", last)
+    for task in (sibling, last):
+        wait_for(task, "CANCELLED")
+    assert states() == ["stopped", "stopped"]
+    assert "resuming at generation" in (folder_of(work, 2) / "job.log").read_text()
+
+    end = count_rows(folder_of(work, 2)) + 2
+    wait_for(submit("seed=2", f"generations={end}"), "COMPLETED")
+    assert states() == ["stopped", "finished"]
+    assert submit("seed=2", f"generations={end}") is None
+    train(*HOPPER, "seed=2", f"generations={end}", "out=unbroken")
+    assert_same_run(work / "unbroken", folder_of(work, 2))
+
+
+def test_a_preempted_task_and_one_out_of_time_come_back(work, submit):
+    """This cluster cancels what it preempts, and the time ends without a warning."""
+    task = submit("generations=1e6") + "_0"
+    wait_for_progress(folder_of(work, 1))
+    command("sbatch", "--partition=urgent", "--ntasks=8", "--output=/dev/null", "--wrap=true")
+    release(task)
+    wait_for_progress(folder_of(work, 1))
+    command("scontrol", "update", f"JobId={task}", "EndTime=now+1")
+    wait_for(task, "PENDING")
+    assert job_facts(task)["Restarts"] == "2"
+    assert (folder_of(work, 1) / "job.log").read_text().count("stopped and saved") == 2
+    command("scontrol", "update", f"JobId={task}", "TimeLimit=30")
+    release(task)
+    wait_for(task, "RUNNING")
+    wait_until(lambda: (folder_of(work, 1) / "job.log").read_text().count("resuming") == 2)
+    command("scancel", task)
+    wait_for(task, "CANCELLED")
+
+
+def test_a_task_that_fails_does_not_requeue(work, submit, states):
+    broken = "setup: mkdir -p logs/hopper_uni/ME/ME/QDaxBrax-Normal/wang-refqd-icml24/normal/1/runtime_env.json"
+    task = submit("generations=1", site=broken) + "_0"
+    wait_for(task, "FAILED")
+    assert job_facts(task)["Restarts"] == "0"
+    assert states() == ["failed"]
+
+
+def test_what_slurm_would_reject_is_refused_before_anything_is_written(work, submit):
+    with pytest.raises(Refusal, match="partition"):
+        submit(site="  partition: nowhere")
+    assert not (work / "logs").exists()
+
+
+@pytest.mark.parametrize("protocol", ["none", "pmix"])
+def test_srun_with_the_wrong_protocol_is_refused_with_the_right_one(work, protocol):
+    srun = ["srun", f"--mpi={protocol}", "-n2", "-K", *PROGRAM]
+    done = subprocess.run(srun, capture_output=True, text=True, timeout=120)
+    assert done.returncode != 0
+    assert done.stderr.count("srun --mpi=pmi2") == 1
+    assert not (work / "logs").exists()
+
+
+def test_doctor_under_srun():
+    assert "2 ranks in one world" in command("srun", "--mpi=pmi2", "-n2", *PROGRAM, "doctor")
+
+
+def test_the_launch_scripts(work):
+    def sbatch(script, *options):
+        words = (*options, "--wait", f"--output={script}.log", str(ROOT / "launch" / script))
+        command("sbatch", *words, *HOPPER, *(["generations=2"] * (script == "job.sbatch")))
+        return (work / f"{script}.log").read_text()
+
+    assert "finished: " in sbatch("job.sbatch", "--nodes=1", "--ntasks-per-node=2")
+    lines = sbatch("scaling.sbatch", "--ntasks=2").splitlines()
+    assert [re.fullmatch(r"(\d) ranks: 0\.\d+ s a generation", line)[1] for line in lines] == [
+        "1",
+        "2",
+    ]

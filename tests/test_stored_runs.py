@@ -1,0 +1,54 @@
+"""Runs that earlier releases stored, one for each format version. Never regenerate them."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from refqd_mpi.run.checkpoints import Checkpoints
+from refqd_mpi.run.storage import FORMAT_VERSION
+from tests.support.jobs import ROOT, arrays, column
+
+STORED = Path(__file__).parent / "stored"
+
+
+def test_there_is_one_for_each_format_version():
+    assert {path.name for path in STORED.iterdir()} == {f"v{v + 1}" for v in range(FORMAT_VERSION)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", sorted(STORED.glob("*/*")), ids=lambda path: path.name)
+def test_a_stored_run_opens_whole_and_goes_on(train, tmp_path, stored):
+    out = shutil.copytree(stored, tmp_path / "run")
+    words = [f"config={out / 'cfg.yaml'}", f"out={out}"]
+    (out / "archive.npz").unlink()
+    assert train(*words) == 0
+    rebuilt = arrays(out / "archive.npz")
+    for name, array in arrays(stored / "archive.npz").items():
+        if name != "format_version":
+            np.testing.assert_array_equal(rebuilt[name], array)
+
+    assert train(*words, "generations=6") == 0
+    assert column(out, "n_iters").tolist() == list(range(7))
+    np.testing.assert_array_equal(column(out, "qd_score")[:5], column(stored, "qd_score"))
+    old, new = (Checkpoints(folder / "checkpoints").load().state for folder in (stored, out))
+    if "buffer/rows" in old:
+        assert new["buffer/appended"] == old["buffer/appended"] + 2 * 5 * 10
+        assert new["learner/critics/adam/count"] == old["learner/critics/adam/count"] + 2 * 7
+
+
+def test_the_manuals_recipe_gives_the_actions_of_a_stored_policy(monkeypatch):
+    from refqd_mpi.policies.policy import SharedNetwork
+
+    code = (ROOT / "docs/run-folder.md").read_text().split("```python\n")[1].partition("```")[0]
+    monkeypatch.chdir(STORED / "v1" / "Ref-PGA-ME")
+    names = {}
+    exec(code, names)
+    saved, observation = arrays("archive.npz"), np.linspace(-1, 1, 11)
+    policy = SharedNetwork(name="", representation_mlp_hidden_layer_sizes=(8, 8)).policy(11, 3)
+    features = policy.trunk.apply(policy.trunk.unflatten(saved["trunk"]), observation)
+    best = policy.head.unflatten(saved["genotypes"][saved["fitnesses"].argmax()])
+    np.testing.assert_allclose(
+        names["act"](observation), policy.head.apply(best, features), atol=1e-5
+    )

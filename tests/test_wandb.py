@@ -1,0 +1,87 @@
+"""The mirror, with the real client offline, and with clients that fail."""
+
+import json
+import os
+import struct
+
+import pytest
+
+from refqd_mpi.cli import plan
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.run import mirror
+from tests.support.jobs import column, small
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+
+
+def records(path):
+    """Read wandb's log: a header, then fragments in blocks of 32 KiB, as in LevelDB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, whole = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        length, kind = struct.unpack_from("<HB", data, at + 4)
+        whole, at = whole + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(whole)
+            whole = b""
+        at += -at % 32768 if -at % 32768 < 7 else 0
+
+
+@pytest.mark.slow
+def test_a_resumed_run_keeps_refqds_id_and_mirrors_every_row(train, tmp_path, capsys):
+    out = tmp_path / "run"
+    for generations in (2, 5):
+        assert train(*small("ME"), f"generations={generations}", "wandb=True", f"out={out}") == 0
+    assert capsys.readouterr().err == ""
+    logs = [list(records(path)) for path in sorted(out.glob("wandb/offline-run-*/*.wandb"))]
+    assert len(logs) == 2
+    for log in logs:
+        run = next(record.run for record in log if record.HasField("run"))
+        assert run.project == "RefQD"
+        assert run.run_id == "ME.QDaxBrax-Normal.ME.toy.wang-refqd-icml24.normal.1"
+        assert set(run.tags) == {"toy", "ME", "QDaxBrax-Normal"}
+    history = [
+        {
+            item.key or item.nested_key[0]: json.loads(item.value_json)
+            for item in record.history.item
+        }
+        for record in logs[1]
+        if record.HasField("history")
+    ]
+    assert (
+        [row["_step"] for row in history] == [row["n_iters"] for row in history] == list(range(6))
+    )
+    assert [row["qd_score"] for row in history] == column(out, "qd_score").tolist()
+    assert ["reeval_qd_score" in row for row in history] == [True, False, False] * 2
+
+
+@pytest.mark.parametrize(
+    ("body", "note"), [("1 / 0", "wandb failed"), ("time.sleep(9999)", "did not finish within 3 s")]
+)
+def test_a_client_that_raises_or_hangs_cannot_harm_the_run(
+    train, tmp_path, monkeypatch, capsys, body, note
+):
+    pid = tmp_path / "pid"
+    (tmp_path / "wandb.py").write_text(
+        f"import os, time\ndef init(**_):\n    open({str(pid)!r}, 'w').write(str(os.getpid()))\n    {body}"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(mirror, "PATIENCE", 3.0)
+    assert train(*small("ME"), "generations=2", "wandb=true", f"out={tmp_path / 'run'}") == 0
+    assert note in capsys.readouterr().err
+    assert len(column(tmp_path / "run", "qd_score")) == 3
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid.read_text()), 0)
+
+
+def test_without_the_package_the_extra_is_named(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "find_spec", lambda name: None)
+    with pytest.raises(Refusal, match=r"\[wandb\]"):
+        train("wandb=true", f"out={tmp_path / 'run'}")

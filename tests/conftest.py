@@ -4,8 +4,12 @@ import shutil
 from pathlib import Path
 
 from refqd_mpi.cluster.environment import prepare_environment
+from refqd_mpi.cluster.resources import survey
 
 prepare_environment()  # Before NumPy and JAX are loaded, as in a real run.
+# Only the tests that ask for a GPU get one.
+os.environ.setdefault("TEST_GPUS", ",".join(survey().gpus if survey().has_cuda else []))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402

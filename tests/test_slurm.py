@@ -131,7 +131,8 @@ def test_a_preempted_task_and_one_out_of_time_come_back(work, submit):
 
 
 def test_a_task_that_fails_does_not_requeue(work, submit, states):
-    broken = "setup: mkdir -p logs/hopper_uni/ME/ME/QDaxBrax-Normal/wang-refqd-icml24/normal/1/runtime_env.json"
+    folder = "logs/hopper_uni/ME/ME/QDaxBrax-Normal/wang-refqd-icml24/normal/1"
+    broken = f"setup: mkdir -p {folder}/runtime_env.json"
     task = submit("generations=1", site=broken) + "_0"
     wait_for(task, "FAILED")
     assert job_facts(task)["Restarts"] == "0"

@@ -70,7 +70,8 @@ def test_a_client_that_raises_or_hangs_cannot_harm_the_run(
 ):
     pid = tmp_path / "pid"
     (tmp_path / "wandb.py").write_text(
-        f"import os, time\ndef init(**_):\n    open({str(pid)!r}, 'w').write(str(os.getpid()))\n    {body}"
+        "import os, time\ndef init(**_):\n"
+        f"    open({str(pid)!r}, 'w').write(str(os.getpid()))\n    {body}"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(mirror, "PATIENCE", 3.0)

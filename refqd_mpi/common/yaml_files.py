@@ -41,7 +41,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
     if not isinstance(root, yaml.MappingNode):
         raise Refusal(f"{path} should hold lines of the form 'key: value'")
     entries: dict[str, Entry] = {}
-    pending = [("", *pair) for pair in reversed(root.value)]
+    pending: list[tuple[Any, ...]] = [("", *pair) for pair in reversed(root.value)]
     for _ in range(_MOST_ENTRIES):  # Aliases can make a small file endless.
         if not pending:
             return entries

@@ -170,8 +170,8 @@ class Graph:
     def _simplify(self, op: str, args: tuple[int, ...]) -> int | None:
         """Return a cheaper node of equal value, if there is one.
 
-        0 * x and 0 / x become +0 whatever x is, and x + 0 keeps a zero's sign. Most of a robot model's
-        constants are 0, so this is where most of the speed comes from.
+        0 * x and 0 / x become +0 whatever x is, and x + 0 keeps a zero's sign. Most of a
+        robot model's constants are 0, so this is where most of the speed comes from.
         """
         first = args[0]
         if len(args) == 1:

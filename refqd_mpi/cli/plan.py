@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from refqd_mpi import __version__
 from refqd_mpi.cluster.placement import automatic_device
 from refqd_mpi.cluster.resources import Resources, check_memory
 from refqd_mpi.common.errors import Refusal
@@ -15,7 +16,6 @@ from refqd_mpi.run.folder import RunFolder
 from refqd_mpi.run.loop import Run
 
 LIBRARIES = (
-    "refqd_mpi",
     "jax",
     "jaxlib",
     "brax",
@@ -85,7 +85,7 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
         "chunk_size": wanted("chunk_size") or (_GPU_CHUNK if device == "gpu" else _CPU_CHUNK),
         "device": device,
         "processors": sorted({own.processor for own in resources}),
-        "versions": {library: version(library) for library in LIBRARIES},
+        "versions": {"refqd_mpi": __version__} | {name: version(name) for name in LIBRARIES},
     }
     plan = Plan(run, numerics)
     plan.check_numerics()

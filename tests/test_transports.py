@@ -83,6 +83,9 @@ def two_hosts():
             command("ip", "-n", name, "addr", "add", f"10.77.0.{number}/24", "dev", "wire")
             for device in ("wire", "lo"):
                 command("ip", "-n", name, "link", "set", device, "up")
+        for name in names:  # The carrier comes a moment later, and MPI would pass the link over.
+            show = ("ip", "-n", name, "link", "show", "wire")
+            wait_until(lambda show=show: "state UP" in command(*show), 10, 0.1)
         yield [["nsenter", f"--net=/run/netns/{name}"] for name in names]
 
 
@@ -92,6 +95,7 @@ def test_the_bytes_in_the_metrics_are_the_bytes_on_the_wire(tmp_path):
     words = ["task=hopper_uni", "emitter=PGA-ME", "generations=3", f"out={tmp_path}"]
     words += ["framework.n_centroids=100", "framework.n_init_cvt_samples=1000"]
     tcp = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
+    tcp["FI_TCP_IFACE"] = "wire"
     with two_hosts() as (first, second):
         launcher = [*first, MPIRUN, "-n", "1", sys.executable, *TEST_LAUNCHER, *words, ":"]
         run_job(*words, ranks=1, launcher=launcher, within=second, env=tcp)

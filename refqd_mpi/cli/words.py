@@ -33,7 +33,7 @@ def parse_value(key: str, text: str, field: FieldInfo) -> Any:
     """Return one setting's value. Text stays text, whatever characters it has."""
     if is_text(field):
         return None if text == "null" and field.default is None else unquote(text)
-    if text.lower() == "none":
+    if text.lower() == "none" and field.default is None:
         return None
     if (override := _parse(text)) is None:
         return text  # Validation then says what was expected.

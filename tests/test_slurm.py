@@ -158,10 +158,15 @@ def test_doctor_under_srun():
     assert "2 ranks in one world" in command("srun", "--mpi=pmi2", "-n2", *PROGRAM, "doctor")
 
 
-def test_the_launch_scripts(work):
+def test_the_launch_scripts(work, monkeypatch):
+    # mpi4py expands variables in its own path, and would miss the MPI library in this .venv.
+    work = work.rename(work.with_name("it's; é"))
+    monkeypatch.chdir(work)
+
     def sbatch(script, *options):
-        words = (*options, "--wait", f"--output={script}.log", str(ROOT / "launch" / script))
-        command("sbatch", *words, *HOPPER, *(["generations=2"] * (script == "job.sbatch")))
+        words = (*options, "--parsable", f"--output={script}.log", str(ROOT / "launch" / script))
+        job = command("sbatch", *words, *HOPPER, *(["generations=2"] * (script == "job.sbatch")))
+        wait_for(job, "COMPLETED")
         return (work / f"{script}.log").read_text()
 
     assert "finished: " in sbatch("job.sbatch", "--nodes=1", "--ntasks-per-node=2")

@@ -1,7 +1,6 @@
 """The entry point. It imports little, so that `--help` is quick and no signal is missed."""
 
 import importlib
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from refqd_mpi import __version__
 from refqd_mpi.cli.catalog import COMMANDS, Catalog
 from refqd_mpi.cli.help import help_text
 from refqd_mpi.cluster.environment import prepare_environment
-from refqd_mpi.cluster.launcher import launched_rank
+from refqd_mpi.cluster.launcher import exit_as_worker, launched_rank
 from refqd_mpi.cluster.signals import StopSignals
 from refqd_mpi.common.errors import Exit, Refusal
 
@@ -64,9 +63,7 @@ def _on_all_ranks(command: str, words: Sequence[str], catalog: Catalog) -> Exit:
     except Exception as error:
         world.watch.fail(error)
     if world.rank != 0:
-        # Rank 0 alone gives the job's status, and exits last. A launcher that sees a non-zero
-        # status kills the ranks that remain, and may then report that signal instead.
-        os._exit(Exit.FINISHED)
+        exit_as_worker()
     return Exit(status)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import NoReturn
 
 import psutil
 
@@ -23,6 +24,17 @@ def launched_size() -> int:
 
 def launched_rank() -> int:
     return (_first_number(_RANK_VARIABLES) or 0) if launched_size() > 1 else 0
+
+
+def exit_as_worker() -> NoReturn:
+    """Exit with 0, once MPI has ended, in such a way that the job's status is rank 0's."""
+    if "MPI_LOCALRANKID" in os.environ:
+        # MPICH signs off from its own mpirun in an exit handler. Without that, mpirun kills
+        # rank 0 and may report 0.
+        sys.exit(0)
+    # Other launchers kill what remains when rank 0's status is not 0, and may then report
+    # that signal instead. So be gone before it.
+    os._exit(0)
 
 
 def terminal_width() -> int | None:

@@ -113,7 +113,7 @@ def test_bad_input_is_refused_once(tmp_path):
 
 @pytest.mark.parametrize("failing", ["0", "2", "1,2", "0,1,2"])
 def test_an_error_ends_all_ranks_with_one_traceback(tmp_path, failing):
-    words = [*small("Faulty"), f"out={tmp_path}"]
+    words = [*small("Faulty"), "generations=50", f"out={tmp_path}"]
     result = run_job(*words, ranks=3, env={"FAULT_RAISE": failing}, status=1, timeout=90)
     assert result.stderr.count("Traceback") == 1
     lines = result.stderr.splitlines()

@@ -1,5 +1,6 @@
-_target_: refqd_mpi.algorithms.map_elites.emitters.pga.RefPGASettings
+defaults: [V-Ref-PGA-ME, _self_]
 name: Ref-PGA-ME
+repertoire_type: CPU-Depth
 repertoire_kwargs:
   depth: 4
 refresh_depth: 1

@@ -1,2 +1,2 @@
-_target_: refqd_mpi.policies.policy.Network
+_target_: refqd_mpi.policies.control.ControlNetwork
 name: QDaxBrax-Normal

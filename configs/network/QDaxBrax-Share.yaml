@@ -1,2 +1,2 @@
-_target_: refqd_mpi.policies.policy.SharedNetwork
+_target_: refqd_mpi.policies.control.SharedControlNetwork
 name: QDaxBrax-Share

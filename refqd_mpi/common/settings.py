@@ -45,6 +45,12 @@ def _tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
+def _pair(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("takes each size as [height,width]")
+    return tuple(value)
+
+
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -64,6 +70,8 @@ Count = Annotated[Integer, Field(ge=1, le=_INT32_MAX)]
 Natural = Annotated[Integer, Field(ge=0, le=_INT32_MAX)]
 NonNegative = Annotated[float, Field(ge=0, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-LayerSizes = Annotated[tuple[Count, ...], BeforeValidator(_tuple), Field(max_length=32)]
+AS_TUPLE = BeforeValidator(_tuple)
+LayerSizes = Annotated[tuple[Count, ...], AS_TUPLE, Field(max_length=32)]
+Size2D = Annotated[tuple[Count, Count], BeforeValidator(_pair)]
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=1e9)]
 """In seconds."""

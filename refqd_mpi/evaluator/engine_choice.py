@@ -1,16 +1,36 @@
-"""One engine for all ranks, compiled once per node."""
+"""One kind of rollout for all ranks, compiled once per node."""
 
 import logging
 
+from refqd_mpi.cluster.placement import Placement
 from refqd_mpi.cluster.world import World
+from refqd_mpi.evaluator.workload import Workload
+from refqd_mpi.rollout.base import Player
 from refqd_mpi.rollout.engines import Engine, EngineName, SimdEngine, XlaEngine, cached_kernels
+from refqd_mpi.rollout.host import HostRollout
+from refqd_mpi.rollout.rollout import Rollout
 from refqd_mpi.simd import Unsupported
-from refqd_mpi.tasks.base import Task
+from refqd_mpi.tasks.base import HostTask, JaxTask, Task
 
 log = logging.getLogger(__name__)
 
 
-def agree_on_engine(world: World, task: Task, wanted: EngineName) -> Engine:
+def agree_on_rollout(
+    world: World, workload: Workload, wanted: EngineName, chunk_size: int, placement: Placement
+) -> Player:
+    task, policy = workload.task, workload.policy
+    if isinstance(task, HostTask):
+        if wanted == "simd":
+            _note_fallback(world, task, "games that run outside JAX")
+        # On a CPU, a rank's cores each play a chunk of their own.
+        threads = max(1, placement.threads // len(placement.gpus)) if placement.plays_on_gpu else 1
+        return HostRollout(task, policy, chunk_size, placement.plays_on_gpu, threads)
+    assert isinstance(task, JaxTask)
+    engine = agree_on_engine(world, task, wanted)
+    return Rollout(task, policy, engine, chunk_size, workload.records_transitions)
+
+
+def agree_on_engine(world: World, task: JaxTask, wanted: EngineName) -> Engine:
     """Return the wanted engine, or XLA on every rank if any node cannot compile the task."""
     if wanted == "xla":
         return XlaEngine(task)
@@ -23,6 +43,10 @@ def agree_on_engine(world: World, task: Task, wanted: EngineName) -> Engine:
     obstacle = next(filter(None, world.all_gather_json(obstacle)), None)
     if obstacle is None:
         return SimdEngine(world.node.broadcast(kernels))
-    if world.rank == 0:
-        log.warning("%s runs on engine=xla: simd does not support %s", task.name, obstacle)
+    _note_fallback(world, task, obstacle)
     return XlaEngine(task)
+
+
+def _note_fallback(world: World, task: Task, obstacle: str) -> None:
+    if world.rank == 0:
+        log.warning("%s runs on engine=xla: simd does not support %s", task.label, obstacle)

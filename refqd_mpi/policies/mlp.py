@@ -1,34 +1,19 @@
-"""A multilayer perceptron whose weights convert to and from one flat vector."""
+"""A multilayer perceptron."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-Params = dict[str, Any]
-Activation = Callable[[Array], Array]
-
-
-def linear(x: Array) -> Array:
-    return x
-
-
-def affine(x: Array, kernel: Array, bias: Array) -> Array:
-    return jnp.dot(x, kernel) + bias
+from refqd_mpi.policies.layers import Activation, Layers, Params, affine
 
 
 @dataclass(frozen=True)
-class MLP:
-    """With only an input size it has no weights and is the identity.
-
-    The flat vector holds each layer in turn: its (inputs, outputs) kernel row by row,
-    then its bias. Stored genotypes have this layout.
-    """
+class MLP(Layers):
+    """With only an input size it has no weights and is the identity."""
 
     sizes: tuple[int, ...]
     """The input's size, then each layer's."""
@@ -36,8 +21,11 @@ class MLP:
     final_activation: Activation
 
     @property
-    def n_weights(self) -> int:
-        return sum((inputs + 1) * outputs for _, inputs, outputs in self._layers())
+    def widths(self) -> tuple[int, ...]:
+        return self.sizes
+
+    def kernel_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {f"layer{i}": shape for i, shape in enumerate(itertools.pairwise(self.sizes))}
 
     def init(self, rng: np.random.Generator) -> np.ndarray:
         """Return flat weights: LeCun-uniform kernels and zero biases."""
@@ -48,29 +36,11 @@ class MLP:
         return weights
 
     def apply(self, params: Params, x: Array, dense: Callable[..., Array] = affine) -> Array:
-        """Map (..., inputs) to (..., outputs), or as another `dense(x, kernel, bias)` lays out."""
-        layers = [params[name] for name, _, _ in self._layers()]
+        layers = [params[name] for name in self.kernel_shapes()]
         for layer in layers:
             x = dense(x, layer["kernel"], layer["bias"])
             x = self.final_activation(x) if layer is layers[-1] else self.activation(x)
         return x
 
-    def flatten(self, params: Params, xp: Any = np) -> Any:
-        """`xp` is `numpy`, or `jax.numpy` inside a jitted function."""
-        layers = [params[name] for name, _, _ in self._layers()]
-        parts = [xp.asarray(layer[part]).ravel() for layer in layers for part in ("kernel", "bias")]
-        return xp.concatenate([xp.zeros(0, xp.float32), *parts])
-
-    def unflatten(self, weights: Array | np.ndarray) -> Params:
-        """The parts of a NumPy vector are views of it."""
-        params, start = {}, 0
-        for name, inputs, outputs in self._layers():
-            middle = start + inputs * outputs
-            kernel = weights[start:middle].reshape(inputs, outputs)
-            params[name] = {"kernel": kernel, "bias": weights[middle : middle + outputs]}
-            start = middle + outputs
-        return params
-
-    def _layers(self) -> Iterator[tuple[str, int, int]]:
-        for index, (inputs, outputs) in enumerate(itertools.pairwise(self.sizes)):
-            yield f"layer{index}", inputs, outputs
+    def layout(self, prefix: str) -> dict[str, np.ndarray]:
+        return {f"{prefix}_sizes": np.array(self.sizes, np.int64)}

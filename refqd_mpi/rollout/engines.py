@@ -16,7 +16,7 @@ from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout import episode
 from refqd_mpi.rollout.episode import Tally
 from refqd_mpi.simd import Kernel, Processor, compile_function, compiler_identity, dense
-from refqd_mpi.tasks.base import Task
+from refqd_mpi.tasks.base import JaxTask
 
 EngineName = Literal["simd", "xla"]
 Actor = Callable[[Array], Array]
@@ -47,7 +47,7 @@ class XlaEngine:
     name: EngineName = "xla"
     lanes = 1
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: JaxTask) -> None:
         dynamics = task.dynamics()
         self._start = jax.vmap(partial(episode.start, dynamics, task.spec))
         self._advance = jax.vmap(partial(episode.advance, dynamics))
@@ -59,7 +59,7 @@ class XlaEngine:
         return self._advance(tally, state, actions)
 
     def actor(self, policy: Policy, trunk: Array, heads: Array) -> Actor:
-        shared, own = policy.trunk.unflatten(trunk), jax.vmap(policy.head.unflatten)(heads)
+        shared, own = policy.trunk.unflatten(trunk), policy.head.unflatten(heads)
         return lambda x: jax.vmap(policy.head.apply)(own, policy.trunk.apply(shared, x))
 
 
@@ -91,7 +91,7 @@ class SimdEngine:
         return Tally(*(x.T for x in arrays[:fields])), arrays[fields:]
 
 
-def compile_kernels(task: Task, processor: Processor | None = None) -> bytes:
+def compile_kernels(task: JaxTask, processor: Processor | None = None) -> bytes:
     """Compile the task for `SimdEngine`.
 
     Raises:
@@ -121,7 +121,7 @@ def compile_kernels(task: Task, processor: Processor | None = None) -> bytes:
     return b"%d\n" % len(first) + first + second
 
 
-def cached_kernels(task: Task) -> bytes:
+def cached_kernels(task: JaxTask) -> bytes:
     """`compile_kernels` for this host, through the disk cache."""
     spec = task.spec
     identity = [

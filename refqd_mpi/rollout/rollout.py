@@ -1,7 +1,7 @@
-"""Whole episodes of a chunk of policies, in one jitted call."""
+"""Whole episodes of a chunk of policies on a JAX task, in one jitted call."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +10,11 @@ from jax import Array
 
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.policy import Policy
+from refqd_mpi.rollout.base import Episodes
 from refqd_mpi.rollout.engines import Engine
 from refqd_mpi.rollout.episode import Tally
 from refqd_mpi.rollout.transitions import transition_dtype
-from refqd_mpi.tasks.base import Task
-
-
-class Episodes(NamedTuple):
-    """One episode for each of n policies."""
-
-    fitness: np.ndarray
-    """(n,) sums of live rewards; -inf where anything in the episode was not finite."""
-    descriptors: np.ndarray
-    """(n, descriptor size); zero where the fitness is -inf."""
-    steps: np.ndarray
-    """(n,) live steps."""
-    transitions: list[np.ndarray]
-    """Each episode's live steps, if asked for. An episode whose fitness is -inf has none."""
+from refqd_mpi.tasks.base import JaxTask
 
 
 class Rollout:
@@ -39,14 +27,14 @@ class Rollout:
 
     def __init__(
         self,
-        task: Task,
+        task: JaxTask,
         policy: Policy,
         engine: Engine,
         chunk_size: int,
         records: bool,
         stops_early: bool = True,
     ) -> None:
-        self.chunk_size = chunk_size
+        self.chunk_size, self.engine_name = chunk_size, str(engine.name)
         self._width = chunk_size + -chunk_size % engine.lanes
         self.spec = task.spec
         self._length, self._policy, self._engine = task.episode_len, policy, engine
@@ -54,7 +42,6 @@ class Rollout:
         self._jitted = jax.jit(self._episodes)
 
     def play(self, genotypes: np.ndarray, context: Arrays, transitions: bool = False) -> Episodes:
-        """Play (n, weights) heads on `context["trunk"]`, all from `context["start_key"]`."""
         n = len(genotypes)
         if n < self._width:
             genotypes = np.pad(genotypes, ((0, self._width - n), (0, 0)))

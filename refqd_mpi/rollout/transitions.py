@@ -16,8 +16,8 @@ def transition_dtype(spec: TaskSpec) -> np.dtype[Any]:
     """
     return np.dtype(
         [
-            ("observation", np.float32, (spec.observation_size,)),
-            ("action", np.float32, (spec.action_size,)),
+            ("observation", spec.observation_dtype, (spec.observation_size,)),
+            ("action", np.int32 if spec.discrete_actions else (np.float32, (spec.action_size,))),
             ("reward", np.float32),
             ("done", np.bool_),
             ("truncated", np.bool_),

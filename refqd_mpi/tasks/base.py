@@ -1,28 +1,65 @@
-"""What every task provides."""
+"""What every task provides. A task is either JAX functions, or games that run on the host."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
 from jax import Array
 from pydantic import Field
 
+from refqd_mpi.common import randomness
 from refqd_mpi.common.settings import Count, Integer, Settings
 
 
 @dataclass(frozen=True)
 class TaskSpec:
-    observation_size: int
+    observation_shape: tuple[int, ...]
+    """Observations are passed around flat. This tells a network how to read them."""
     action_size: int
+    """The length of an action, or the number of discrete actions."""
     descriptor_low: tuple[float, ...]
     descriptor_high: tuple[float, ...]
     qd_offset: float
     """Added to the fitness of each filled cell in the QD score."""
     discrete_actions: bool = False
+    observation_dtype: type = np.float32
+
+    @property
+    def observation_size(self) -> int:
+        return math.prod(self.observation_shape)
 
     @property
     def descriptor_size(self) -> int:
         return len(self.descriptor_low)
+
+
+class Task(Settings):
+    """A task's settings, which also know how to build it."""
+
+    family: ClassVar[str]
+    """The first half of the name of the networks that suit it."""
+
+    name: str = Field(frozen=True)
+    episode_len: Count = 250
+    total_steps: Integer = Field(150_000_000, ge=1)
+    log_period: Count = 10
+    reeval_period: Count = 1
+
+    @property
+    @abstractmethod
+    def spec(self) -> TaskSpec:
+        """Must be cheap: it is read to validate a run before anything is loaded."""
+
+    @property
+    def label(self) -> str:
+        """The name, and whatever else makes it another task than its namesakes."""
+        return self.name
+
+    def start_key(self, seed: int) -> np.ndarray:
+        """Return the (2,) uint32 key from which all of a run's episodes start."""
+        return randomness.key(seed, "start")
 
 
 class Step(NamedTuple):
@@ -46,22 +83,8 @@ class Dynamics(Protocol):
     def step(self, state: Any, action: Array) -> Step: ...
 
 
-class Task(Settings):
-    """A task's settings, which also know how to build it."""
-
-    family: ClassVar[str]
-    """The first half of the name of the networks that suit it."""
-
-    name: str = Field(frozen=True)
-    episode_len: Count = 250
-    total_steps: Integer = Field(150_000_000, ge=1)
-    log_period: Count = 10
-    reeval_period: Count = 1
-
-    @property
-    @abstractmethod
-    def spec(self) -> TaskSpec:
-        """Must be cheap: it is read to validate a run before anything is loaded."""
+class JaxTask(Task):
+    family: ClassVar[str] = "QDaxBrax"
 
     @abstractmethod
     def dynamics(self) -> Dynamics: ...
@@ -69,3 +92,26 @@ class Task(Settings):
     @abstractmethod
     def identity(self) -> list[str]:
         """Return all that `dynamics` depends on, without building it, to key a kernel with."""
+
+
+class Games(Protocol):
+    """Several games with the same start, each of which is played once."""
+
+    def reset(self) -> np.ndarray:
+        """Return the (games, observation size) first observations."""
+
+    def step(self, games: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Step the (n,) unfinished `games`; return their observations, rewards and done flags."""
+
+    def close(self) -> None: ...
+
+
+class HostTask(Task):
+    """A task with discrete actions that runs outside JAX."""
+
+    @abstractmethod
+    def games(self, start_key: np.ndarray, count: int, threads: int) -> Games: ...
+
+    @abstractmethod
+    def describe(self, actions: np.ndarray) -> np.ndarray:
+        """Return the descriptor of an episode with these (steps,) actions."""

@@ -4,15 +4,13 @@ The tasks are those of Nilsson and Cully, "Policy Gradient Assisted MAP-Elites" 
 on the robots of Freeman et al., "Brax" (NeurIPS 2021 Datasets and Benchmarks).
 """
 
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from pydantic import Field
 
-from refqd_mpi.tasks.base import Step, Task, TaskSpec
-from refqd_mpi.tasks.robots import ROBOTS, Robot, RobotName, robot_identity
+from refqd_mpi.tasks.base import Step, TaskSpec
+from refqd_mpi.tasks.robots import ROBOTS, Robot, RobotTask
 
 
 class LocomotionState(NamedTuple):
@@ -35,24 +33,19 @@ class LocomotionDynamics:
         return LocomotionState(physics, contacts, zeros, jnp.int32(0)), observation
 
     def step(self, state: LocomotionState, action: Array) -> Step:
-        physics, observation, reward, done = self._robot.step(state.physics, action)
+        physics, observation, reward, done, _ = self._robot.step(state.physics, action)
         # The descriptor counts the state before each action, so never the last one reached.
         contact_steps, steps = state.contact_steps + state.contacts, state.steps + 1
         state = LocomotionState(physics, self._robot.foot_contacts(physics), contact_steps, steps)
         return Step(state, observation, reward, done, contact_steps / steps)
 
 
-class Locomotion(Task):
-    family: ClassVar[str] = "QDaxBrax"
-
-    robot: RobotName = Field(frozen=True)
-    offset_per_step: float = Field(frozen=True)
-
+class Locomotion(RobotTask):
     @property
     def spec(self) -> TaskSpec:
         facts = ROBOTS[self.robot]
         return TaskSpec(
-            observation_size=facts.observation_size,
+            observation_shape=(facts.observation_size,),
             action_size=facts.action_size,
             descriptor_low=(0.0,) * len(facts.foot_geoms),
             descriptor_high=(1.0,) * len(facts.foot_geoms),
@@ -60,7 +53,4 @@ class Locomotion(Task):
         )
 
     def dynamics(self) -> LocomotionDynamics:
-        return LocomotionDynamics(Robot(self.robot))
-
-    def identity(self) -> list[str]:
-        return [Path(__file__).read_text(encoding="utf-8"), *robot_identity(self.robot)]
+        return LocomotionDynamics(Robot(self.robot, self.backend))

@@ -1,10 +1,11 @@
-"""Brax's robots on its spring physics, with their foot contacts. No physics is rewritten here."""
+"""Brax's robots, with their contacts. No physics is rewritten here."""
 
 import contextlib
 import importlib.util
+import inspect
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,8 +13,13 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from pydantic import Field
+
+from refqd_mpi.tasks.base import JaxTask
+from refqd_mpi.tasks.walls import Wall, with_walls
 
 RobotName = Literal["hopper", "walker2d", "halfcheetah", "ant", "humanoid"]
+Backend = Literal["spring", "positional", "generalized", "mjx"]
 
 
 class RobotFacts(NamedTuple):
@@ -24,51 +30,101 @@ class RobotFacts(NamedTuple):
     action_size: int
     foot_geoms: tuple[str, ...]
     """Geoms, not links: the ant's lower legs have no names."""
+    walled_geoms: tuple[str, ...] = ()
+    """Those that walls stop."""
 
 
+_LEGS = ("left", "right", "third", "fourth")
 ROBOTS: Mapping[RobotName, RobotFacts] = {
     "hopper": RobotFacts("hopper", 11, 3, ("foot_geom",)),
     "walker2d": RobotFacts("walker2d", 17, 6, ("foot_geom", "foot_left_geom")),
     "halfcheetah": RobotFacts("half_cheetah", 17, 6, ("bfoot", "ffoot")),
     "ant": RobotFacts(
-        "ant", 27, 8, ("left_foot_geom", "right_foot_geom", "third_foot_geom", "fourth_foot_geom")
+        "ant",
+        27,
+        8,
+        tuple(f"{leg}_foot_geom" for leg in _LEGS),
+        ("torso_geom", *(f"{leg}_ankle_geom" for leg in _LEGS)),
     ),
-    "humanoid": RobotFacts("humanoid", 244, 17, ("right_foot", "left_foot")),
+    "humanoid": RobotFacts(
+        "humanoid", 244, 17, ("right_foot", "left_foot"), ("right_shin1", "left_shin1")
+    ),
 }
 
 
-def robot_identity(name: RobotName) -> list[str]:
-    """Return the versions, model and code that a robot's step depends on."""
+class RobotTask(JaxTask):
+    robot: RobotName = Field(frozen=True)
+    offset_per_step: float = Field(frozen=True)
+    backend: Backend = "spring"
+
+    @property
+    def label(self) -> str:
+        return self.name if self.backend == "spring" else f"{self.name} ({self.backend})"
+
+    def identity(self) -> list[str]:
+        own = (Path(inspect.getfile(part)) for part in (type(self), Robot, Wall))
+        return [
+            f"{type(self).__name__} {self.robot} {self.backend}",
+            *(f"{package} {version(package)}" for package in ("brax", "mujoco", "mujoco-mjx")),
+            *(path.read_text(encoding="utf-8") for path in (*own, *_brax_files(self.robot))),
+        ]
+
+
+def _brax_files(name: RobotName) -> tuple[Path, Path]:
+    """Return the paths of a robot's code and model."""
     spec = importlib.util.find_spec("brax")
     assert spec is not None and spec.origin is not None
     envs, stem = Path(spec.origin).parent / "envs", ROBOTS[name].file_stem
-    files = (Path(__file__), envs / f"{stem}.py", envs / "assets" / f"{stem}.xml")
-    return [
-        name,
-        *(f"{package} {version(package)}" for package in ("brax", "mujoco", "mujoco-mjx")),
-        *(path.read_text(encoding="utf-8") for path in files),
-    ]
+    return envs / f"{stem}.py", envs / "assets" / f"{stem}.xml"
 
 
-def load_environment(name: RobotName, **options: Any) -> Any:
-    """Return Brax's environment, without its notices on Warp, maintenance and old attributes."""
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide Brax's and MuJoCo's notices on Warp, maintenance and old attributes."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         import mujoco
-        from brax import envs
 
         # MuJoCo's own handler would print, and leave MUJOCO_LOG.TXT in the working folder.
         handler = mujoco.get_mju_user_warning()
         mujoco.set_mju_user_warning(lambda _: None)
         try:
-            return envs.get_environment(name, backend="spring", **options)
+            yield
         finally:
             mujoco.set_mju_user_warning(handler)
 
 
+def load_environment(
+    name: RobotName, backend: Backend = "spring", walls: Sequence[Wall] = (), **options: Any
+) -> Any:
+    """Return Brax's environment. `options` go to its constructor."""
+    with _quietly():
+        from brax import envs
+        from brax.io import mjcf
+
+        env = envs.get_environment(name, backend=backend, **options)
+        if walls:
+            model = _brax_files(name)[1].read_text(encoding="utf-8")
+            walled = mjcf.loads(with_walls(model, walls, ROBOTS[name].walled_geoms))
+            # The environment has tuned these two for its back end.
+            env.sys = walled.replace(opt=env.sys.opt, actuator=env.sys.actuator)
+        return env
+
+
+class RobotStep(NamedTuple):
+    physics: Any
+    observation: Array
+    reward: Array
+    done: Array
+    terms: Mapping[str, Array]
+    """The parts of the reward, and more, under Brax's names."""
+
+
 class Robot:
-    def __init__(self, name: RobotName) -> None:
-        self._env = load_environment(name)
+    def __init__(
+        self, name: RobotName, backend: Backend, walls: Sequence[Wall] = (), **options: Any
+    ) -> None:
+        self._env = load_environment(name, backend, walls, **options)
         model = self._env.sys.mj_model
         self._floor = model.geom("floor").id
         # MuJoCo counts the world as body 0, and Brax does not count it.
@@ -79,13 +135,14 @@ class Robot:
         state = self._env.reset(key)
         return state.pipeline_state, state.obs
 
-    def step(self, physics: Any, action: Array) -> tuple[Any, Array, Array, Array]:
-        """Return the physics state, observation, reward and done flag after one control step."""
+    def step(self, physics: Any, action: Array) -> RobotStep:
+        """Take one control step."""
         from brax.envs import State
 
         zero = jnp.zeros(())
         state = self._env.step(State(physics, zero, reward=zero, done=zero), action)
-        return state.pipeline_state, state.obs, state.reward, state.done > 0
+        done = state.done > 0
+        return RobotStep(state.pipeline_state, state.obs, state.reward, done, state.metrics)
 
     def foot_contacts(self, physics: Any) -> Array:
         """Return (feet,) flags: whether each foot's link touches the floor."""
@@ -96,3 +153,14 @@ class Robot:
         first_is_foot = (pairs.link_idx[0] == feet) & (pairs.geom2 == self._floor)
         second_is_foot = (pairs.link_idx[1] == feet) & (pairs.geom1 == self._floor)
         return jnp.any((first_is_foot | second_is_foot) & (pairs.dist <= 0), axis=1)
+
+    def contact_kicks(self, physics: Any) -> Array:
+        """Return (2, links, 3): how the contacts change each link's linear and angular velocity.
+
+        No back end keeps these, so for all of them they are the spring model's.
+        """
+        from brax.spring import collisions, pipeline
+
+        system = self._env.sys
+        kicks = collisions.resolve(system, pipeline.init(system, physics.q, physics.qd))
+        return jnp.stack([kicks.vel, kicks.ang])

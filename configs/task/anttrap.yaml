@@ -1,0 +1,4 @@
+_target_: refqd_mpi.tasks.navigation.AntTrap
+name: anttrap
+robot: ant
+offset_per_step: 3.38

@@ -1,0 +1,38 @@
+"""Policies for continuous control: tanh throughout, so actions lie in [-1, 1]."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from pydantic import Field
+
+from refqd_mpi.common.settings import LayerSizes
+from refqd_mpi.policies.mlp import MLP
+from refqd_mpi.policies.policy import Network, Policy
+
+
+class ControlNetwork(Network):
+    """Each genotype is a whole network."""
+
+    family: ClassVar[str] = "QDaxBrax"
+
+    mlp_hidden_layer_sizes: LayerSizes = (256, 256)
+
+    def policy(self, observation_shape: tuple[int, ...], action_size: int) -> Policy:
+        trunk = (*observation_shape, *self._trunk_layers())
+        head = (trunk[-1], *self.mlp_hidden_layer_sizes, action_size)
+        return Policy(MLP(trunk, jnp.tanh, jnp.tanh), MLP(head, jnp.tanh, jnp.tanh))
+
+    def _trunk_layers(self) -> tuple[int, ...]:
+        return ()
+
+
+class SharedControlNetwork(ControlNetwork):
+    """Genotypes are the decision layers on top of one shared representation."""
+
+    shares_trunk: ClassVar[bool] = True
+
+    representation_mlp_hidden_layer_sizes: LayerSizes = Field((256, 256), min_length=1)
+    mlp_hidden_layer_sizes: LayerSizes = ()
+
+    def _trunk_layers(self) -> tuple[int, ...]:
+        return self.representation_mlp_hidden_layer_sizes

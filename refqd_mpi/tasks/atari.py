@@ -1,0 +1,133 @@
+"""Atari games on EnvPool, described by how often kinds of action are taken.
+
+Bellemare et al., "The Arcade Learning Environment" (JAIR 2013). Weng et al., "EnvPool"
+(NeurIPS 2022 Datasets and Benchmarks).
+"""
+
+import functools
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from refqd_mpi.common.errors import Refusal, nearest
+from refqd_mpi.common.settings import AS_TUPLE, Count, Natural, Size2D
+from refqd_mpi.tasks.base import HostTask, TaskSpec
+
+_SCREEN = (210, 160)
+_LARGEST_SEED = 2**31 - 1
+_NO_OP = 0
+
+Actions = Annotated[tuple[Natural, ...], AS_TUPLE]
+
+
+def _envpool() -> ModuleType:
+    if not getattr(find_spec("envpool"), "origin", None):
+        raise Refusal("Atari tasks need their extra: pip install '.[atari]' in the project's folder")
+    import envpool  # Imported late: it is optional, and takes seconds.
+
+    return envpool
+
+
+@functools.cache
+def _count_actions(game: str) -> int:
+    envpool = _envpool()
+    specs = envpool.registration.registry.specs
+    games = [name for name, (module, *_) in specs.items() if module == "envpool.atari"]
+    if game not in games:
+        guess = nearest(game, games)
+        hint = f"Did you mean {guess}?" if guess else f"Its games are {', '.join(games)}"
+        raise Refusal(f"unknown task {game!r}: EnvPool has no such Atari game. {hint}")
+    return int(envpool.make_spec(game).action_spec().num_values)
+
+
+class Atari(HostTask):
+    """The task's name is the game's in EnvPool."""
+
+    family: ClassVar[str] = "Atari"
+
+    episode_len: Count = Field(2000, le=1_000_000)
+    log_period: Count = 2
+    reeval_period: Count = 5
+    obs_shape: Size2D = (84, 84)
+    episodic_life: bool = True
+    descriptor: Annotated[tuple[Actions, ...], AS_TUPLE, Field(max_length=32)] = ()
+    """For each dimension, the actions whose share of the steps it is."""
+    qd_offset: float = 0.0
+
+    @model_validator(mode="after")
+    def _suits_the_game(self) -> Self:
+        n_actions = _count_actions(self.name)
+        if any(size > most for size, most in zip(self.obs_shape, _SCREEN, strict=True)):
+            raise ValueError(f"task.obs_shape must fit in the screen's {list(_SCREEN)}")
+        offered = f"{self.name} has the actions 0 to {n_actions - 1}"
+        if not self.descriptor:
+            raise ValueError(
+                f"task.descriptor is needed: for each dimension, the actions whose share of the "
+                f"steps it is, such as [[1],[2,3]]. {offered}"
+            )
+        for actions in self.descriptor:
+            if not set() < set(actions) < set(range(n_actions)):
+                raise ValueError(
+                    f"task.descriptor has {list(actions)}, but each of its lists needs some of the "
+                    f"game's actions and not all. {offered}"
+                )
+        return self
+
+    @property
+    def spec(self) -> TaskSpec:
+        return TaskSpec(
+            observation_shape=self.obs_shape,
+            action_size=_count_actions(self.name),
+            descriptor_low=(0.0,) * len(self.descriptor),
+            descriptor_high=(1.0,) * len(self.descriptor),
+            qd_offset=self.qd_offset,
+            discrete_actions=True,
+            observation_dtype=np.uint8,
+        )
+
+    def start_key(self, seed: int) -> np.ndarray:
+        """The game's seed is the run's own, so no two runs share one."""
+        if seed > _LARGEST_SEED:
+            raise Refusal(f"seed={seed} is more than EnvPool takes; the most is {_LARGEST_SEED}")
+        return np.array([0, seed], np.uint32)
+
+    def games(self, start_key: np.ndarray, count: int, threads: int) -> "AtariGames":
+        # Always a new pool. A used one draws another number of no-ops at each reset, which
+        # would make a score depend on the policies before it.
+        pool = _envpool().make(
+            self.name,
+            env_type="gymnasium",
+            num_envs=count,
+            num_threads=min(threads, count),
+            env_seed=[int(start_key[1])] * count,
+            max_episode_steps=self.episode_len + 1,  # The time limit is the rollout's.
+            episodic_life=self.episodic_life,
+            stack_num=1,
+            img_height=self.obs_shape[0],
+            img_width=self.obs_shape[1],
+        )
+        return AtariGames(pool)
+
+    def describe(self, actions: np.ndarray) -> np.ndarray:
+        # As in RefQD, each step counts the action before it.
+        counted = np.append(_NO_OP, actions[:-1])
+        return np.array([np.isin(counted, kind).mean() for kind in self.descriptor], np.float32)
+
+
+class AtariGames:
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+
+    def reset(self) -> np.ndarray:
+        frames, _ = self._pool.reset()
+        return frames.reshape(len(frames), -1)
+
+    def step(self, games: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+        frames, rewards, terminated, truncated, _ = self._pool.step(actions, games.astype(np.int32))
+        return frames.reshape(len(frames), -1), rewards, terminated | truncated
+
+    def close(self) -> None:
+        self._pool.close()

@@ -1,8 +1,9 @@
-"""Parameters with their optimiser state and their slowly following target copy."""
+"""Parameters with their optimiser state and their target copy."""
 
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -37,3 +38,8 @@ class Trained(NamedTuple):
     def follow(self, tau: float) -> "Trained":
         """Move the target a fraction `tau` of the way to the parameters."""
         return self._replace(target=optax.incremental_update(self.params, self.target, tau))
+
+    def copy_target(self, due: Array) -> "Trained":
+        """Make the target the parameters, if `due`."""
+        target = jax.tree.map(lambda new, old: jnp.where(due, new, old), self.params, self.target)
+        return self._replace(target=target)

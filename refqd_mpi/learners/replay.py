@@ -43,9 +43,11 @@ class ReplayBuffer:
             self._rows[start : start + len(before_wrap)] = before_wrap
             self._rows[: len(kept) - len(before_wrap)] = kept[len(before_wrap) :]
 
-    def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Minibatch:
-        """Draw uniformly with replacement."""
-        indices = rng.integers(len(self), size=shape)
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """Return indices for `take`, drawn uniformly with replacement."""
+        return rng.integers(len(self), size=shape)
+
+    def take(self, indices: np.ndarray) -> Minibatch:
         rows = self._rows.take(indices)
         following = np.where(rows["done"], indices, (indices + 1) % len(self._rows))
         return Minibatch(

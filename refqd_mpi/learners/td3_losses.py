@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from refqd_mpi.common.settings import Count, Fraction, LayerSizes, NonNegative, Settings
+from refqd_mpi.learners.base import LearnerSettings
 from refqd_mpi.learners.replay import Minibatch
-from refqd_mpi.policies.mlp import MLP, Params, linear
+from refqd_mpi.policies.layers import Params, linear
+from refqd_mpi.policies.mlp import MLP
 from refqd_mpi.policies.policy import Policy
 
 
@@ -21,15 +23,10 @@ class CriticSettings(Settings):
     mlp_hidden_layer_sizes: LayerSizes = (256, 256)
 
 
-class TD3Settings(Settings):
+class TD3Settings(LearnerSettings):
     critic_net: CriticSettings = CriticSettings()
-    replay_buffer_size: Count = 1_000_000
-    batch_size: Count = 32
     num_critic_training_steps: Count = 300
     critic_learning_rate: NonNegative = 3e-4
-    greedy_learning_rate: NonNegative = 3e-4
-    discount: Fraction = 0.99
-    reward_scaling: NonNegative = 1.0
     policy_noise: NonNegative = 0.2
     noise_clip: NonNegative = 0.5
     soft_tau_update: Fraction = 0.005
@@ -46,7 +43,7 @@ class TD3Losses:
     @property
     def critic(self) -> MLP:
         """One of the two critics. They read raw observations, never the trunk's features."""
-        inputs = self.policy.trunk.sizes[0] + self.policy.head.sizes[-1]
+        inputs = self.policy.trunk.widths[0] + self.policy.head.widths[-1]
         sizes = (inputs, *self.settings.critic_net.mlp_hidden_layer_sizes, 1)
         return MLP(sizes, jax.nn.leaky_relu, linear)
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -13,10 +13,20 @@ from refqd_mpi.common.settings import Count, Integer, Settings
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Brood, Operator
+from refqd_mpi.policies.layers import Layers
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.tasks.base import TaskSpec
 
 State = TypeVar("State")
+Actions = Literal["continuous", "discrete"]
+
+
+class Footprint(NamedTuple):
+    networks: dict[str, Layers]
+    saved_bytes: int
+    """Its part of a checkpoint, at most."""
+    context_bytes: int
+    """What it sends each generation."""
 
 
 class Emitter(Protocol[State]):
@@ -26,7 +36,9 @@ class Emitter(Protocol[State]):
     learns: bool
     """Whether it needs the children's transitions."""
 
-    def memory_needs(self, n_cells: int) -> list[Need]: ...
+    def memory_needs(self) -> list[Need]: ...
+
+    def footprint(self) -> Footprint: ...
 
     def init(self, first_child: np.ndarray) -> State:
         """`first_child` is the (weights,) first genotype of generation 0."""
@@ -55,11 +67,12 @@ class EmitterSettings(Settings):
     """As in RefQD, the archive's depth and refresh are part of an emitter's preset."""
 
     shares_trunk: ClassVar[bool] = False
-    needs_continuous_actions: ClassVar[bool] = False
+    needs_actions: ClassVar[Actions | None] = None
 
     name: str = Field(frozen=True)
     env_batch_size: Count = 100
     reeval_factor: Count = 5
+    repertoire_type: Literal["CPU", "GPU", "CPU-Depth", "GPU-Depth"] = "CPU"
     repertoire_kwargs: RepertoireSettings = RepertoireSettings()
     refresh_depth: Integer = Field(0, ge=-1)
 

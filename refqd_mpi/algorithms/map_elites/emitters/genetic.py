@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from refqd_mpi.algorithms.map_elites.archive import Archive
-from refqd_mpi.algorithms.map_elites.emitters.base import Emitter, EmitterSettings
+from refqd_mpi.algorithms.map_elites.emitters.base import Emitter, EmitterSettings, Footprint
 from refqd_mpi.algorithms.map_elites.operators import iso_line
 from refqd_mpi.common import randomness
 from refqd_mpi.common.memory import Need
@@ -41,8 +41,11 @@ class GeneticEmitter:
     def ask(self, state: None, archive: Archive, generation: int) -> tuple[list[Brood], Arrays]:
         return [self.brood(archive, generation)], {}
 
-    def memory_needs(self, n_cells: int) -> list[Need]:
+    def memory_needs(self) -> list[Need]:
         return []
+
+    def footprint(self) -> Footprint:
+        return Footprint({}, saved_bytes=0, context_bytes=0)
 
     def init(self, first_child: np.ndarray) -> None:
         return None

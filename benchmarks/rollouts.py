@@ -61,7 +61,7 @@ def main() -> None:
 
     start_jax(Placement(threads=1, gpus=[], plays_on_gpu=False))
     print(f"steps per second, median of {ROUNDS} alternating rounds")
-    for task_name in sys.argv[1:] or Catalog().choices("task"):
+    for task_name in sys.argv[1:] or [n for n in Catalog().choices("task") if n.endswith("_uni")]:
         players = contenders(task_name)
         rounds = [{name: play() for name, play in players.items()} for _ in range(ROUNDS)]
         rates = {name: statistics.median(each[name] for each in rounds) for name in players}

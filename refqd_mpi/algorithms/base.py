@@ -2,21 +2,33 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import numpy as np
 from pydantic import Field
 
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.settings import Settings
 from refqd_mpi.common.spare_cores import Learning
-from refqd_mpi.common.trees import Arrays
+from refqd_mpi.common.trees import Arrays, Storable
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.workload import Workload
+from refqd_mpi.policies.layers import Layers
 
 State = TypeVar("State")
 Row = dict[str, float | int | None]
 """One generation's metrics. Every row of a run has the same keys; None is a blank."""
+
+
+class Forecast(NamedTuple):
+    """The sizes that a run grows to."""
+
+    networks: dict[str, Layers]
+    disk_bytes: int
+    """Two checkpoints and the results."""
+    history_bytes: int
+    """The memory that grows with the run's length."""
+    context_bytes: int
+    """Sent each generation."""
 
 
 class Algorithm(Protocol[State]):
@@ -25,6 +37,9 @@ class Algorithm(Protocol[State]):
     workload: Workload
     generations: int
     """How many the budget pays for."""
+    loop_length: int
+    period: int
+    """Generations in RefQD's two units, for the settings that count in those."""
     learns: Learning
     result_name: str
     headline: Sequence[str]
@@ -32,6 +47,8 @@ class Algorithm(Protocol[State]):
 
     def memory_needs(self) -> list[Need]:
         """Return its needs besides the evaluator's."""
+
+    def forecast(self, generations: int) -> Forecast: ...
 
     def budget_note(self) -> str | None:
         """Return what the user should know about how the budget became `generations`."""
@@ -42,12 +59,15 @@ class Algorithm(Protocol[State]):
     def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
         """Run one generation. The old state must not be used afterwards."""
 
-    def save(self, evaluator: Evaluator, state: State) -> dict[str, np.ndarray]:
+    def save(self, evaluator: Evaluator, state: State) -> Storable:
         """Return all that `restore` needs for the run to go on bit for bit."""
 
     def restore(self, evaluator: Evaluator, arrays: Arrays) -> State: ...
 
-    def result(self, evaluator: Evaluator, state: State) -> dict[str, np.ndarray]: ...
+    def result(self, evaluator: Evaluator, state: State) -> Storable: ...
+
+    def reduced_result(self, state: State) -> Arrays:
+        """Return a small record of the run, without weights."""
 
 
 class Framework(Settings):

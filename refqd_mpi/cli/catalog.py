@@ -1,5 +1,6 @@
 """The commands, and the choices that the config files offer."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -30,3 +31,9 @@ class Catalog:
 
     def choices(self, group: str) -> list[str]:
         return sorted(path.stem for path in (self.folder / group).glob("*.yaml"))
+
+    def file_for(self, group: str, name: str) -> str | None:
+        """Return the choice that `name` is, or else one in whose name GAME stands for a word."""
+        choices = self.choices(group)
+        templates = (c for c in choices if re.fullmatch(re.escape(c).replace("GAME", r"\w+"), name))
+        return name if name in choices else next(templates, None)

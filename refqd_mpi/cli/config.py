@@ -6,6 +6,7 @@ Hydra composes the config files. Each part's file names its settings class in `_
 import contextlib
 import copy
 import functools
+import logging
 import os
 import pkgutil
 import typing
@@ -17,6 +18,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from refqd_mpi.cli.catalog import GROUPS, Catalog
+from refqd_mpi.cli.refqd_habits import meaningless
 from refqd_mpi.cli.words import is_text, parse_value, split_words, unquote
 from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.settings import Settings, explain
@@ -24,13 +26,23 @@ from refqd_mpi.common.yaml_files import Entry, read_entries
 from refqd_mpi.run.settings import RunSettings, flatten
 from refqd_mpi.run.storage import check_version
 
+log = logging.getLogger(__name__)
+_MOST_SEEDS = 1000
+
 Tree = dict[str, Any]
 """Settings as plain nested values, which can be broadcast."""
 
 
 def compose(words: Sequence[str], catalog: Catalog) -> Tree:
-    """Return the valid tree that the configs, a `config=FILE` and then the other words give."""
-    typed = split_words(words, catalog)
+    """Return the tree of the first run that `compose_runs` gives."""
+    return compose_runs(words, catalog)[0]
+
+
+def compose_runs(
+    words: Sequence[str], catalog: Catalog, unless_typed: Mapping[str, str] | None = None
+) -> list[Tree]:
+    """Return a valid tree for each seed, from the configs, a `config=FILE` and the other words."""
+    typed = {**(unless_typed or {}), **split_words(words, catalog)}
     filed = _read_file(unquote(typed.pop("config")), typed) if "config" in typed else {}
     filed = {key: entry for key, entry in filed.items() if key not in typed}
     places = {key: entry.where for key, entry in filed.items()}
@@ -44,7 +56,8 @@ def compose(words: Sequence[str], catalog: Catalog) -> Tree:
     tree = _compose_parts(choices, catalog)
 
     fields, fixed = settable_fields(tree), flatten(tree)
-    for key in (*filed, *typed):
+    ignored = meaningless(key for key in (*filed, *typed) if key not in fields)
+    for key in (key for key in (*filed, *typed) if key not in ignored):
         with _located(places.get(key)):
             if key in fields:
                 text = typed[key] if key in typed else _as_typed(filed[key], fields[key])
@@ -53,8 +66,10 @@ def compose(words: Sequence[str], catalog: Catalog) -> Tree:
                 raise _unknown_key(key, fields, tree)
             elif filed[key].value != str(fixed[key]):  # A saved cfg.yaml records these too.
                 raise Refusal(f"{key} is {fixed[key]} and cannot be changed")
-    validate(tree, places)
-    return tree
+    trees = _for_each_seed(tree, places)
+    if ignored:
+        log.warning("ignored, as meaningless here: %s", ", ".join(ignored), extra={"once": True})
+    return trees
 
 
 def validate(tree: Tree, places: Mapping[str, str] | None = None) -> Any:
@@ -86,6 +101,18 @@ def settable_fields(tree: Tree) -> dict[str, FieldInfo]:
     return walk(_model(tree), "")
 
 
+def _for_each_seed(tree: Tree, places: Mapping[str, str]) -> list[Tree]:
+    if not isinstance(listed := tree.get("seed"), list):
+        validate(tree, places)
+        return [tree]
+    seeds = [validate(tree | {"seed": seed}, places).seed for seed in listed[: _MOST_SEEDS + 1]]
+    if not 0 < len(set(seeds)) == len(seeds) <= _MOST_SEEDS:
+        with _located(places.get("seed")):
+            raise Refusal(f"a list of seeds takes from 1 to {_MOST_SEEDS:,}, each of them once")
+    out = tree.get("out")
+    return [tree | {"seed": seed, "out": out and os.path.join(out, str(seed))} for seed in seeds]
+
+
 @contextlib.contextmanager
 def _located(place: str | None) -> Iterator[None]:
     """Begin any refusal with the file and line, if the setting came from a file."""
@@ -102,6 +129,7 @@ def _read_file(name: str, typed: Mapping[str, str]) -> dict[str, Entry]:
     if version := entries.pop("format_version", None):  # A run wrote this file.
         if str(version.value).isdecimal():
             check_version(path, int(str(version.value)))
+        entries.pop("resume", None)  # That was for one start only.
         for group in GROUPS:
             if (
                 group in typed
@@ -119,7 +147,8 @@ def _read_file(name: str, typed: Mapping[str, str]) -> dict[str, Entry]:
 
 def _as_typed(entry: Entry, field: FieldInfo) -> str:
     if isinstance(entry.value, list):
-        return f"[{','.join(entry.value)}]"
+        items = (x if isinstance(x, str) else f"[{','.join(x)}]" for x in entry.value)
+        return f"[{','.join(items)}]"
     return "null" if entry.value is None else f"'{entry.value}'" if is_text(field) else entry.value
 
 
@@ -132,7 +161,7 @@ def _assign(tree: Tree, key: str, value: Any) -> None:
 
 def _choice(group: str, name: str, catalog: Catalog) -> str:
     known = catalog.choices(group)
-    if name in known:
+    if catalog.file_for(group, name):
         return name
     guess = nearest(name, known)
     hint = f" Did you mean {guess}?" if guess else ""
@@ -153,12 +182,15 @@ def _unknown_key(key: str, fields: Mapping[str, FieldInfo], tree: Tree) -> Refus
 
 
 def _compose_parts(choices: Mapping[str, str], catalog: Catalog) -> Tree:
-    overrides = [f"{group}={name}" for group, name in choices.items()]
+    overrides = [f"{group}={catalog.file_for(group, name)}" for group, name in choices.items()]
     if "network" not in choices:
         tree = _compose_files(catalog.folder, *overrides)
         task, emitter = (pkgutil.resolve_name(tree[g]["_target_"]) for g in ("task", "emitter"))
         overrides.append(f"network={task.family}-{'Share' if emitter.shares_trunk else 'Normal'}")
-    return copy.deepcopy(_compose_files(catalog.folder, *overrides))
+    tree = copy.deepcopy(_compose_files(catalog.folder, *overrides))
+    for group, name in choices.items():
+        tree[group]["name"] = name  # Where the file is a template.
+    return tree
 
 
 @functools.cache  # A sweep asks for the same few again and again.

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import shutil
 import sys
 from collections.abc import Sequence
 
@@ -10,14 +11,26 @@ from tqdm import tqdm
 from refqd_mpi.cli.plan import Plan
 from refqd_mpi.cluster.placement import Placement
 from refqd_mpi.cluster.resources import Resources
+from refqd_mpi.common.memory import format_bytes
 from refqd_mpi.evaluator.dealing import count_chunks
 
 log = logging.getLogger(__name__)
 
 
 class _Notes(logging.Handler):
+    """A note logged with `extra={"once": True}` is not repeated for a command's other runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(f"note: {record.getMessage()}", file=sys.stderr)  # Keeps a bar in one piece.
+        note = f"note: {record.getMessage()}"
+        if getattr(record, "once", False):
+            if note in self._said:
+                return
+            self._said.add(note)
+        tqdm.write(note, file=sys.stderr)  # Keeps a bar in one piece.
 
 
 def show_notes() -> None:
@@ -32,7 +45,7 @@ def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[R
     n_chunks = count_chunks(workload.batch_size, numerics["chunk_size"])
     method = getattr(run.settings, "emitter", None) or run.settings.framework  # type: ignore[attr-defined]
     start = f"resuming at generation {run.checkpoint.generation}" if run.checkpoint else "new run"
-    print(f"{method.name} on {workload.task.name}, seed {run.settings.seed}: {start}")
+    print(f"{method.name} on {workload.task.label}, seed {run.settings.seed}: {start}")
     print(f"folder: {run.folder.path}")
     print(f"{workload.batch_size} children a generation, in {plural(n_chunks, 'chunk')}\n")
     print(_table(numerics["engine"], placements, resources), end="\n\n", flush=True)
@@ -48,8 +61,15 @@ def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[R
             else f"{len(resources) - n_chunks} ranks play",
             workload.batch_setting,
         )
-    if run.settings.generations is None and (note := run.algorithm.budget_note()):
+    on_budget = run.settings.generations is None and run.settings.typ == "main"
+    if on_budget and (note := run.algorithm.budget_note()):
         log.warning("%s", note)
+    needed = run.algorithm.forecast(min(run.target, run.algorithm.generations)).disk_bytes
+    if not run.checkpoint and needed > (free := shutil.disk_usage(run.folder.path).free):
+        log.warning(
+            "with a full archive the folder will take about %s, and its disk has %s free",
+            *map(format_bytes, (needed, free)),
+        )
     if len(numerics["processors"]) > 1:
         log.warning("the hosts' processors differ, so the bits may depend on the ranks' places")
     began = run.checkpoint.numerics if run.checkpoint else numerics

@@ -160,6 +160,7 @@ def _cache(world: World, resources: Sequence[Resources]) -> Iterator[Finding]:
 
 def _extras(own: Resources) -> Iterator[Finding]:
     present = {name: any(distributions(name=name)) for name in ("mpich", "wandb")}
+    present["atari"] = any(distributions(name="envpool"))
     present["cuda"] = own.has_cuda
     listing = (f"{name} {'installed' if found else 'absent'}" for name, found in present.items())
     yield Finding("ok", "extras", ", ".join(listing))

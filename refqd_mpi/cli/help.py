@@ -15,10 +15,11 @@ commands:
 {choices}
 
 common settings, with their defaults (docs/settings.md has them all):
-  task=walker2d_uni  emitter=Ref-PGA-ME  framework=ME  seed=1
+  task=walker2d_uni  emitter=Ref-PGA-ME  framework=ME  seed=1, or [1,2,3]
   generations=null   stop after this many, in place of task.total_steps
   max_time=null      stop and save after this long: 90, 15m, 02:00:00
   out=null           the run folder, by default under logs/
+  typ=main           or dry, to print the sizes to expect; or time
   resume=auto        or never, must
   engine=auto        or simd, xla
   device=auto        or cpu, gpu, learner_gpu
@@ -40,6 +41,7 @@ def help_text(catalog: Catalog) -> str:
             88,
             initial_indent=f"{group}s:".ljust(12),
             subsequent_indent=" " * 12,
+            break_on_hyphens=False,
         )
         for group in ("task", "emitter", "framework")
     )

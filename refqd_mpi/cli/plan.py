@@ -10,10 +10,12 @@ from typing import Any
 
 from refqd_mpi import __version__
 from refqd_mpi.cluster.placement import automatic_device
-from refqd_mpi.cluster.resources import Resources, check_memory
+from refqd_mpi.cluster.resources import Resources, check_gpu_memory, check_memory
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.memory import Need
 from refqd_mpi.run.folder import RunFolder
 from refqd_mpi.run.loop import Run
+from refqd_mpi.tasks.base import HostTask
 
 LIBRARIES = (
     "jax",
@@ -42,10 +44,16 @@ class Plan:
         pairs = {key: (old[key], self.numerics[key]) for key in _MUST_STAY}
         self.run.folder.refuse_changes({key: p for key, p in pairs.items() if p[0] != p[1]})
 
-    def check_memory(self, nodes: Sequence[Sequence[int]], resources: Sequence[Resources]) -> None:
+    def memory_needs(self, n_ranks: int) -> list[Need]:
         algorithm = self.run.algorithm
-        needs = algorithm.workload.memory_needs(self.numerics["chunk_size"])
-        check_memory([*needs, *algorithm.memory_needs()], nodes, resources)
+        needs = algorithm.workload.memory_needs(self.numerics["chunk_size"], n_ranks)
+        return [*needs, *algorithm.memory_needs()]
+
+    def check_memory(self, nodes: Sequence[Sequence[int]], resources: Sequence[Resources]) -> None:
+        needs = self.memory_needs(len(resources))
+        check_memory(needs, nodes, resources)
+        if self.numerics["device"] != "cpu" and resources[0].gpus:
+            check_gpu_memory(needs, resources[0].gpus[0])
 
 
 def run_of(config: Any) -> Run:
@@ -77,7 +85,8 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
     device = wanted("device") or (
         "cpu" if wanted("engine") == "simd" else automatic_device(resources)
     )
-    engine = wanted("engine") or ("xla" if device == "gpu" else "simd")
+    task = run.algorithm.workload.task
+    engine = wanted("engine") or ("xla" if device == "gpu" or isinstance(task, HostTask) else "simd")
     if engine == "simd" and device == "gpu" and not checkpoint:
         raise Refusal("engine=simd runs on CPUs: use device=cpu or device=learner_gpu")
     numerics = {
@@ -85,7 +94,7 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
         "chunk_size": wanted("chunk_size") or (_GPU_CHUNK if device == "gpu" else _CPU_CHUNK),
         "device": device,
         "processors": sorted({own.processor for own in resources}),
-        "versions": {"refqd_mpi": __version__} | {name: version(name) for name in LIBRARIES},
+        "versions": {"refqd_mpi": __version__} | {name: version(name) for name in (*LIBRARIES, *task.libraries)},
     }
     plan = Plan(run, numerics)
     plan.check_numerics()

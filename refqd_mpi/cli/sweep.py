@@ -15,7 +15,7 @@ from typing import Any
 import pydantic
 
 from refqd_mpi.cli.catalog import Catalog
-from refqd_mpi.cli.config import compose, validate
+from refqd_mpi.cli.config import compose_runs, validate
 from refqd_mpi.cli.console import log, plural
 from refqd_mpi.cli.plan import default_folder, plan_run, run_of
 from refqd_mpi.cli.words import alternatives, parse_value, split_words
@@ -108,23 +108,31 @@ def _expand(texts: Mapping[str, str], root: Path, catalog: Catalog) -> list[Run]
         words = {key: f"{key}={text}" for key, text in zip(values, combination, strict=True)}
         swept = [key for key in sorted(values) if len(values[key]) > 1]
         try:
-            config = validate(compose(list(words.values()), catalog))
-            if config.resume != "auto":
-                raise Refusal("a sweep needs resume=auto, so that its runs can go on by themselves")
-            name = ",".join([config.run, *(words[k] for k in swept if k not in _IN_THE_PATH)])
-            folder = default_folder(config.model_copy(update={"run": name}), root)
-            if folder in runs:
-                raise Refusal("this run is in the sweep twice")
-            runs[folder] = run_of(config.model_copy(update={"run": name, "out": str(folder)}))
+            for config in map(validate, compose_runs(list(words.values()), catalog)):
+                _require_sweepable(config)
+                name = ",".join([config.run, *(words[k] for k in swept if k not in _IN_THE_PATH)])
+                folder = default_folder(config.model_copy(update={"run": name}), root)
+                if folder in runs:
+                    raise Refusal("this run is in the sweep twice")
+                if len(runs) == _MOST_RUNS:
+                    raise Refusal(f"a sweep takes from 1 to {_MOST_RUNS:,} runs")
+                runs[folder] = run_of(config.model_copy(update={"run": name, "out": str(folder)}))
         except Refusal as refusal:
             which = f"for {' '.join(words[key] for key in swept)}: " if swept else ""
             raise Refusal(f"{which}{refusal}") from None
     return list(runs.values())
 
 
+def _require_sweepable(config: Any) -> None:
+    if config.resume != "auto":
+        raise Refusal("a sweep needs resume=auto, so that its runs can go on by themselves")
+    if config.typ == "dry":
+        raise Refusal("typ=dry is for one run; a sweep has dry_run=true")
+
+
 def _check(run: Run, here: Sequence[Resources], runs_here: bool) -> None:
     """Refuse now what the run would refuse later, as far as this machine can tell."""
-    run.checkpoint = run.folder.inspect(_frozen(run), "auto", whole=False)
+    run.checkpoint = run.folder.inspect(run.settings, whole=False)
     plan, nodes = plan_run(run, here), [range(len(here))]
     if runs_here:
         place(plan.numerics["device"], nodes, here)
@@ -139,7 +147,8 @@ def _freeze(runs: Sequence[Run]) -> None:
 
 
 def _command(config: Path) -> list[str]:
-    return [sys.executable, "-m", "refqd_mpi", f"config={config}"]
+    # With resume=auto, so that no RESUME in the environment keeps a requeued run from going on.
+    return [sys.executable, "-m", "refqd_mpi", "resume=auto", f"config={config}"]
 
 
 def _run_here(runs: Sequence[Run], local: LocalJobs, dry_run: bool) -> Exit:

@@ -11,44 +11,69 @@ import psutil
 
 from refqd_mpi.cli import console
 from refqd_mpi.cli.catalog import Catalog
-from refqd_mpi.cli.config import compose, validate
+from refqd_mpi.cli.config import Tree, compose_runs, validate
+from refqd_mpi.cli.forecast import print_forecast
 from refqd_mpi.cli.plan import Plan, plan_run, run_of
+from refqd_mpi.cli.refqd_habits import resume_from_environment
 from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.launcher import terminal_width
 from refqd_mpi.cluster.placement import Placement, place
 from refqd_mpi.cluster.resources import Resources, survey
+from refqd_mpi.cluster.watch import DEFAULT_TIMEOUT
 from refqd_mpi.cluster.world import World
-from refqd_mpi.common.errors import Exit
+from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.spare_cores import SpareCores
-from refqd_mpi.evaluator.engine_choice import agree_on_engine
+from refqd_mpi.evaluator.engine_choice import agree_on_rollout
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.worker import Worker
-from refqd_mpi.rollout.rollout import Rollout
 from refqd_mpi.run import mirror
 from refqd_mpi.run.loop import drive
 
 
 def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
     resources = [Resources(**found) for found in world.all_gather_json(asdict(survey()))]
-    with contextlib.ExitStack() as cleanup:
-        return _train(world, _Root(world, resources, cleanup), words, catalog)
+    for tree in world.decide(lambda: _runs_to_start(words, catalog, world.nodes, resources)):
+        with contextlib.ExitStack() as cleanup:
+            status = _train(world, _Root(world, resources, cleanup), tree)
+        if status != Exit.FINISHED:
+            return status
+        world.watch.timeout, world.watch.keep_report = DEFAULT_TIMEOUT, lambda _: None
+    return Exit.FINISHED
 
 
-def _train(world: World, root: "_Root", words: Sequence[str], catalog: Catalog) -> Exit:
+def _runs_to_start(
+    words: Sequence[str], catalog: Catalog, nodes: list[list[int]], resources: list[Resources]
+) -> list[Tree]:
+    """Of several seeds, refuse now what a later one would refuse hours from now."""
+    trees = compose_runs(words, catalog, resume_from_environment())
+    runs = [run_of(validate(tree)) for tree in trees]
+    if runs[0].settings.typ == "dry":
+        plan = plan_run(runs[0], resources)
+        place(plan.numerics["device"], nodes, resources)
+        print_forecast(plan, nodes)
+        plan.check_memory(nodes, resources)
+        return []
+    if len(runs) > 1:
+        for run in runs:
+            run.checkpoint = run.folder.inspect(run.settings, whole=False)
+        if len({plan_run(run, resources).numerics["device"] for run in runs}) > 1:
+            raise Refusal("these seeds began on different kinds of device; resume each by itself")
+    return trees
+
+
+def _train(world: World, root: "_Root", tree: Tree) -> Exit:
     """Every rank comes through here. Only rank 0 calls the methods of `root`."""
-    orders = world.decide(lambda: root.prepare(words, catalog))
+    config = validate(tree)
+    orders = world.decide(lambda: root.prepare(config))
     if orders is None:
         return Exit.FINISHED
 
-    config = validate(orders["tree"])
-    devices = start_jax(Placement(**orders["placements"][world.rank]))
+    placement = Placement(**orders["placements"][world.rank])
+    devices = start_jax(placement)
     workload = config.framework.algorithm(config).workload
-    engine = agree_on_engine(world, workload.task, orders["engine"])
-    world.decide(lambda: root.settle_engine(engine.name))
-    rollout = Rollout(
-        workload.task, workload.policy, engine, orders["chunk_size"], workload.records_transitions
-    )
-    worker = Worker(world, workload, rollout, devices.players)
+    rollout = agree_on_rollout(world, workload, orders["engine"], orders["chunk_size"], placement)
+    world.decide(lambda: root.settle_engine(rollout.engine_name))
+    worker = Worker(world, workload, rollout, devices.players, devices.accelerator)
     world.watch.timeout = config.timeout
     if world.rank != 0:
         worker.serve()
@@ -68,18 +93,17 @@ class _Root:
         self._plan: Plan
         self._placements: list[Placement]
 
-    def prepare(self, words: Sequence[str], catalog: Catalog) -> dict[str, Any] | None:
+    def prepare(self, config: Any) -> dict[str, Any] | None:
         """Return what the other ranks need to know, or None if there is nothing to do."""
-        tree = compose(words, catalog)
-        run, nodes = run_of(validate(tree)), self._world.nodes
+        run, nodes = run_of(config), self._world.nodes
         self._cleanup.callback(run.folder.lock.release)
-        run.checkpoint = run.folder.inspect(
-            run.settings.model_dump(mode="json"), run.settings.resume
-        )
+        run.checkpoint = run.folder.inspect(run.settings)
         plan = self._plan = plan_run(run, self._resources)
         if run.checkpoint and run.is_finished:
             at = f"at generation {run.checkpoint.generation}"
-            print(f"{run.folder.path} has finished, {at}; raise generations to extend it")
+            timing = "for a new timing, choose another run="
+            advice = timing if run.settings.typ == "time" else "raise generations to extend it"
+            print(f"{run.folder.path} has finished, {at}; {advice}")
             return None
         self._placements = place(
             plan.numerics["device"], nodes, self._resources, run.algorithm.learns
@@ -87,7 +111,7 @@ class _Root:
         plan.check_memory(nodes, self._resources)
         run.folder.claim()
         self._world.watch.keep_report = run.folder.write_error
-        return {"tree": tree, "placements": list(map(asdict, self._placements)), **plan.numerics}
+        return {"placements": list(map(asdict, self._placements)), **plan.numerics}
 
     def settle_engine(self, name: str) -> None:
         self._plan.numerics["engine"] = name
@@ -107,7 +131,10 @@ class _Root:
         if reached < run.target:
             print(f"stopped and saved at generation {reached}; the same command goes on from there")
             return Exit.STOPPED
-        print(f"finished: {run.folder.result_path}")
+        if run.settings.typ == "time":
+            path = run.folder.loop_time_path(run.settings.seed)
+            print(f"loops, evaluations and seconds a loop, in {path}: {path.read_text().strip()}")
+        print(f"finished: {run.folder.result_path}", flush=True)
         return Exit.FINISHED
 
     def _runtime(self) -> dict[str, Any]:

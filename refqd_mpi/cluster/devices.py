@@ -19,6 +19,8 @@ class Devices(NamedTuple):
     """One for each thread that plays chunks."""
     spare: Any | None
     """A CPU device with the learner's threads, if it has more than one."""
+    accelerator: Any | None
+    """The first GPU, if the rank has any."""
 
 
 def start_jax(placement: Placement) -> Devices:
@@ -40,11 +42,12 @@ def start_jax(placement: Placement) -> Devices:
         raise Failure(f"JAX cannot start on {placement.describe()}: {error}") from error
     if placement.gpus and found[0].platform != "gpu":
         raise Failure(f"JAX found no GPU behind CUDA_VISIBLE_DEVICES={','.join(placement.gpus)}")
+    accelerator = found[0] if placement.gpus else None
     if placement.plays_on_gpu:
-        return Devices(list(found), None)
+        return Devices(list(found), None, accelerator)
     others = (cpu_device(threads=1) for _ in range(placement.threads - 1))
     spare = cpu_device(placement.learner_threads) if placement.learner_threads > 1 else None
-    return Devices([jax.local_devices(backend="cpu")[0], *others], spare)
+    return Devices([jax.local_devices(backend="cpu")[0], *others], spare, accelerator)
 
 
 def cpu_device(threads: int) -> Any:

@@ -16,6 +16,8 @@ import psutil
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import Need, format_bytes
 
+_JAX_SHARE_OF_GPU = 0.75
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -48,14 +50,28 @@ def survey() -> Resources:
     )
 
 
+def needs_on_node(needs: Sequence[Need], ranks: Sequence[int]) -> list[Need]:
+    """Return what the needs come to in the main memory of the node that has these ranks."""
+    copies = {"root": int(0 in ranks), "node": 1, "rank": len(ranks), "gpu": 0}
+    return [need._replace(size=need.size * copies[need.where]) for need in needs]
+
+
+def check_gpu_memory(needs: Sequence[Need], gpu: str) -> None:
+    """Refuse needs that this machine's `gpu` cannot meet, if its driver tells its size."""
+    on_gpu = [need for need in needs if need.where == "gpu"]
+    mebibytes = _ask_driver("memory.total", f"--id={gpu}") if on_gpu else []
+    if mebibytes and mebibytes[0].isdecimal():
+        usable = int(_JAX_SHARE_OF_GPU * int(mebibytes[0])) << 20
+        _check_fit(on_gpu, usable, f"JAX's share of gpu {gpu}", "")
+
+
 def check_memory(
     needs: Sequence[Need], nodes: Sequence[Sequence[int]], resources: Sequence[Resources]
 ) -> None:
     """Refuse needs that some node cannot meet, naming the largest and what to lower."""
     for ranks in nodes:
         node = resources[ranks[0]]
-        copies = {"root": int(0 in ranks), "node": 1, "rank": len(ranks)}
-        here = [need._replace(size=need.size * copies[need.where]) for need in needs]
+        here = needs_on_node(needs, ranks)
         _check_fit(here, node.memory, f"memory on {node.host}", "")
         if len(ranks) > 1 and node.shared_memory is not None:
             shared = [need for need in here if need.where == "node"]
@@ -96,7 +112,11 @@ def _gpus() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         names = (name.strip() for name in visible.split(","))
         return [name for name in names if name not in ("", "-1", "NoDevFiles")]
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    return _ask_driver("uuid")
+
+
+def _ask_driver(field: str, *options: str) -> list[str]:
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", *options]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError):

@@ -10,8 +10,8 @@ class Need(NamedTuple):
     what: str
     size: int
     """In bytes."""
-    where: Literal["root", "node", "rank"]
-    """On rank 0, once on each node in shared memory, or on every rank."""
+    where: Literal["root", "node", "rank", "gpu"]
+    """On rank 0, once on each node in shared memory, on every rank, or on rank 0's GPU."""
     remedy: str
     """What the user can lower."""
 

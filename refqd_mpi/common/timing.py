@@ -4,6 +4,8 @@ import contextlib
 import time
 from collections.abc import Iterable, Iterator
 
+import jax
+
 
 class Stopwatch:
     def __init__(self, phases: Iterable[str]) -> None:
@@ -13,7 +15,8 @@ class Stopwatch:
     def __call__(self, phase: str) -> Iterator[None]:
         """Add the block's time to `phase`. The block must wait for any device work it starts."""
         start = time.perf_counter()
-        yield
+        with jax.profiler.TraceAnnotation(phase):
+            yield
         self.seconds[phase] += time.perf_counter() - start
 
 

@@ -4,13 +4,23 @@ The names are the fields' names, so renaming a field changes the stored format.
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 Arrays = Mapping[str, np.ndarray]
 Tree = TypeVar("Tree")
+
+
+class Rows(NamedTuple):
+    """Stands for `table[indices]`, with zeros at negative indices, where a copy might not fit."""
+
+    table: np.ndarray
+    indices: np.ndarray
+
+
+Storable = Mapping[str, np.ndarray | Rows]
 
 
 def _name(prefix: str, path: Any) -> str:
@@ -31,6 +41,6 @@ def from_arrays(prefix: str, like: Tree, arrays: Arrays) -> Tree:
             raise ValueError(
                 f"{name} is {stored.dtype}{stored.shape}, not {leaf.dtype}{leaf.shape}"
             )
-        return stored
+        return np.array(stored)  # A large one is only mapped from its file.
 
     return jax.tree.map_with_path(read, like)

@@ -16,7 +16,8 @@ _MOST_ENTRIES = 1000
 
 
 class Entry(NamedTuple):
-    value: str | list[str] | None
+    value: str | list[Any] | None
+    """A list holds text, or lists of text."""
     where: str
     """The file and line, for messages."""
 
@@ -53,10 +54,22 @@ def read_entries(path: Path) -> dict[str, Entry]:
         if isinstance(node, yaml.MappingNode):
             pending += [(f"{name}.", *pair) for pair in reversed(node.value)]
         elif isinstance(node, yaml.SequenceNode):
-            entries[name] = Entry([_text(item, where) for item in node.value], where)
+            entries[name] = Entry(_items(node, where), where)
         else:
             entries[name] = Entry(None if node.tag.endswith(":null") else node.value, where)
     raise Refusal(f"{path} has more than {_MOST_ENTRIES} settings")
+
+
+def _items(node: Any, where: str) -> list[Any]:
+    inner = [item.value for item in node.value if isinstance(item, yaml.SequenceNode)]
+    if len(node.value) + sum(map(len, inner)) > _MOST_ENTRIES:
+        raise Refusal(f"{where}: the list has more than {_MOST_ENTRIES} entries")
+    return [
+        [_text(part, where) for part in item.value]
+        if isinstance(item, yaml.SequenceNode)
+        else _text(item, where)
+        for item in node.value
+    ]
 
 
 def _text(node: Any, where: str) -> str:

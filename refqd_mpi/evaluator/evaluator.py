@@ -1,6 +1,7 @@
 """Rank 0's handle on all ranks."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.dealing import children_of
 from refqd_mpi.evaluator.messages import Message
 from refqd_mpi.evaluator.worker import Worker
-from refqd_mpi.rollout.rollout import Episodes
+from refqd_mpi.rollout.base import Episodes
 
 
 @dataclass
@@ -47,6 +48,11 @@ class Evaluator:
         view.flags.writeable = False
         return view
 
+    @property
+    def learners_genotypes(self) -> Any:
+        """The store or, where there is one, its copy on rank 0's GPU. Index it with slots."""
+        return self._worker.device_store or self.genotypes
+
     def submit(
         self,
         recipes: np.ndarray,
@@ -80,17 +86,16 @@ class Evaluator:
         """Play rank 0's share, wait for the others, and return all in the recipes' order."""
         job, report = self._worker.job, self._worker.play()
         scores = np.zeros(len(job.recipes), report.scores.dtype)
-        episodes: dict[int, np.ndarray] = {}
+        episodes = dict(zip(children_of(job.hands[0]), report.own_transitions, strict=False))
         for rank, hand in enumerate(job.hands):
             children = children_of(hand)
             scores[children] = own = report.scores[rank, : len(children)]
-            if job.transitions:
+            if job.transitions and rank > 0:
                 ends = np.cumsum(np.where(np.isfinite(own["fitness"]), own["steps"], 0))
-                episodes.update(
-                    zip(children, np.split(report.transitions[rank], ends), strict=False)
-                )
+                parts = np.split(report.transitions[rank - 1], ends)
+                episodes.update(zip(children, parts, strict=False))
         self._digests = scores["digest"]
-        received = (report.scores[1:], *report.transitions[1:])
+        received = (report.scores[1:], *report.transitions)
         self._traffic.bytes_results += sum(array.nbytes for array in received)
         transitions = [episodes[child] for child in sorted(episodes)]
         return Episodes(scores["fitness"], scores["descriptor"], scores["steps"], transitions)

@@ -63,14 +63,20 @@ class OperatorTable:
     def costly(self, recipes: np.ndarray) -> np.ndarray:
         return np.array([operator.costly for operator in self._operators])[recipes["operator"]]
 
-    def build(self, recipes: np.ndarray, store: np.ndarray, context: Arrays) -> np.ndarray:
-        """Return the (len(recipes), weights) children of parents in the (slots, weights) store."""
+    def build(
+        self, recipes: np.ndarray, store: np.ndarray, context: Arrays, device_store: Any = None
+    ) -> np.ndarray:
+        """Return the (len(recipes), weights) children of parents in the (slots, weights) store.
+
+        Costly operators take their parents from `device_store`, if there is one.
+        """
         children = np.empty((len(recipes), store.shape[1]), np.float32)
         for number in np.unique(recipes["operator"]):
             operator = self._operators[number]
             own = np.flatnonzero(recipes["operator"] == number)
+            source = device_store if operator.costly and device_store is not None else store
             for group in [own] if operator.costly else own[:, None]:
-                parents = store[recipes["parents"][group, : operator.n_parents]]
+                parents = source[recipes["parents"][group, : operator.n_parents]]
                 children[group] = operator.build(parents, recipes["seed"][group], context)
         return children
 

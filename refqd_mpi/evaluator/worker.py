@@ -12,10 +12,11 @@ import numpy as np
 from refqd_mpi.cluster.group import SharedArray
 from refqd_mpi.cluster.world import World
 from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks
+from refqd_mpi.evaluator.device_store import DeviceStore
 from refqd_mpi.evaluator.messages import Message
 from refqd_mpi.evaluator.recipes import RECIPE, digest
 from refqd_mpi.evaluator.workload import Workload
-from refqd_mpi.rollout.rollout import Episodes, Rollout
+from refqd_mpi.rollout.base import Episodes, Player
 from refqd_mpi.rollout.transitions import transition_dtype
 
 
@@ -37,7 +38,10 @@ class Report(NamedTuple):
 
     scores: np.ndarray
     """(ranks, most children of any rank) records, in the order of each rank's chunks."""
+    own_transitions: list[np.ndarray]
+    """Rank 0's, by episode. They may be a gigabyte of frames, so they are not gathered."""
     transitions: list[np.ndarray]
+    """Each other rank's, end to end."""
 
 
 class Transfers(NamedTuple):
@@ -51,10 +55,18 @@ class Worker:
     """Each public method is collective: all ranks call it with the same message."""
 
     def __init__(
-        self, world: World, workload: Workload, rollout: Rollout, devices: Sequence[Any]
+        self,
+        world: World,
+        workload: Workload,
+        rollout: Player,
+        devices: Sequence[Any],
+        accelerator: Any | None = None,
     ) -> None:
         """`devices` has one entry for each thread that plays chunks."""
         self.store = SharedArray(world.node, (workload.n_slots, workload.policy.head.n_weights))
+        self.device_store = None
+        if workload.store_on_device and world.rank == 0 and accelerator is not None:
+            self.device_store = DeviceStore(self.store.array, accelerator)
         self.job = Job(np.zeros(0, RECIPE), [], keeps=False, transitions=False)
         self._world, self._operators, self._rollout = world, workload.operators, rollout
         self._context: dict[str, np.ndarray] = {}
@@ -97,10 +109,12 @@ class Worker:
         padding = np.zeros(longest - sum(len(scores) for scores, _ in played), self._score)
         scores = self._world.gather(np.concatenate([*(s for s, _ in played), padding]))
         if not job.transitions:
-            return Report(scores, [])
+            return Report(scores, [], [])
         own = [rows for _, episodes in played for rows in episodes.transitions]
-        rows = np.concatenate(own) if own else np.zeros(0, transition_dtype(self._rollout.spec))
-        return Report(scores, self._world.gather_uneven(rows))
+        sent = np.zeros(0, transition_dtype(self._rollout.spec))
+        if self._world.rank != 0:
+            sent, own, played = np.concatenate([sent, *own]), [], []
+        return Report(scores, own, self._world.gather_uneven(sent)[1:])
 
     def commit(self, message: Message) -> Transfers:
         """Write the job's accepted children into their slots, on every node."""
@@ -132,19 +146,25 @@ class Worker:
             [(rank, self.job.built[children[i]]) for rank, i in wanted if players[i] == world.rank],
             [(players[i], store[slots[i]]) for rank, i in wanted if rank == world.rank],
         )
-        self.store.synchronise()
+        self._publish(slots)
         return Transfers(len(wanted), sum(not costly[index] for _, index in wanted))
 
     def load(self, message: Message) -> None:
         """Write given weights into given slots, on every node."""
         if self._world.node.rank == 0:
             self.store.array[message.arrays["slots"]] = message.arrays["genotypes"]
-        self.store.synchronise()
+        self._publish(message.arrays["slots"])
 
     def close(self) -> None:
         if self._threads:
             self._threads.shutdown()
+        self.device_store = None
         self.store.free()
+
+    def _publish(self, slots: np.ndarray) -> None:
+        self.store.synchronise()
+        if self.device_store:
+            self.device_store.copy_from(self.store.array, slots)
 
     def _accept_and_play(self, message: Message) -> None:
         self.accept(message)
@@ -157,10 +177,11 @@ class Worker:
 
     def _play_chunk(self, chunk: np.ndarray) -> tuple[np.ndarray, Episodes]:
         job, device = self.job, self._idle.get()
+        near = self.device_store if self.device_store and self.device_store.device == device else None
         try:
             with jax.default_device(device):
                 genotypes = self._operators.build(
-                    job.recipes[chunk], self.store.array, self._context
+                    job.recipes[chunk], self.store.array, self._context, near
                 )
                 episodes = self._rollout.play(genotypes, self._context, job.transitions)
         finally:

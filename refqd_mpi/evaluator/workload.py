@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 
-from refqd_mpi.common.memory import FLOAT, Need
-from refqd_mpi.evaluator.recipes import OperatorTable
+import numpy as np
+
+from refqd_mpi.common.memory import FLOAT, Need, format_bytes
+from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks
+from refqd_mpi.evaluator.recipes import RECIPE, OperatorTable
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.transitions import transition_dtype
-from refqd_mpi.tasks.base import Task
+from refqd_mpi.tasks.base import JaxTask, Task
 
-_PROCESS_BYTES = 250_000_000
+_HEADER_BYTES = 400
+
 
 
 @dataclass(frozen=True)
@@ -23,34 +27,51 @@ class Workload:
     batch_size: int
     """Children in a generation."""
     records_transitions: bool
-    slots_setting: str
+    store_on_device: bool
+    """Whether rank 0 keeps a copy of the store on its GPU, if it has one."""
     batch_setting: str
-    """The settings that users change those two sizes with, for messages."""
+    store_remedy: str
+    """For messages: the setting that is the batch size, and what makes the store smaller."""
 
-    def memory_needs(self, chunk_size: int) -> list[Need]:
-        genotype = FLOAT * self.policy.head.n_weights
-        step = transition_dtype(self.task.spec).itemsize if self.records_transitions else 0
-        episode = step * self.task.episode_len
-        networks = "the network's layer sizes"
+    def memory_needs(self, chunk_size: int, n_ranks: int) -> list[Need]:
+        genotype, episode = FLOAT * self.policy.head.n_weights, self._episode_bytes()
+        store = Need(
+            f"the store of {self.n_slots:,} genotypes of {format_bytes(genotype)}",
+            self.n_slots * genotype,
+            "node",
+            self.store_remedy,
+        )
+        on_gpu = store._replace(
+            where="gpu", remedy=f"{store.remedy}, or set emitter.repertoire_type=CPU"
+        )
+        gathered = self.batch_size * (n_ranks - 1) // n_ranks  # These exist twice for a moment.
         return [
-            Need("Python and JAX on each rank", _PROCESS_BYTES, "rank", "the ranks per node"),
-            Need(
-                f"the store of {self.n_slots:,} genotypes",
-                self.n_slots * genotype,
-                "node",
-                f"{self.slots_setting}, {self.batch_setting} or {networks}",
-            ),
+            Need("Python and its libraries", self.task.process_bytes, "rank", "the ranks per node"),
+            store,
+            *[on_gpu] * self.store_on_device,
             Need(
                 "a generation's children and transitions",
-                self.batch_size * (genotype + 4 * episode),
+                self.batch_size * (genotype + episode) + gathered * episode,
                 "root",
                 f"{self.batch_setting} or task.episode_len",
             ),
             Need(
                 "the chunks being played",
-                chunk_size * (3 * genotype + 2 * episode + 20_000)
+                chunk_size * (2 * genotype + 20_000 + episode * isinstance(self.task, JaxTask))
                 + 3 * FLOAT * self.policy.trunk.n_weights,
                 "rank",
-                f"chunk_size, task.episode_len or {networks}",
+                "chunk_size, task.episode_len or the network's layer sizes",
             ),
         ]
+
+    def traffic(self, chunk_size: int, n_ranks: int, root_is_busy: bool) -> int:
+        """Return a generation's bytes of recipes and results, if no episode ends early."""
+        chunks = make_chunks(np.zeros(self.batch_size, bool), chunk_size)
+        hands = [len(children_of(hand)) for hand in deal(chunks, n_ranks, root_is_busy)]
+        scores = (n_ranks - 1) * max(hands) * (16 + FLOAT * self.task.spec.descriptor_size)
+        recipes = self.batch_size * RECIPE.itemsize + _HEADER_BYTES
+        return recipes + scores + sum(hands[1:]) * self._episode_bytes()
+
+    def _episode_bytes(self) -> int:
+        step = transition_dtype(self.task.spec).itemsize if self.records_transitions else 0
+        return step * self.task.episode_len

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.run.storage import Damaged, pack_json, read_arrays, unpack_json, write_arrays
 
@@ -25,8 +23,8 @@ class Checkpoint:
     """What else the bits depend on: engine, chunk size, devices and versions."""
     metrics: str
     """The text of metrics.csv up to this generation."""
-    state: dict[str, np.ndarray]
-    """The algorithm's."""
+    state: dict[str, Any]
+    """The algorithm's arrays."""
 
 
 class Checkpoints:

@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, and whether a run in it may go on."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,18 @@ import yaml
 
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.files import PARTIAL_SUFFIX, replace_text
-from refqd_mpi.common.trees import Arrays
+from refqd_mpi.common.trees import Arrays, Storable
 from refqd_mpi.run.checkpoints import Checkpoint, Checkpoints
 from refqd_mpi.run.lock import WriterLock
-from refqd_mpi.run.settings import FREE_TO_CHANGE, flatten
+from refqd_mpi.run.settings import FREE_TO_CHANGE, RunSettings, can_be_forced, defaults_of, flatten
 from refqd_mpi.run.storage import FORMAT_VERSION, Damaged, check_version, read_arrays, write_arrays
 
+log = logging.getLogger(__name__)
 _VERSION = {"format_version": FORMAT_VERSION}
 _ELSEWHERE = "choose another out, or another name with run="
+
+Changes = dict[str, tuple[Any, Any]]
+"""Old and new values by setting."""
 
 
 def write_config(path: Path, config: dict[str, Any]) -> None:
@@ -29,6 +34,8 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.metrics_path = path / "metrics.csv"
         self.result_path = path / result_name
+        self.reduced_path = path / "reduced.npz"
+        self.profile_path = path / "tensorboard"
         self.config_path = path / "cfg.yaml"
         self.runtime_path = path / "runtime_env.json"
         self.error_path = path / "error.txt"
@@ -36,18 +43,18 @@ class RunFolder:
         self.log_path = path / "job.log"
         self.lock = WriterLock(path / ".lock")
 
-    def inspect(self, config: dict[str, Any], resume: str, whole: bool = True) -> Checkpoint | None:
+    def inspect(self, settings: RunSettings, whole: bool = True) -> Checkpoint | None:
         """Return where to go on from, or None for a new start. Writes nothing.
 
         Unless `whole`, it only looks: it takes no lock and leaves out the checkpoint's state.
 
         Raises:
-            Refusal: if running `config` here would lose or mix results.
+            Refusal: if running `settings` here would lose or mix results.
         """
         try:
             if whole and self.lock.path.exists():
                 self._take_lock()
-            return self._inspect(config, resume, whole)
+            return self._inspect(settings, whole)
         except OSError as error:
             raise Refusal(f"cannot use the run folder {self.path}: {error.strerror}") from error
 
@@ -72,34 +79,38 @@ class RunFolder:
     def write_error(self, report: str) -> None:
         replace_text(self.error_path, report)
 
-    def write_result(self, generation: int, arrays: Arrays) -> None:
-        write_arrays(self.result_path, {"generation": np.array(generation), **arrays})
+    def write_results(self, generation: int, result: Storable, reduced: Arrays) -> None:
+        stamp = {"generation": np.array(generation)}
+        write_arrays(self.reduced_path, {**stamp, **reduced}, compress=True)
+        write_arrays(self.result_path, {**stamp, **result})
 
-    def result_generation(self, whole: bool = False) -> int | None:
-        """Return the result's generation if it can be read; all of it, if `whole`."""
-        try:
-            return int(
-                read_arrays(self.result_path, None if whole else ["generation"])["generation"]
-            )
-        except (KeyError, Damaged):
-            return None
+    def loop_time_path(self, seed: int) -> Path:
+        """It lies beside the folder if that is named after the seed, and otherwise in it."""
+        return (self.path.parent if self.path.name == str(seed) else self.path) / "tm.csv"
+
+    def result_generation(self) -> int | None:
+        return _generation_of(self.result_path, whole=False)
 
     def matches(self, checkpoint: Checkpoint) -> bool:
         """Return whether the other files are there, whole, and of that very generation."""
         return (
             all(path.exists() for path in (self.config_path, self.runtime_path, self.metrics_path))
             and self.metrics_path.read_bytes() == checkpoint.metrics.encode()
-            and self.result_generation(whole=True) == checkpoint.generation
+            and _generation_of(self.reduced_path, whole=True) == checkpoint.generation
+            and _generation_of(self.result_path, whole=True) == checkpoint.generation
         )
 
-    def _inspect(self, config: dict[str, Any], resume: str, whole: bool) -> Checkpoint | None:
-        if resume == "never" and (self.config_path.exists() or self.checkpoints.paths()):
-            raise Refusal(f"resume=never, but {self.path} already holds a run; {_ELSEWHERE}")
+    def _inspect(self, settings: RunSettings, whole: bool) -> Checkpoint | None:
+        resume, holds_a_run = settings.resume, self.config_path.exists() or self.checkpoints.paths()
+        if resume in ("never", "overwrite") and holds_a_run:
+            raise Refusal(
+                f"resume={resume}, but {self.path} already holds a run; delete it, or {_ELSEWHERE}"
+            )
         if checkpoint := self.checkpoints.load(whole):
-            self._require_same(checkpoint.config, config)
+            self._require_same(checkpoint.config, settings)
             return checkpoint
-        if resume == "must":
-            raise Refusal(f"resume=must, but {self.path} has no checkpoint")
+        if resume.endswith("must"):
+            raise Refusal(f"resume={resume}, but {self.path} has no checkpoint")
         if self.result_path.exists():
             raise Refusal(
                 f"{self.result_path} has no checkpoint to go on from, and a new run would "
@@ -108,7 +119,7 @@ class RunFolder:
         if self.config_path.exists():
             stored = self.read_config()
             if self.runtime_path.exists():  # It began, and was killed before its first checkpoint.
-                self._require_same(stored, config)
+                self._require_same(stored, settings)
         elif self.metrics_path.exists():
             raise Refusal(f"{self.metrics_path} belongs to something else; {_ELSEWHERE}")
         return None
@@ -123,24 +134,37 @@ class RunFolder:
         check_version(self.config_path, stored.pop("format_version"))
         return stored
 
-    def _require_same(self, stored: dict[str, Any], config: dict[str, Any]) -> None:
+    def _require_same(self, stored: dict[str, Any], settings: RunSettings) -> None:
         # The engine, chunk size and device may be spelt "auto", so they are compared once known.
-        ignored = FREE_TO_CHANGE | {"engine", "chunk_size", "device"}
-        old, new = flatten(stored), flatten(config)
+        # A timing may grow into a main run, but an existing run is no timing of this job.
+        ignored = {*FREE_TO_CHANGE, "engine", "chunk_size", "device"}
+        ignored |= {"typ"} if settings.typ == "main" else set()
+        # A setting that is newer than the stored run has the default that keeps the old behaviour.
+        old = flatten(defaults_of(settings)) | flatten(stored)
+        new = flatten(settings.model_dump(mode="json"))
         changed = [key for key in new | old if key not in ignored and old.get(key) != new.get(key)]
         if parts := [key for key in changed if key.endswith(".name")]:
             changed = parts  # Another emitter differs in dozens of keys, and its name says it all.
-        self.refuse_changes({key: (old.get(key), new.get(key)) for key in changed})
+        changes = {key: (old.get(key), new.get(key)) for key in changed}
+        if not (changes and settings.resume.startswith("force")):
+            self.refuse_changes(changes)
+            return
+        self.refuse_changes(
+            {key: pair for key, pair in changes.items() if not can_be_forced(key, pair[1])},
+            "other settings, which not even force can change",
+        )
+        log.warning(
+            "%s goes on although %s; its cfg.yaml will no longer repeat it",
+            self.path,
+            _listing(changes),
+            extra={"once": True},
+        )
 
-    def refuse_changes(self, changes: dict[str, tuple[Any, Any]]) -> None:
-        """Raise a `Refusal` if there are any changes: (old, new) values by setting."""
+    def refuse_changes(self, changes: Changes, what: str = "other settings") -> None:
+        """Raise a `Refusal` if there are any."""
         if changes:
-            listing = "; ".join(
-                f"{key.removesuffix('.name')} was {json.dumps(old)} and is now {json.dumps(new)}"
-                for key, (old, new) in changes.items()
-            )
             raise Refusal(
-                f"{self.path} holds a run with other settings: {listing}. Use those to resume "
+                f"{self.path} holds a run with {what}: {_listing(changes)}. Use those to resume "
                 f"it, or {_ELSEWHERE}"
             )
 
@@ -148,3 +172,18 @@ class RunFolder:
         if not self.lock.acquire():
             holder = self.lock.holder() or "another process"
             raise Refusal(f"{self.path} is in use by {holder}; wait for it, or {_ELSEWHERE}")
+
+
+def _listing(changes: Changes) -> str:
+    return "; ".join(
+        f"{key.removesuffix('.name')} was {json.dumps(old)} and is now {json.dumps(new)}"
+        for key, (old, new) in changes.items()
+    )
+
+
+def _generation_of(path: Path, whole: bool) -> int | None:
+    """Return a result's generation if the file can be read; all of it, if `whole`."""
+    try:
+        return int(read_arrays(path, None if whole else ["generation"])["generation"])
+    except (KeyError, Damaged):
+        return None

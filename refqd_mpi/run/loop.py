@@ -9,11 +9,14 @@ from typing import Any
 
 from refqd_mpi.algorithms.base import Algorithm
 from refqd_mpi.common.errors import Failure
+from refqd_mpi.common.files import replace_text
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.run.checkpoints import Checkpoint
 from refqd_mpi.run.folder import RunFolder, write_config
+from refqd_mpi.run.loop_time import loop_time_line
 from refqd_mpi.run.metrics import MetricsFile
 from refqd_mpi.run.mirror import mirrored
+from refqd_mpi.run.profile import Profile
 from refqd_mpi.run.progress import Progress
 from refqd_mpi.run.save_schedule import SaveSchedule
 from refqd_mpi.run.settings import RunSettings
@@ -30,6 +33,8 @@ class Run:
 
     @property
     def target(self) -> int:
+        if self.settings.typ == "time":
+            return 2 * self.algorithm.period
         chosen = self.settings.generations
         return self.algorithm.generations if chosen is None else chosen
 
@@ -66,23 +71,27 @@ def drive(
     def save() -> None:
         with _writing(folder):
             if saved != generation:
-                arrays = algorithm.save(evaluator, state)
+                arrays = dict(algorithm.save(evaluator, state))
                 checkpoint = Checkpoint(
                     generation, config, runtime["numerics"], metrics.text, arrays
                 )
                 folder.checkpoints.save(checkpoint, previous=saved)
-                del arrays, checkpoint  # The result is another copy of the genotypes.
-            folder.write_result(generation, algorithm.result(evaluator, state))
+            if settings.typ == "time" and generation == run.target:
+                replace_text(folder.loop_time_path(settings.seed), loop_time_line(metrics.text))
+            reduced = algorithm.reduced_result(state)
+            folder.write_results(generation, algorithm.result(evaluator, state), reduced)
 
     generation = saved or 0
     progress = Progress(generation, run.target, algorithm.headline, terminal_width)
-    with mirrored(folder, config), contextlib.closing(progress):
+    profile = Profile(folder.profile_path, settings.n_profile, algorithm.loop_length)
+    with mirrored(folder, config), contextlib.closing(progress), contextlib.closing(profile):
         if run.checkpoint:
             state, row = algorithm.restore(evaluator, run.checkpoint.state), None
-            run.checkpoint.state.clear()  # It may be gigabytes, and has been copied.
+            run.checkpoint.state.clear()  # It has been copied, and maps a file that will go.
         else:
+            profile.before(0)
             state, row = algorithm.init(evaluator)
-        schedule = SaveSchedule(settings, time.monotonic())
+        schedule = SaveSchedule(settings, time.monotonic(), algorithm.loop_length)
         while True:
             if row is not None:
                 with _writing(folder):
@@ -96,6 +105,7 @@ def drive(
                 saved = generation
                 schedule.note_save(now, time.monotonic())
             generation += 1
+            profile.before(generation)
             state, row = algorithm.step(evaluator, state, generation)
         save()
         evaluator.close()  # Before any wait for wandb.

@@ -21,7 +21,7 @@ PATIENCE = 30.0
 
 
 def wandb_identity(config: dict[str, Any]) -> dict[str, Any]:
-    """Return RefQD's project, id, name and tags, as arguments of `wandb.init`."""
+    """Return RefQD's project, id, name, tags and job type, as arguments of `wandb.init`."""
 
     def names(*groups: str) -> list[str]:
         return [config[group]["name"] for group in groups if group in config]
@@ -33,7 +33,8 @@ def wandb_identity(config: dict[str, Any]) -> dict[str, Any]:
         "id": re.sub(r"[:;,#?/'\\%\s]", "_", ".".join(parts)),  # wandb forbids these.
         "name": " ".join(parts),
         "tags": names("task", "framework", "emitter", "network"),
-        "job_type": "main",
+        "job_type": config["typ"],
+        "resume": None if config["resume"] == "overwrite" else "allow",
     }
 
 

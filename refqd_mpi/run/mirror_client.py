@@ -17,7 +17,7 @@ def follow(path: str, options: dict[str, Any], ended: threading.Event) -> None:
     import wandb
 
     # Overwrite rather than merge the config: a resumed run may have a larger budget.
-    run = wandb.init(**options, resume="allow", allow_val_change=True)
+    run = wandb.init(**options, allow_val_change=True)
     first, generation, unfinished = run.step, -1, ""
     names: list[str] = []
     with open(path, encoding="utf-8") as metrics:

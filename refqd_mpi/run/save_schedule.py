@@ -13,8 +13,9 @@ class SaveSchedule:
     times as long as the last save took, so that even on a slow disk saving costs about 1%.
     """
 
-    def __init__(self, settings: RunSettings, now: float) -> None:
-        self._generations, self._seconds = settings.checkpoint_generations, settings.checkpoint_time
+    def __init__(self, settings: RunSettings, now: float, loop_length: int = 1) -> None:
+        loops, self._seconds = settings.checkpoint_saving_interval, settings.checkpoint_time
+        self._generations = loops * loop_length if loops else settings.checkpoint_generations
         self._last, self._cost = now, 0.0
 
     def is_due(self, generation: int, now: float) -> bool:

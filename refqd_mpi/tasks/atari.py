@@ -47,6 +47,8 @@ class Atari(HostTask):
     """The task's name is the game's in EnvPool."""
 
     family: ClassVar[str] = "Atari"
+    libraries: ClassVar[tuple[str, ...]] = ("envpool",)
+    process_bytes: ClassVar[int] = 500_000_000
 
     episode_len: Count = Field(2000, le=1_000_000)
     log_period: Count = 2

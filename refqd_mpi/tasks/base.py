@@ -40,6 +40,10 @@ class Task(Settings):
 
     family: ClassVar[str]
     """The first half of the name of the networks that suit it."""
+    libraries: ClassVar[tuple[str, ...]] = ()
+    """Optional packages whose versions its results depend on."""
+    process_bytes: ClassVar[int] = 250_000_000
+    """What a rank takes once it has loaded and compiled, apart from the run's arrays."""
 
     name: str = Field(frozen=True)
     episode_len: Count = 250

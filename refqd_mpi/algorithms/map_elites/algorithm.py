@@ -7,26 +7,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refqd_mpi.algorithms.base import Row
-from refqd_mpi.algorithms.map_elites.archive import EMPTY, Archive, Entries
+from refqd_mpi.algorithms.base import Forecast, Row
+from refqd_mpi.algorithms.map_elites.archive import Archive, Entries
 from refqd_mpi.algorithms.map_elites.cells import Cells, cvt_centroids
 from refqd_mpi.algorithms.map_elites.emitters.base import EmitterSettings
+from refqd_mpi.algorithms.map_elites.history import History
 from refqd_mpi.algorithms.map_elites.operators import STORED, random_genotype
 from refqd_mpi.algorithms.map_elites.schedule import Schedule
 from refqd_mpi.common import randomness
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.spare_cores import Learning
 from refqd_mpi.common.timing import Stopwatch
-from refqd_mpi.common.trees import Arrays, from_arrays, to_arrays
+from refqd_mpi.common.trees import Arrays, Rows, Storable, from_arrays, to_arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Brood, OperatorTable
 from refqd_mpi.evaluator.workload import Workload
 from refqd_mpi.policies.policy import Policy
-from refqd_mpi.rollout.rollout import Episodes
+from refqd_mpi.rollout.base import Episodes
 from refqd_mpi.tasks.base import Task
 
 log = logging.getLogger(__name__)
 _PHASES = ("ask_time", "evaluate_time", "commit_time", "refresh_time", "train_time")
+_ROW_BYTES = 200
 
 
 class State(NamedTuple):
@@ -35,6 +37,9 @@ class State(NamedTuple):
     emitter: Any
     trunk: np.ndarray
     """The trunk of the last evaluation. The emitter's own has been trained since."""
+    history: History
+    """The archive at each loop's end."""
+    measurements: History
     total_time: float
     nonfinite: int = 0
     """Failed episodes since this start, so that the first can be mentioned."""
@@ -67,7 +72,7 @@ class MapElites:
         if self._emitter.learns:
             self.learns = "meanwhile" if overlap else "in turn"
         self._depth, self._batch_size = emitter.repertoire_kwargs.depth, emitter.env_batch_size
-        self._start_key = randomness.key(seed, "start")
+        self._start_key = task.start_key(seed)
         self.schedule = Schedule(
             batch_size=self._batch_size,
             loop_length=task.log_period,
@@ -76,6 +81,8 @@ class MapElites:
             episode_len=task.episode_len,
         )
         self.generations = self.schedule.generations_for(task.total_steps)
+        self.loop_length, self.period = self.schedule.loop_length, self.schedule.period
+        sharing = "" if emitter.shares_trunk else ", or share a trunk with one of the Ref emitters"
         operators = {"random": random_genotype(policy), "stored": STORED, **self._emitter.operators}
         self.workload = Workload(
             task=task,
@@ -84,18 +91,30 @@ class MapElites:
             n_slots=n_cells * self._depth + self._batch_size,
             batch_size=self._batch_size,
             records_transitions=self._emitter.learns,
-            slots_setting="framework.n_centroids, emitter.repertoire_kwargs.depth",
+            store_on_device=emitter.repertoire_type.startswith("GPU"),
             batch_setting="emitter.env_batch_size",
+            store_remedy="framework.n_centroids, emitter.repertoire_kwargs.depth, "
+            f"emitter.env_batch_size or the network's layer sizes{sharing}",
         )
 
     def memory_needs(self) -> list[Need]:
-        copy = self._n_cells * self._depth * FLOAT * self._policy.head.n_weights
         samples = self._n_cvt_samples * 8 * (3 * self._spec.descriptor_size + 30)
         return [
-            Need("a checkpoint's genotypes", copy, "root", self.workload.slots_setting),
             Need("the tessellation", samples, "root", "framework.n_init_cvt_samples"),
-            *self._emitter.memory_needs(self._n_cells),
+            *self._emitter.memory_needs(),
         ]
+
+    def forecast(self, generations: int) -> Forecast:
+        emitter, policy = self._emitter.footprint(), self._policy
+        layer = FLOAT * self._n_cells * (policy.head.n_weights + 2 * self._spec.descriptor_size + 2)
+        trunk, metrics = FLOAT * policy.trunk.n_weights, _ROW_BYTES * generations
+        entries = 2 + generations // self.loop_length + generations // self.period
+        history = entries * History.bytes_per_entry(self._n_cells, self._spec.descriptor_size)
+        checkpoint = self._depth * layer + trunk + emitter.saved_bytes + history + metrics
+        # Most cells stay as they are from one loop to the next, so the history compresses well.
+        results = layer + trunk + metrics + history // 4
+        networks = {"genotype": policy.head} | emitter.networks
+        return Forecast(networks, 2 * checkpoint + results, 2 * history, emitter.context_bytes)
 
     def budget_note(self) -> str | None:
         spent = self.schedule.counts(self.generations)["n_steps"]
@@ -114,7 +133,7 @@ class MapElites:
         recipes, context = self._ask(archive, None, 0)
         (first_child,) = self.workload.operators.build(recipes[:1], evaluator.genotypes, context)
         emitter = self._emitter.init(first_child)
-        state = State(cells, archive, emitter, self._emitter.trunk(emitter), total_time=0.0)
+        state = State(cells, archive, emitter, self._emitter.trunk(emitter), *_histories(), 0.0)
         return self.step(evaluator, state, 0)
 
     def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
@@ -149,6 +168,7 @@ class MapElites:
             accepted = np.flatnonzero(np.isin(slots, archive.slots))
             evaluator.commit(accepted, slots[accepted])
             emitter = self._emitter.remember(emitter, played[0].transitions)
+            played[0].transitions.clear()
         if len(stale):
             with timed("refresh_time"):
                 played.append(self._evaluate_again(evaluator, stale, trunk))
@@ -166,26 +186,31 @@ class MapElites:
                 nonfinite,
             )
         total_time = state.total_time + sum(timed.seconds.values()) if generation else 0.0
-        state = State(cells, archive, emitter, trunk, total_time, state.nonfinite + nonfinite)
+        state = state._replace(archive=archive, emitter=emitter, trunk=trunk, total_time=total_time)
+        state = state._replace(nonfinite=state.nonfinite + nonfinite)
+        if generation % self.loop_length == 0:
+            state.history.append(generation, archive)
         return state, {
             "seed": self._seed,
             **self.schedule.counts(generation),
             **archive.metrics(self._spec.qd_offset),
             "total_time": total_time,
-            **self._measure(evaluator, state, due=ends_period),
+            **self._measure(evaluator, state, generation),
             "live_steps": sum(int(episodes.steps.sum()) for episodes in played),
             "nonfinite": nonfinite,
             **timed.seconds,
             **asdict(evaluator.take_traffic()),
         }
 
-    def save(self, evaluator: Evaluator, state: State) -> dict[str, np.ndarray]:
+    def save(self, evaluator: Evaluator, state: State) -> Storable:
         return {
             "centroids": state.cells.centroids,
-            "genotypes": evaluator.genotypes[state.archive.top_slots(self._depth)],
+            "genotypes": Rows(evaluator.genotypes, state.archive.top_slots(self._depth)),
             "trunk": state.trunk,
             "total_time": np.array(state.total_time),
             **to_arrays("archive", state.archive),
+            **state.history.save(),
+            **state.measurements.save(),
             **self._emitter.save(state.emitter),
         }
 
@@ -195,20 +220,28 @@ class MapElites:
         evaluator.load(archive.top_slots(self._depth), arrays["genotypes"])
         evaluator.take_traffic()  # It belongs to no generation.
         cells, emitter = Cells(arrays["centroids"]), self._emitter.restore(arrays)
-        return State(cells, archive, emitter, arrays["trunk"], float(arrays["total_time"]))
+        trunk, total_time = np.array(arrays["trunk"]), float(arrays["total_time"])
+        history, measurements = (empty.restore(arrays) for empty in _histories())
+        return State(cells, archive, emitter, trunk, history, measurements, total_time)
 
-    def result(self, evaluator: Evaluator, state: State) -> dict[str, np.ndarray]:
-        slots = state.archive.slots[:, 0]
-        genotypes = evaluator.genotypes[slots]
-        genotypes[slots == EMPTY] = 0
+    def result(self, evaluator: Evaluator, state: State) -> Storable:
         return {
+            **self._scores(state),
+            "genotypes": Rows(evaluator.genotypes, state.archive.slots[:, 0]),
+            **self._rollout_context(state.trunk),
+            **self._policy.layout(),
+        }
+
+    def reduced_result(self, state: State) -> Arrays:
+        return self._scores(state) | state.history.save() | state.measurements.save()
+
+    def _scores(self, state: State) -> dict[str, np.ndarray]:
+        return {
+            "task": np.array(self._task.label),
             "fitnesses": state.archive.fitness[:, 0],
             "descriptors": state.archive.descriptors[:, 0],
             "centroids": state.cells.centroids,
-            "genotypes": genotypes,
             "qd_offset": np.array(self._spec.qd_offset),
-            **self._rollout_context(state.trunk),
-            **self._policy.layout(),
         }
 
     def _ask(self, archive: Archive, emitter: Any, generation: int) -> tuple[np.ndarray, Arrays]:
@@ -234,9 +267,9 @@ class MapElites:
         recipes = self.workload.operators.recipes([Brood("stored", slots[:, None])], no_seeds)
         return evaluator.evaluate(recipes, self._rollout_context(trunk))
 
-    def _measure(self, evaluator: Evaluator, state: State, due: bool) -> Row:
-        """Score every entry afresh, into an archive that is then thrown away."""
-        timed, nonfinite = Stopwatch(["time"]), 0
+    def _measure(self, evaluator: Evaluator, state: State, generation: int) -> Row:
+        """At a period's end, score every entry afresh into an archive that the run never uses."""
+        timed, nonfinite, due = Stopwatch(["time"]), 0, generation % self.period == 0
         fresh = Archive.empty(self._n_cells, 1, self._spec.descriptor_size)
         slots = state.archive.top_slots(self._depth)
         if due and len(slots):
@@ -246,8 +279,14 @@ class MapElites:
                 episodes = self._evaluate_again(evaluator, slots, trunk)
                 fresh = _admit(fresh, state.cells, episodes, slots)
                 nonfinite = _count_nonfinite(episodes)
+        if due:
+            state.measurements.append(generation, fresh)
         columns = {**fresh.metrics(self._spec.qd_offset), "nonfinite": nonfinite, **timed.seconds}
         return {f"reeval_{name}": value if due else None for name, value in columns.items()}
+
+
+def _histories() -> tuple[History, History]:
+    return History("history"), History("reeval_history")
 
 
 def _admit(archive: Archive, cells: Cells, episodes: Episodes, slots: np.ndarray) -> Archive:

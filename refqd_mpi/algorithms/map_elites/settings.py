@@ -25,10 +25,18 @@ class MapElitesSettings(Framework):
 
     def algorithm(self, config: Any) -> MapElites:
         task, emitter, network, spec = config.task, config.emitter, config.network, config.task.spec
-        if emitter.needs_continuous_actions and spec.discrete_actions:
+        actions = "discrete" if spec.discrete_actions else "continuous"
+        if emitter.needs_actions not in (None, actions):
+            twins = ("PGA", "DQN") if spec.discrete_actions else ("DQN", "PGA")
+            twin = emitter.name.replace(*twins)
             raise Refusal(
-                f"emitter={emitter.name} needs continuous actions, and task={task.name} has "
-                "discrete ones"
+                f"emitter={emitter.name} needs {emitter.needs_actions} actions, and "
+                f"task={task.name} has {actions} ones"
+                + (f"; its twin for those is emitter={twin}" if twin != emitter.name else "")
+            )
+        if network.family != task.family:
+            raise Refusal(
+                f"network={network.name} does not suit task={task.name}; leave network unset"
             )
         if network.shares_trunk != emitter.shares_trunk:
             needed = "with" if emitter.shares_trunk else "without"
@@ -36,6 +44,6 @@ class MapElitesSettings(Framework):
                 f"emitter={emitter.name} needs a network {needed} a shared trunk, not "
                 f"network={network.name}; leave network unset"
             )
-        policy = network.policy(spec.observation_size, spec.action_size)
+        policy = network.policy(spec.observation_shape, spec.action_size)
         sizes = (self.n_centroids, self.n_init_cvt_samples)
         return MapElites(task, policy, emitter, *sizes, config.seed, config.overlap)

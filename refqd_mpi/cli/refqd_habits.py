@@ -1,0 +1,42 @@
+"""What RefQD's users type that is no setting here."""
+
+import fnmatch
+import os
+from collections.abc import Iterable
+
+from refqd_mpi.common.errors import Refusal
+
+_MEANINGLESS = (
+    "pdb",
+    "fork_final",
+    "debug_nans",
+    "check_config",
+    "*_filename",
+    "tmpfile_postfix",
+    "multiseed",
+    "seedstr",
+    "metrics_uploading_interval",
+    "task.reduce_obs",
+    "emitter.reeval_env_batch_size",
+    "emitter.typ",
+    "emitter.subtype",
+    "hydra.*",
+    "hydra/*",
+)
+_RESUME_WORDS = ("never", "allow", "must", "force-allow", "force-must", "overwrite")
+
+
+def meaningless(keys: Iterable[str]) -> list[str]:
+    """Return those of RefQD's keys that have nothing to act on here."""
+    return [key for key in keys if any(fnmatch.fnmatchcase(key, p) for p in _MEANINGLESS)]
+
+
+def resume_from_environment() -> dict[str, str]:
+    """Return the setting that the variable RESUME stands for, if it is set."""
+    word = os.environ.get("RESUME", "").strip().lower()
+    if word and word not in (*_RESUME_WORDS, "auto"):
+        raise Refusal(
+            f"the environment variable RESUME is {os.environ['RESUME']!r}; unset it, or make it "
+            f"one of {', '.join(_RESUME_WORDS)}"
+        )
+    return {"resume": "auto" if word == "allow" else word} if word else {}

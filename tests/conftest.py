@@ -10,6 +10,7 @@ prepare_environment()  # Before NumPy and JAX are loaded, as in a real run.
 # Only the tests that ask for a GPU get one.
 os.environ.setdefault("TEST_GPUS", ",".join(survey().gpus if survey().has_cuda else []))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.pop("RESUME", None)
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402

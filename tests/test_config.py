@@ -1,3 +1,4 @@
+import itertools
 import re
 from pathlib import Path
 
@@ -47,7 +48,27 @@ BAD_INPUT = {
     "seed = 1": "no spaces around =",
     f"out={'x' * 5000}": "longer than 4096 characters",
     f"out={'x' * 300}": "File name too long",
-    "task=toy task.discrete=true emitter=PGA-ME": "emitter=PGA-ME needs continuous actions",
+    "task=Pong-v5 emitter=PGA-ME": "needs continuous actions, and task=Pong-v5 has discrete ones",
+    "task=Pong-v5": "its twin for those is emitter=Ref-DQN-ME",
+    "emitter=DQN-ME-S": "its twin for those is emitter=PGA-ME-S",
+    "network=Atari-Share": "does not suit task=walker2d_uni",
+    "task=Pong": "Did you mean Pong-v5?",
+    "task=Brekout-v5 emitter=ME": "Did you mean Breakout-v5?",
+    "task=Ant-v5 emitter=ME": "EnvPool has no such Atari game",
+    "task=Breakout-v5 emitter=ME": "task.descriptor is needed",
+    "task=Pong-v5 emitter=ME task.descriptor=[[6]]": "has the actions 0 to 5",
+    "task=Pong-v5 emitter=ME task.descriptor=[1,2]": "task.descriptor should be a list",
+    "task=Pong-v5 emitter=ME task.obs_shape=[0,84]": "task.obs_shape should be greater",
+    "task=Pong-v5 emitter=ME task.obs_shape=[84,999]": "must fit in the screen",
+    "task=Pong-v5 emitter=ME seed=2147483648": "more than EnvPool takes",
+    "task=Pong-v5 emitter=ME network.conv_strides=[4]": "network.conv_strides has 1",
+    "task.backend=v1": "task.backend should be 'spring', 'positional'",
+    "emitter.repertoire_type=TPU": "emitter.repertoire_type should be 'CPU', 'GPU'",
+    "seed=[]": "a list of seeds takes from 1",
+    "seed=[1,2,1]": "each of them once",
+    "seed=[1,x]": "seed should be a whole number; got 'x'",
+    "typ=time generations=5": "leave out generations",
+    "checkpoint_generations=5 checkpoint_saving_interval=5": "but not both",
     "network=QDaxBrax-Normal": "needs a network with a shared trunk",
     "emitter.replay_buffer_size=2e9 task=humanoid_uni": "lower emitter.replay_buffer_size",
     "emitter.env_batch_size=1e9": "emitter.env_batch_size",
@@ -92,6 +113,7 @@ def test_bad_input_is_refused_before_anything_is_compiled_or_written(
         ("out=my runs/é=1,${seed} [a]", "my runs/é=1,${seed} [a]"),
         ("out='quoted for Hydra'", "quoted for Hydra"),
         ("run=1e3", "1e3"),
+        *((f"wandb={word}", False) for word in ("False", "false", "FALSE")),
     ],
 )
 def test_values_as_people_type_them(word, value):
@@ -130,8 +152,8 @@ def test_the_defaults_are_the_papers():
 
 def test_the_manual_lists_every_setting_and_no_other():
     offered = set()
-    for emitter in Catalog().choices("emitter"):
-        offered |= set(settable_fields(compose([f"emitter={emitter}"], Catalog())))
+    for task, emitter in itertools.product(("ant_uni", "Pong-v5"), Catalog().choices("emitter")):
+        offered |= set(settable_fields(compose([f"task={task}", f"emitter={emitter}"], Catalog())))
     first_cells = re.findall(
         r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
     )

@@ -23,9 +23,9 @@ def runtime(folder):
     "words",
     [
         ["emitter=ME", "chunk_size=34"],
-        ["emitter=PGA-ME", "chunk_size=34"],
+        ["emitter=PGA-ME-G", "chunk_size=34"],
         ["emitter=Ref-PGA-ME", "chunk_size=34", "overlap=true"],
-        ["emitter=Ref-PGA-ME", "device=learner_gpu"],
+        ["emitter=V-Ref-PGA-ME-G", "device=learner_gpu"],
     ],
     ids=" ".join,
 )

@@ -47,46 +47,20 @@ def test_the_budget_of_ref_pga_me(catalog):
     assert algorithm.budget_note() is None
 
 
-S = "emitter=PGA-ME emitter.env_batch_size=8 emitter.reeval_factor=60"
-ATARI = "task.log_period=2 task.reeval_period=5 task.episode_len="
-
-
 @pytest.mark.parametrize(
     ("settings", "generations", "evaluations"),
     [
-        ("emitter=PGA-ME", 6000, 600_000),
-        (S, 75_000, 600_000),
-        (f"emitter=PGA-ME {ATARI}2000", 750, 75_000),
-        (f"emitter=PGA-ME {ATARI}1800", 850, 85_000),
-        (f"{S} {ATARI}2000", 9600, 76_800),
-        (f"{S} {ATARI}1800", 10_800, 86_400),
-        (f"{ATARI}2000", 650, 78_000),
-        (f"{ATARI}1800", 700, 84_000),
         ("emitter.refresh_depth=-1", 3350, 603_000),
         ("emitter.refresh_depth=9", 3350, 603_000),
         ("emitter=PGA-ME emitter.refresh_depth=2", 5000, 600_000),
     ],
 )
-def test_the_published_budgets(catalog, settings, generations, evaluations):
+def test_a_deeper_refresh_costs_more(catalog, settings, generations, evaluations):
     config, algorithm = configure(catalog, *settings.split())
     assert algorithm.generations == generations
     assert algorithm.schedule.counts(generations)["n_evals"] == evaluations
     exact = evaluations * config.task.episode_len == 150_000_000
     assert (algorithm.budget_note() is None) == exact
-
-
-@pytest.mark.parametrize(
-    ("task", "offset"),
-    [
-        ("hopper", 225),
-        ("walker2d", 353.25),
-        ("halfcheetah", 2307.75),
-        ("ant", 810),
-        ("humanoid", 0),
-    ],
-)
-def test_the_offsets(catalog, task, offset):
-    assert configure(catalog, f"task={task}_uni")[0].task.spec.qd_offset == pytest.approx(offset)
 
 
 def test_the_budget_ends_a_run_that_has_no_generations(run, capsys):

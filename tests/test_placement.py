@@ -102,7 +102,7 @@ def test_spare_cores_are_used_only_where_they_change_no_bit(same_bits):
         return jnp.nextafter(x, 9) if where[-1] and not same_bits else jnp.asarray(x)
 
     cores = SpareCores(threaded)
-    assert [cores.call(slow, np.float32(1)) for _ in range(4)] == [1] * 4
+    assert [cores.call(lambda: slow(np.float32(1)), "slow") for _ in range(4)] == [1] * 4
     assert where == [False, False, True, same_bits, same_bits]
     assert jax.config.jax_default_device is None
 

@@ -6,7 +6,7 @@ from refqd_mpi.learners.replay import ReplayBuffer
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import TaskSpec
 
-DTYPE = transition_dtype(TaskSpec(2, 1, (), (), 0))
+DTYPE = transition_dtype(TaskSpec((2,), 1, (), (), 0))
 
 
 def episode(number, length):
@@ -25,7 +25,7 @@ def test_it_keeps_the_newest_steps_and_no_transition_crosses_an_end(capacity, le
     buffer.restore("b", earlier.save("b"))
     buffer.append(episodes[saved_at:])
 
-    batch = buffer.sample(np.random.default_rng(0), (2000,))
+    batch = buffer.take(buffer.draw(np.random.default_rng(0), (2000,)))
     newest = np.concatenate(episodes)["observation"][-capacity:]
     assert set(map(tuple, batch.observation)) == set(map(tuple, newest))
     number, step = batch.observation.T.astype(int)

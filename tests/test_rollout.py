@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from refqd_mpi.policies.policy import Network, SharedNetwork
+from refqd_mpi.policies.control import ControlNetwork, SharedControlNetwork
 from refqd_mpi.rollout.engines import SimdEngine, XlaEngine, cached_kernels
 from refqd_mpi.rollout.rollout import Rollout
 from refqd_mpi.tasks.base import Step
 from tests.support.toy import Toy
 
-POLICY = SharedNetwork(name="", representation_mlp_hidden_layer_sizes=(8,)).policy(3, 2)
+POLICY = SharedControlNetwork(name="", representation_mlp_hidden_layer_sizes=(8,)).policy((3,), 2)
 HEADS = np.stack([POLICY.head.init(np.random.default_rng(seed)) for seed in range(20)])
 CONTEXT = {"trunk": POLICY.trunk.init(np.random.default_rng(99)), "start_key": np.uint32([0, 7])}
 
@@ -133,7 +133,9 @@ def test_a_score_does_not_depend_on_the_place_in_the_chunk(rollout):
 
 
 def test_the_papers_parameter_counts_and_initial_weights():
-    shared, plain = (kind(name="").policy(11, 3) for kind in (SharedNetwork, Network))
+    shared, plain = (
+        kind(name="").policy((11,), 3) for kind in (SharedControlNetwork, ControlNetwork)
+    )
     assert (shared.trunk.n_weights, shared.head.n_weights) == (68_864, 771)
     assert (plain.trunk.n_weights, plain.head.n_weights) == (0, 69_635)
     for layer in plain.head.unflatten(plain.head.init(np.random.default_rng(0))).values():

@@ -39,14 +39,16 @@ def test_a_stored_run_opens_whole_and_goes_on(train, tmp_path, stored):
 
 
 def test_the_manuals_recipe_gives_the_actions_of_a_stored_policy(monkeypatch):
-    from refqd_mpi.policies.policy import SharedNetwork
+    from refqd_mpi.policies.control import SharedControlNetwork
 
     code = (ROOT / "docs/run-folder.md").read_text().split("```python\n")[1].partition("```")[0]
     monkeypatch.chdir(STORED / "v1" / "Ref-PGA-ME")
     names = {}
     exec(code, names)
     saved, observation = arrays("archive.npz"), np.linspace(-1, 1, 11)
-    policy = SharedNetwork(name="", representation_mlp_hidden_layer_sizes=(8, 8)).policy(11, 3)
+    policy = SharedControlNetwork(name="", representation_mlp_hidden_layer_sizes=(8, 8)).policy(
+        (11,), 3
+    )
     features = policy.trunk.apply(policy.trunk.unflatten(saved["trunk"]), observation)
     best = policy.head.unflatten(saved["genotypes"][saved["fitnesses"].argmax()])
     np.testing.assert_allclose(

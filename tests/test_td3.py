@@ -5,23 +5,25 @@ import optax
 import pytest
 from flax import linen
 
-from refqd_mpi.algorithms.map_elites.emitters.gradient_mutation import gradient_mutation
+from refqd_mpi.algorithms.map_elites.emitters.pga import CriticAscent
 from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.learners import td3
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
-from refqd_mpi.learners.td3 import TD3, Elites, TrunkSettings
+from refqd_mpi.learners.td3 import TD3
 from refqd_mpi.learners.td3_losses import CriticSettings, TD3Losses, TD3Settings
-from refqd_mpi.policies.policy import Network, SharedNetwork
+from refqd_mpi.learners.trunk import Elites, TrunkSettings
+from refqd_mpi.policies.control import ControlNetwork, SharedControlNetwork
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import TaskSpec
 
 OBSERVATION, ACTION = 5, 2
-SHARED = SharedNetwork(name="", representation_mlp_hidden_layer_sizes=(8, 6))
-PLAIN = Network(name="", mlp_hidden_layer_sizes=(8, 6))
+SHARED = SharedControlNetwork(name="", representation_mlp_hidden_layer_sizes=(8, 6))
+PLAIN = ControlNetwork(name="", mlp_hidden_layer_sizes=(8, 6))
 
 
 def make(network=SHARED, trunk=None, **settings):
     settings = TD3Settings(critic_net=CriticSettings(mlp_hidden_layer_sizes=(16, 16)), **settings)
-    losses = TD3Losses(network.policy(OBSERVATION, ACTION), settings)
+    losses = TD3Losses(network.policy((OBSERVATION,), ACTION), settings)
     learner = TD3(losses, TrunkSettings(**trunk or {}) if network is SHARED else None)
     rng = np.random.default_rng(0)
     return learner, losses, learner.init(losses.policy.head.init(rng), rng)
@@ -116,8 +118,8 @@ def test_the_elites_weight_reaches_the_trunk_and_never_the_greedy_head():
 
 def test_the_trunks_rate_decays_as_published():
     learner, _, _ = make(trunk={"representation_lr_decay_rate": 0.98})
-    assert learner.trunk_rate(150) == pytest.approx(2.94e-4)
-    assert learner.trunk_rate(15_000) == pytest.approx(3.97859e-5, rel=1e-5)
+    assert learner.trunk.rate(150) == pytest.approx(2.94e-4)
+    assert learner.trunk.rate(15_000) == pytest.approx(3.97859e-5, rel=1e-5)
 
 
 @pytest.mark.parametrize("network", [SHARED, PLAIN])
@@ -138,7 +140,7 @@ def test_two_phases_equal_a_plain_loop_with_optax(network):
     )
     batches, noise = minibatch(3, 16), minibatch(3, 16).action[::-1]
     heads = np.stack([losses.policy.head.init(np.random.default_rng(s)) for s in (5, 6, 7)])
-    elites = Elites(heads, np.array([[0, 2], [1, 1]])) if shared else None
+    elites = heads[np.array([[0, 2], [1, 1]])] if shared else None
 
     optimisers = {
         "critics": optax.adam(rate),
@@ -160,24 +162,23 @@ def test_two_phases_equal_a_plain_loop_with_optax(network):
         update("critics", jax.grad(losses.critic_loss)(now["critics"], *targets, batch, noise[i]))
         if (i if shared else count) % 2 == 0:
             critic = now["critics"][0] if shared else old_critic
-            sampled = heads[elites.draws[i // 2]] if shared else None
+            sampled = elites[i // 2] if shared else None
             trunk_gradient, greedy_gradient = jax.grad(losses.actor_loss, (0, 1))(
                 now["trunk"], now["greedy"], critic, batch.observation, sampled, 0.7
             )
             update("trunk", trunk_gradient)
             update("greedy", greedy_gradient)
 
-    phase = jax.jit(learner.phase, static_argnames="trains_trunk")
+    phase = jax.jit(learner.piece, static_argnames="trains_trunk")
     for _ in range(2):
-        state, finite = phase(state, batches, noise, elites, trains_trunk=shared)
-    assert finite
+        state = phase(state, batches, noise, elites, trains_trunk=shared)
     for name in now:
         assert_close(getattr(state, name)[:2], (now[name], target[name]), atol=2e-5)
 
 
 def bandit():
     """One-step episodes whose best action is (0.5, 0.5), whatever is observed."""
-    dtype = transition_dtype(TaskSpec(OBSERVATION, ACTION, (), (), 0))
+    dtype = transition_dtype(TaskSpec((OBSERVATION,), ACTION, (), (), 0))
     rows, rng = np.zeros(2000, dtype), np.random.default_rng(2)
     rows["observation"] = 0.3 * rng.standard_normal((2000, OBSERVATION))
     rows["action"] = rng.uniform(-1, 1, (2000, ACTION))
@@ -188,10 +189,19 @@ def bandit():
 
 
 def train(learner, state, buffer):
-    heads = learner.losses.policy.head.flatten(state.greedy.params)[None]
-    return learner.train(
-        state, buffer, heads, np.array([-1, 0]), np.random.default_rng(3), SpareCores()
-    )
+    head = learner.losses.policy.head
+    heads = np.stack([head.init(np.random.default_rng(seed)) for seed in range(3)])
+    elites = Elites(heads, np.array([2, 0]))
+    return learner.train(state, buffer, elites, np.random.default_rng(3), SpareCores())
+
+
+@pytest.mark.parametrize("network", [SHARED, PLAIN])
+@pytest.mark.parametrize("steps", [12, 13])
+def test_a_phase_in_pieces_equals_the_whole(network, steps, monkeypatch):
+    learner, _, state = make(network, num_critic_training_steps=steps, policy_delay=3)
+    whole = train(learner, state, bandit())
+    monkeypatch.setattr(td3, "_PIECE_BYTES", 1)
+    assert_close(train(learner, state, bandit()), whole)
 
 
 @pytest.mark.parametrize("network", [SHARED, PLAIN])
@@ -204,14 +214,14 @@ def test_the_greedy_head_and_a_mutated_parent_find_the_best_action(network):
     )
     buffer, policy = bandit(), losses.policy
     state = train(learner, state, buffer)
-    observations = buffer.sample(np.random.default_rng(4), (200, 32)).observation
+    observations = buffer.take(buffer.draw(np.random.default_rng(4), (200, 32))).observation
     context = {
         "trunk": policy.trunk.flatten(state.trunk.params),
         "critic": losses.critic.flatten(state.critics.params[0]),
         "mutation_observations": observations,
     }
     parents = np.stack([policy.head.init(np.random.default_rng(s)) for s in (8, 9)])
-    children = gradient_mutation(losses, rate=0.02).build(parents[:, None], None, context)
+    children = CriticAscent(losses, 200, rate=0.02).operator.build(parents[:, None], None, context)
 
     def error(head):
         actions = policy.head.apply(head, policy.trunk.apply(state.trunk.params, observations[0]))
@@ -241,5 +251,7 @@ def test_below_the_floor_the_trunk_rests_and_the_rest_trains_on():
 
 def test_a_phase_that_diverges_is_discarded_aloud(caplog):
     learner, _, state = make(num_critic_training_steps=6, critic_learning_rate=1e30)
+    before = jax.tree.map(np.copy, state)
     assert train(learner, state, bandit()) is state
+    jax.tree.map(np.testing.assert_array_equal, state, before)
     assert "diverged" in caplog.text

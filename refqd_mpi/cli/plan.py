@@ -86,7 +86,9 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
         "cpu" if wanted("engine") == "simd" else automatic_device(resources)
     )
     task = run.algorithm.workload.task
-    engine = wanted("engine") or ("xla" if device == "gpu" or isinstance(task, HostTask) else "simd")
+    engine = wanted("engine") or (
+        "xla" if device == "gpu" or isinstance(task, HostTask) else "simd"
+    )
     if engine == "simd" and device == "gpu" and not checkpoint:
         raise Refusal("engine=simd runs on CPUs: use device=cpu or device=learner_gpu")
     numerics = {
@@ -94,7 +96,8 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
         "chunk_size": wanted("chunk_size") or (_GPU_CHUNK if device == "gpu" else _CPU_CHUNK),
         "device": device,
         "processors": sorted({own.processor for own in resources}),
-        "versions": {"refqd_mpi": __version__} | {name: version(name) for name in (*LIBRARIES, *task.libraries)},
+        "versions": {"refqd_mpi": __version__}
+        | {name: version(name) for name in (*LIBRARIES, *task.libraries)},
     }
     plan = Plan(run, numerics)
     plan.check_numerics()

@@ -18,7 +18,9 @@ class DeviceStore:
         """`host` is the empty (slots, weights) store."""
         self.device = device
         self._rows = jnp.zeros(host.shape, host.dtype, device=device)
-        self._write = jax.jit(jax.lax.dynamic_update_index_in_dim, static_argnums=3, donate_argnums=0)
+        self._write = jax.jit(
+            jax.lax.dynamic_update_index_in_dim, static_argnums=3, donate_argnums=0
+        )
         self._read = jax.jit(lambda rows, slots: rows[slots])
 
     def __getitem__(self, slots: np.ndarray) -> Array:

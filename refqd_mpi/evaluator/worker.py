@@ -177,7 +177,9 @@ class Worker:
 
     def _play_chunk(self, chunk: np.ndarray) -> tuple[np.ndarray, Episodes]:
         job, device = self.job, self._idle.get()
-        near = self.device_store if self.device_store and self.device_store.device == device else None
+        near = (
+            self.device_store if self.device_store and self.device_store.device == device else None
+        )
         try:
             with jax.default_device(device):
                 genotypes = self._operators.build(

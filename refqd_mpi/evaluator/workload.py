@@ -14,7 +14,6 @@ from refqd_mpi.tasks.base import JaxTask, Task
 _HEADER_BYTES = 400
 
 
-
 @dataclass(frozen=True)
 class Workload:
     """Every rank builds the same one from the settings."""

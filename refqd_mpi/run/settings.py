@@ -82,7 +82,9 @@ def can_be_forced(key: str, value: Any) -> bool:
 def defaults_of(settings: BaseModel) -> dict[str, Any]:
     """Return the default of each setting that has one, nested, as `model_dump` would."""
     fields = type(settings).model_fields
-    plain = settings.model_copy(update={k: f.default for k, f in fields.items() if not f.is_required()})
+    plain = settings.model_copy(
+        update={k: f.default for k, f in fields.items() if not f.is_required()}
+    )
     parts = {name for name, value in settings if isinstance(value, BaseModel)}
     required = {name for name, field in fields.items() if field.is_required()}
     nested = {name: defaults_of(getattr(settings, name)) for name in parts}

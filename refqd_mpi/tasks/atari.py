@@ -25,7 +25,9 @@ Actions = Annotated[tuple[Natural, ...], AS_TUPLE]
 
 def _envpool() -> ModuleType:
     if not getattr(find_spec("envpool"), "origin", None):
-        raise Refusal("Atari tasks need their extra: pip install '.[atari]' in the project's folder")
+        raise Refusal(
+            "Atari tasks need their extra: pip install '.[atari]' in the project's folder"
+        )
     import envpool  # Imported late: it is optional, and takes seconds.
 
     return envpool

@@ -31,17 +31,32 @@ def small(emitter, task="toy"):
         "framework.n_centroids=30",
         "framework.n_init_cvt_samples=600",
     ]
-    hidden = "representation_mlp" if emitter.startswith("Ref") else "mlp"
-    words.append(f"network.{hidden}_hidden_layer_sizes=[8,8]")
+    shared = "representation_" * ("Ref" in emitter)
+    if task.endswith("-v5"):
+        words = replace(words, "emitter.env_batch_size=7", "chunk_size=3", "task.episode_len=25")
+        words += [
+            "task.reeval_period=1",
+            "task.obs_shape=[21,16]",
+            f"network.{shared}conv_features=[3,4]",
+            f"network.{shared}conv_kernel_sizes=[[4,4],[3,3]]",
+            f"network.{shared}conv_strides=[2,2]",
+        ]
+    words.append(f"network.{shared}mlp_hidden_layer_sizes=[8,8]")
     if "PGA" in emitter:
         words += [
             "emitter.critic_net.mlp_hidden_layer_sizes=[16]",
             "emitter.num_critic_training_steps=7",
             "emitter.num_pg_training_steps=4",
-            "emitter.batch_size=8",
-            "emitter.replay_buffer_size=701",
         ]
-    if emitter.startswith("Ref"):
+    if "DQN" in emitter:
+        words += [
+            "emitter.num_dqn_training_steps=7",
+            "emitter.num_mutation_steps=4",
+            "emitter.target_policy_update_interval=3",
+        ]
+    if "PGA" in emitter or "DQN" in emitter:
+        words += ["emitter.batch_size=8", "emitter.replay_buffer_size=701"]
+    if shared:
         words.append("emitter.num_decision_updating_representation=3")
     return words
 
@@ -163,6 +178,7 @@ def assert_same_run(one, other):
 
     def contents(folder):
         stored = arrays(Path(folder, "archive.npz")) | arrays(newest_checkpoint(folder))
+        stored |= arrays(Path(folder, "reduced.npz"))
         del stored["run"], stored["state/total_time"]
         return {name: (array.shape, array.tobytes()) for name, array in stored.items()}
 

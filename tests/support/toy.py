@@ -1,29 +1,26 @@
 """A task that compiles at once, and that can be made to misbehave."""
 
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
-from refqd_mpi.tasks.base import Step, Task, TaskSpec
+from refqd_mpi.tasks.base import JaxTask, Step, TaskSpec
 
 
-class Toy(Task):
+class Toy(JaxTask):
     """A point that moves in a plane, sees (x, y, time), and falls off where |x| > 0.3."""
-
-    family: ClassVar[str] = "QDaxBrax"
 
     poison: Literal["none", "reward", "observation", "descriptor", "state"] = "none"
     poisoned_above: float = 0.2
     """Where y is higher, the chosen value is not finite."""
     sorts: bool = False
     """Uses a primitive that simd lacks."""
-    discrete: bool = False
 
     @property
     def spec(self):
-        return TaskSpec(3, 2, (-0.5, -1.0), (0.5, 1.0), 10.0, self.discrete)
+        return TaskSpec((3,), 2, (-0.5, -1.0), (0.5, 1.0), 10.0)
 
     def identity(self):
         return [Path(__file__).read_text(), repr((self.poison, self.poisoned_above, self.sorts))]

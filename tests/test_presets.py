@@ -1,0 +1,118 @@
+"""RefQD's twelve presets."""
+
+import numpy as np
+import pytest
+
+from refqd_mpi.cli import train as train_command
+from refqd_mpi.cli.plan import plan_run, run_of
+from refqd_mpi.cluster import resources
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.evaluator.device_store import DeviceStore
+from refqd_mpi.run.settings import flatten
+from tests.support.jobs import (
+    arrays,
+    assert_same_run,
+    column,
+    configure,
+    newest_checkpoint,
+    small,
+)
+from tests.test_placement import GB, machine
+
+# Whether it shares a trunk, its store, batch, learner steps, reeval_factor and refresh depth.
+PRESETS = {
+    "*-ME-G": (False, "GPU", 100, 300, 5, 0),
+    "*-ME": (False, "CPU", 100, 300, 5, 0),
+    "*-ME-S": (False, "CPU", 8, 24, 60, 0),
+    "V-Ref-*-ME-G": (True, "GPU", 100, 300, 5, 0),
+    "V-Ref-*-ME": (True, "CPU", 100, 300, 5, 0),
+    "Ref-*-ME": (True, "CPU-Depth", 100, 300, 5, 1),
+}
+BUDGETS = {
+    "ant_uni": {"": (6000, 600_000), "S": (75_000, 600_000), "Ref": (5000, 600_000)},
+    "Pong-v5": {"": (750, 75_000), "S": (9600, 76_800), "Ref": (650, 78_000)},
+    "Boxing-v5": {"": (850, 85_000), "S": (10_800, 86_400), "Ref": (700, 84_000)},
+}
+
+
+@pytest.mark.parametrize("task", BUDGETS)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_published_settings_and_budgets(catalog, preset, task):
+    family, steps = ("DQN", "dqn") if task.endswith("v5") else ("PGA", "critic")
+    config, algorithm = configure(catalog, f"task={task}", f"emitter={preset.replace('*', family)}")
+    own, kind = flatten(config.emitter.model_dump()), "Ref" * preset.startswith("Ref")
+    names = ("repertoire_type", "env_batch_size", f"num_{steps}_training_steps", "reeval_factor")
+    shared = config.network.name.endswith("-Share")
+    assert (shared, *map(own.get, names), own["refresh_depth"]) == PRESETS[preset]
+    assert own["repertoire_kwargs.depth"] == ({"PGA": 4, "DQN": 2}[family] if kind else 1)
+    assert own.get("representation_lr_decay_rate", 1) == (0.98 if kind else 1)
+    assert own["replay_buffer_size"] == {"PGA": 1_000_000, "DQN": 200_000}[family]
+    spent = algorithm.generations, algorithm.schedule.counts(algorithm.generations)["n_evals"]
+    assert spent == BUDGETS[task]["S" if preset.endswith("S") else kind]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "task"), [("PGA", "toy"), ("DQN", "Pong-v5")])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_trains(train, tmp_path, preset, family, task):
+    words = [*small(preset.replace("*", family), task), f"out={tmp_path}"]
+    assert train(*words, "generations=0") == 0
+    before = arrays(newest_checkpoint(tmp_path))
+    assert train(*words, "generations=3") == 0
+    after = arrays(newest_checkpoint(tmp_path))
+    moved = {name for name in before if not np.array_equal(before[name], after[name])}
+    assert {"state/genotypes", "state/learner/greedy/params/layer0/kernel"} <= moved
+    assert ("state/trunk" in moved) == ("Ref" in preset)
+    assert column(tmp_path, "coverage")[-1] > column(tmp_path, "coverage")[0]
+    assert not column(tmp_path, "nonfinite").any()
+
+
+@pytest.mark.slow
+def test_without_the_greedy_policy_there_is_no_learner(train, tmp_path):
+    words = [*small("DQN-ME", "Pong-v5"), "emitter.using_greedy=false", f"out={tmp_path}"]
+    assert train(*words, "generations=1") == train(*words, "generations=2") == 0
+    state = arrays(newest_checkpoint(tmp_path))
+    assert len(state["state/buffer/rows"]) == 3 * 7 * 25
+    assert not [name for name in state if "learner" in name]
+
+
+@pytest.mark.parametrize("emitter", ["PGA-ME", "Ref-PGA-ME"])
+def test_device_and_host_repertoires_give_the_same_result(train, tmp_path, monkeypatch, emitter):
+    """A CPU device stands in for the GPU."""
+    start, read, reads = train_command.start_jax, DeviceStore.__getitem__, []
+
+    def with_an_accelerator(placement):
+        devices = start(placement)
+        return devices._replace(players=devices.players[:1], accelerator=devices.players[0])
+
+    monkeypatch.setattr(train_command, "start_jax", with_an_accelerator)
+    monkeypatch.setattr(DeviceStore, "__getitem__", lambda *a: reads.append(1) or read(*a))
+    for kind, stops in (("CPU", [7]), ("GPU", [4, 7])):
+        assert not reads
+        for stop in stops:
+            words = [f"emitter.repertoire_type={kind}", f"out={tmp_path / kind}"]
+            train(*small(emitter), *words, f"generations={stop}")
+    assert reads
+    assert_same_run(tmp_path / "CPU", tmp_path / "GPU")
+
+
+def check_memory(catalog, node, *words):
+    config, _ = configure(catalog, "task=Pong-v5", *words)
+    plan_run(run_of(config), [node]).check_memory([[0]], [node])
+
+
+def test_a_store_that_cannot_fit_is_refused_with_the_sizes_and_the_ways_out(catalog):
+    with pytest.raises(Refusal) as refusal:
+        check_memory(catalog, machine(memory=16 * GB), "emitter=DQN-ME")
+    for part in ("has 16 GB", "17.8 GB for the store", "lower framework.n_centroids", "Ref"):
+        assert part in str(refusal.value)
+    check_memory(catalog, machine(memory=16 * GB), "emitter=DQN-ME", "framework.n_centroids=300")
+    check_memory(catalog, machine(memory=16 * GB), "emitter=Ref-DQN-ME")
+
+
+def test_a_store_that_cannot_fit_on_the_gpu_is_refused(catalog, monkeypatch):
+    monkeypatch.setattr(resources, "_ask_driver", lambda *_: ["16384"])
+    node = machine(memory=64 * GB, gpus=["0"])
+    with pytest.raises(Refusal, match=r"gpu 0, which has 12\.9 GB.*repertoire_type=CPU"):
+        check_memory(catalog, node, "emitter=DQN-ME-G")
+    check_memory(catalog, node, "emitter=DQN-ME")

@@ -4,14 +4,14 @@ Every episode is simulated for all 250 steps, with the shared 256-256 trunk, and
 transitions are recorded. Name tasks as arguments to measure only those.
 """
 
-import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
 
-from refqd_mpi.cluster.environment import prepare_environment
+from benchmarks.alone import algorithm_of, start_on_one_core
 
+ROBOTS = ("hopper", "walker2d", "halfcheetah", "ant", "humanoid")
 XLA_BATCHES = (25, 100, 200, 400)
 SIMD_BATCH, SIMD_CHUNK = 100, 16
 ROUNDS = 5
@@ -21,14 +21,12 @@ def contenders(task_name: str) -> dict[str, Callable[[], float]]:
     """Return functions that each play one batch and give its steps per second."""
     import numpy as np
 
-    from refqd_mpi.cli.catalog import Catalog
-    from refqd_mpi.cli.config import compose, validate
     from refqd_mpi.evaluator.dealing import make_chunks
     from refqd_mpi.rollout.engines import Engine, SimdEngine, XlaEngine, cached_kernels
     from refqd_mpi.rollout.rollout import Rollout
 
-    config = validate(compose([f"task={task_name}"], Catalog()))
-    task, policy = config.task, config.framework.algorithm(config).workload.policy
+    workload = algorithm_of(f"task={task_name}").workload
+    task, policy = workload.task, workload.policy
     rng = np.random.default_rng(0)
     context = {"trunk": policy.trunk.init(rng), "start_key": np.zeros(2, np.uint32)}
 
@@ -53,15 +51,9 @@ def contenders(task_name: str) -> dict[str, Callable[[], float]]:
 
 
 def main() -> None:
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    prepare_environment()
-    from refqd_mpi.cli.catalog import Catalog
-    from refqd_mpi.cluster.devices import start_jax
-    from refqd_mpi.cluster.placement import Placement
-
-    start_jax(Placement(threads=1, gpus=[], plays_on_gpu=False))
+    start_on_one_core()
     print(f"steps per second, median of {ROUNDS} alternating rounds")
-    for task_name in sys.argv[1:] or [n for n in Catalog().choices("task") if n.endswith("_uni")]:
+    for task_name in sys.argv[1:] or [f"{robot}_uni" for robot in ROBOTS]:
         players = contenders(task_name)
         rounds = [{name: play() for name, play in players.items()} for _ in range(ROUNDS)]
         rates = {name: statistics.median(each[name] for each in rounds) for name in players}

@@ -135,7 +135,9 @@ def test_runs_with_different_seeds_share_no_game_seed(monkeypatch):
     starts = set()
     for seed in (1, 2, 3):
         games = task.games(task.start_key(seed), 2, threads=1)
-        one, other = games.reset()
+        games.reset()
+        for _ in range(20):  # Until the ball is in play, all starts look alike.
+            (one, other), _, _ = games.step(np.arange(2), np.zeros(2, np.int32))
         starts.add(one.tobytes())
         assert one.tobytes() == other.tobytes()
     assert seeds == [[1, 1], [2, 2], [3, 3]] and len(starts) > 1

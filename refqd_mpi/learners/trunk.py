@@ -19,7 +19,7 @@ class Elites(NamedTuple):
 
 class TrunkSettings(Settings):
     representation_learning_rate: NonNegative = 3e-4
-    representation_lr_decay_rate: float = Field(1.0, gt=0, le=1)
+    representation_lr_decay_rate: float = Field(default=1.0, gt=0, le=1)
     representation_lr_floor: NonNegative = 1e-9
     num_decision_updating_representation: Natural = 50
     decision_factor: NonNegative = 1.0

@@ -1,0 +1,52 @@
+"""What `typ=dry` expects, beside what runs take whose archives and buffers fill."""
+
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.jobs import run_job
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.cli.config import compose, validate
+from refqd_mpi.cli.forecast import expected_bytes
+from refqd_mpi.cli.plan import plan_run, run_of
+from refqd_mpi.cluster.resources import survey
+
+CHEETAH = "task=halfcheetah_uni framework.n_centroids=100 generations=42"
+BOXING = "task=Boxing-v5 framework.n_centroids=2 generations=2 task.episode_len=300"
+BOXING += " emitter.env_batch_size=32 emitter.replay_buffer_size=2e4"
+BOXING += " emitter.num_dqn_training_steps=20 emitter.num_mutation_steps=10"
+JOBS = (
+    (1, f"{CHEETAH} emitter=Ref-PGA-ME"),
+    (8, f"{CHEETAH} emitter=Ref-PGA-ME"),
+    (4, f"{CHEETAH} emitter=ME"),
+    (2, f"{BOXING} emitter=Ref-DQN-ME"),
+    (2, f"{BOXING} emitter=DQN-ME"),
+)
+
+
+def main() -> None:
+    run_job(1, "task=halfcheetah_uni", "generations=0")  # Fills the kernel cache.
+    for ranks, line in JOBS:
+        words = [
+            *line.split(),
+            "checkpoint_generations=41" if "42" in line else "checkpoint_generations=1",
+        ]
+        plan = plan_run(run_of(validate(compose(words, Catalog()))), [survey()] * ranks)
+        with tempfile.TemporaryDirectory() as folder:
+            job = run_job(ranks, *words, watch_memory=True, folder=folder)
+            disk = sum(path.stat().st_size for path in Path(folder).rglob("*"))
+        traffic = statistics.mean(
+            sum(int(value) for name, value in row.items() if name.startswith("bytes"))
+            for row in job.rows[1:]
+        )
+        taken = {"memory": job.peak_memory, "disk": disk, "traffic": traffic}
+        listing = ", ".join(
+            f"{name} {size / 1e6:,.3f} for {taken[name] / 1e6:,.3f} MB ({size / taken[name] - 1:+.0%})"
+            for name, size in expected_bytes(plan, [range(ranks)]).items()
+            if size
+        )
+        print(f"{words[0]} {words[-2]} on {ranks}: {listing}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -12,8 +12,9 @@ from refqd_mpi.cli.plan import plan_run, run_of
 from refqd_mpi.cluster.resources import survey
 
 CHEETAH = "task=halfcheetah_uni framework.n_centroids=100 generations=42"
+CHEETAH += " checkpoint_generations=41"
 BOXING = "task=Boxing-v5 framework.n_centroids=2 generations=2 task.episode_len=300"
-BOXING += " emitter.env_batch_size=32 emitter.replay_buffer_size=2e4"
+BOXING += " emitter.env_batch_size=32 emitter.replay_buffer_size=2e4 checkpoint_generations=1"
 BOXING += " emitter.num_dqn_training_steps=20 emitter.num_mutation_steps=10"
 JOBS = (
     (1, f"{CHEETAH} emitter=Ref-PGA-ME"),
@@ -27,10 +28,7 @@ JOBS = (
 def main() -> None:
     run_job(1, "task=halfcheetah_uni", "generations=0")  # Fills the kernel cache.
     for ranks, line in JOBS:
-        words = [
-            *line.split(),
-            "checkpoint_generations=41" if "42" in line else "checkpoint_generations=1",
-        ]
+        words = line.split()
         plan = plan_run(run_of(validate(compose(words, Catalog()))), [survey()] * ranks)
         with tempfile.TemporaryDirectory() as folder:
             job = run_job(ranks, *words, watch_memory=True, folder=folder)
@@ -41,11 +39,11 @@ def main() -> None:
         )
         taken = {"memory": job.peak_memory, "disk": disk, "traffic": traffic}
         listing = ", ".join(
-            f"{name} {size / 1e6:,.3f} for {taken[name] / 1e6:,.3f} MB ({size / taken[name] - 1:+.0%})"
+            f"{name} {size / taken[name] - 1:+.0%} of {taken[name] / 1e6:,.3f} MB"
             for name, size in expected_bytes(plan, [range(ranks)]).items()
             if size
         )
-        print(f"{words[0]} {words[-2]} on {ranks}: {listing}", flush=True)
+        print(f"{words[0]} {words[-1]} on {ranks}: {listing}", flush=True)
 
 
 if __name__ == "__main__":

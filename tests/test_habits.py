@@ -68,8 +68,8 @@ def test_a_dry_run_prints_the_sizes_and_writes_nothing(train, tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_the_forecast_of_disk_and_traffic_is_within_a_fifth(catalog, tmp_path):
-    """The half cheetah never falls, and six cells soon fill."""
-    common = ["task=halfcheetah_uni", "framework.n_centroids=6", "emitter.env_batch_size=40"]
+    """The half cheetah never falls, and two cells soon fill."""
+    common = ["task=halfcheetah_uni", "framework.n_centroids=2", "emitter.env_batch_size=40"]
     common += ["framework.n_init_cvt_samples=600", "generations=3", "checkpoint_generations=2"]
     short = ["emitter.num_critic_training_steps=2", "emitter.replay_buffer_size=20000"]
     runs = {
@@ -79,6 +79,7 @@ def test_the_forecast_of_disk_and_traffic_is_within_a_fifth(catalog, tmp_path):
     run_job(*(w for out, words in runs.items() for w in (*words, f"out={out}", "::")), ranks=3)
     for out, words in runs.items():
         plan = plan_run(run_of(configure(catalog, *words)[0]), [machine()] * 3)
+        assert column(out, "coverage")[2] == 100
         expected = expected_bytes(plan, [[0, 1, 2]])
         moved = sum(column(out, f"bytes_{kind}") for kind in ("genotypes", "context", "results"))
         assert expected["traffic"] == pytest.approx(moved[1:].mean(), rel=0.2)

@@ -113,7 +113,7 @@ def slide(name, starts, velocities, steps):
 
     def step(carry, _):
         state = jax.tree.unflatten(structure, carry[1])
-        velocity = state.xd_i.vel + 0.2 * along * (push - state.xd_i.vel)
+        velocity = state.xd_i.vel + 0.5 * along * (push - state.xd_i.vel)
         state = state.replace(xd_i=state.xd_i.replace(vel=velocity))
         idle = jnp.zeros((len(starts), task.spec.action_size))
         return engine.advance(carry[0], jax.tree.leaves(state), idle), None
@@ -141,7 +141,7 @@ WALLS = {
 @pytest.mark.parametrize("name", WALLS)
 def test_walls_stop_the_robots(name):
     places, headings = map(np.array, zip(*WALLS[name][0], WALLS[name][1], strict=True))
-    steps = 250 if name == "humanoidtrap" else 80
+    steps = 250 if name == "humanoidtrap" else 120
     ends = slide(name, places - 2 * headings, 2 * headings, steps)
     *stopped, free = ((ends - places) * headings).sum(axis=1)
     assert all(-1.6 < beyond < 0 for beyond in stopped), stopped
@@ -180,6 +180,7 @@ def test_another_back_end_trains_and_is_another_task(train, tmp_path, capsys, ba
     engine = json.loads((tmp_path / "runtime_env.json").read_text())["numerics"]["engine"]
     assert capsys.readouterr().err.count("runs on engine=xla") == (engine == "xla")
     assert arrays(tmp_path / "archive.npz")["task"] == f"hopper_uni ({backend})"
+    assert arrays(tmp_path / "archive.npz")["descriptors"].max() > 0.5
     assert column(tmp_path, "coverage")[-1] > 10 and not column(tmp_path, "nonfinite").any()
     with pytest.raises(Refusal, match=f'task.backend was "{backend}" and is now "spring"'):
         train(*words)

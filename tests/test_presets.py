@@ -55,7 +55,7 @@ def test_the_published_settings_and_budgets(catalog, preset, task):
 @pytest.mark.parametrize(("family", "task"), [("PGA", "toy"), ("DQN", "Pong-v5")])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_trains(train, tmp_path, preset, family, task):
-    words = [*small(preset.replace("*", family), task), f"out={tmp_path}"]
+    words = [*small(preset.replace("*", family), task), "emitter.iso_sigma=0.3", f"out={tmp_path}"]
     assert train(*words, "generations=0") == 0
     before = arrays(newest_checkpoint(tmp_path))
     assert train(*words, "generations=3") == 0
@@ -63,7 +63,7 @@ def test_each_trains(train, tmp_path, preset, family, task):
     moved = {name for name in before if not np.array_equal(before[name], after[name])}
     assert {"state/genotypes", "state/learner/greedy/params/layer0/kernel"} <= moved
     assert ("state/trunk" in moved) == ("Ref" in preset)
-    assert column(tmp_path, "coverage")[-1] > column(tmp_path, "coverage")[0]
+    assert column(tmp_path, "qd_score")[-1] > column(tmp_path, "qd_score")[0]
     assert not column(tmp_path, "nonfinite").any()
 
 

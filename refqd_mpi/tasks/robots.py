@@ -126,6 +126,8 @@ class Robot:
     ) -> None:
         self._env = load_environment(name, backend, walls, **options)
         model = self._env.sys.mj_model
+        # The other solvers let a foot sink in. This one puts it back just above the floor.
+        self._touching = 1e-3 if backend == "positional" else 0.0
         self._floor = model.geom("floor").id
         # MuJoCo counts the world as body 0, and Brax does not count it.
         self._feet = np.array([model.geom(geom).bodyid[0] - 1 for geom in ROBOTS[name].foot_geoms])
@@ -152,7 +154,7 @@ class Robot:
         feet = self._feet[:, None]
         first_is_foot = (pairs.link_idx[0] == feet) & (pairs.geom2 == self._floor)
         second_is_foot = (pairs.link_idx[1] == feet) & (pairs.geom1 == self._floor)
-        return jnp.any((first_is_foot | second_is_foot) & (pairs.dist <= 0), axis=1)
+        return jnp.any((first_is_foot | second_is_foot) & (pairs.dist <= self._touching), axis=1)
 
     def contact_kicks(self, physics: Any) -> Array:
         """Return (2, links, 3): how the contacts change each link's linear and angular velocity.

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from pydantic import Field
 
@@ -72,6 +72,9 @@ class Algorithm(Protocol[State]):
 
 class Framework(Settings):
     """An algorithm's own settings."""
+
+    analysis: ClassVar[str]
+    """The module that knows its saved runs: see `analysis.frameworks`."""
 
     name: str = Field(frozen=True)
 

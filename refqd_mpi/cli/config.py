@@ -186,7 +186,10 @@ def _compose_parts(choices: Mapping[str, str], catalog: Catalog) -> Tree:
     if "network" not in choices:
         tree = _compose_files(catalog.folder, *overrides)
         task, emitter = (pkgutil.resolve_name(tree[g]["_target_"]) for g in ("task", "emitter"))
-        overrides.append(f"network={task.family}-{'Share' if emitter.shares_trunk else 'Normal'}")
+        network = f"{task.family}-{emitter.network_kind}"
+        # Without such a network the emitter does not suit the task, and will say so itself.
+        suits = network in catalog.choices("network")
+        overrides.append(f"network={network if suits else f'{task.family}-Normal'}")
     tree = copy.deepcopy(_compose_files(catalog.folder, *overrides))
     for group, name in choices.items():
         tree[group]["name"] = name  # Where the file is a template.

@@ -140,6 +140,7 @@ class _Root:
     def _runtime(self) -> dict[str, Any]:
         return {
             "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+            "target_generations": self._plan.run.target,
             "ranks": self._world.size,
             "nodes": self._world.nodes,
             "hosts": [own.host for own in self._resources],

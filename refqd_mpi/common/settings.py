@@ -69,6 +69,7 @@ Integer = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Integer, Field(ge=1, le=_INT32_MAX)]
 Natural = Annotated[Integer, Field(ge=0, le=_INT32_MAX)]
 NonNegative = Annotated[float, Field(ge=0, le=1e30)]
+Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 AS_TUPLE = BeforeValidator(_tuple)
 LayerSizes = Annotated[tuple[Count, ...], AS_TUPLE, Field(max_length=32)]

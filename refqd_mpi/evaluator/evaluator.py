@@ -61,6 +61,7 @@ class Evaluator:
         keep: bool = False,
         transitions: bool = False,
         busy: bool = False,
+        own_starts: bool = False,
     ) -> None:
         """Set the workers going.
 
@@ -70,6 +71,7 @@ class Evaluator:
             keep: whether some of the children may be committed afterwards.
             transitions: whether to gather the live steps.
             busy: whether rank 0 has other work until `collect`, and so takes no chunk.
+            own_starts: whether each child starts from its recipe's seed, not the context's key.
         """
         changed = {
             name: array.copy()
@@ -78,6 +80,7 @@ class Evaluator:
         }
         self._context.update(changed)
         options = {"keeps": keep, "transitions": transitions, "root_is_busy": busy}
+        options["own_starts"] = own_starts
         message = Message("play", options, {"recipes": recipes.view(np.uint8), **changed})
         self._announce(message, context_bytes=sum(array.nbytes for array in changed.values()))
         self._worker.accept(message)
@@ -100,9 +103,9 @@ class Evaluator:
         transitions = [episodes[child] for child in sorted(episodes)]
         return Episodes(scores["fitness"], scores["descriptor"], scores["steps"], transitions)
 
-    def evaluate(self, recipes: np.ndarray, context: Arrays) -> Episodes:
+    def evaluate(self, recipes: np.ndarray, context: Arrays, **options: bool) -> Episodes:
         """Score recipes whose children are not to be kept."""
-        self.submit(recipes, context)
+        self.submit(recipes, context, **options)
         return self.collect()
 
     def commit(self, children: np.ndarray, slots: np.ndarray) -> None:

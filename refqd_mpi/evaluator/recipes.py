@@ -1,4 +1,4 @@
-"""A recipe is all that it takes to build one child: an operator, parents' slots and a seed."""
+"""A recipe is all that it takes to build one child: operator, parents' slots, seed and aim."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,10 @@ import xxhash
 
 from refqd_mpi.common.trees import Arrays
 
-RECIPE = np.dtype([("operator", "<i4"), ("parents", "<i4", (2,)), ("seed", "<u4", (2,))])
+RECIPE = np.dtype(
+    [("operator", "<i4"), ("parents", "<i4", (2,)), ("seed", "<u4", (2,)), ("aim", "<i4")]
+)
+"""`aim` is a row of the context's tables, by default the child's own place in its batch."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Operator:
     """A pure function that makes children.
 
     Attributes:
-        build: maps (n, n_parents, weights) parents, (n, 2) uint32 keys and the context
+        build: maps (n, n_parents, weights) parents, (n,) recipes and the context
             to (n, weights) children.
         costly: a cheap operator builds one child at a time, so that any rank can repeat
             it bit for bit. A costly one builds all of its children in a chunk at once,
@@ -57,8 +60,11 @@ class OperatorTable:
             part["parents"][:, : brood.parents.shape[1]] = brood.parents
             parts.append(part)
         recipes = np.concatenate(parts)
-        recipes["seed"] = seeds
+        recipes["seed"], recipes["aim"] = seeds, np.arange(len(recipes))
         return recipes
+
+    def made_by(self, operator: str, recipes: np.ndarray) -> np.ndarray:
+        return recipes["operator"] == self._names.index(operator)
 
     def costly(self, recipes: np.ndarray) -> np.ndarray:
         return np.array([operator.costly for operator in self._operators])[recipes["operator"]]
@@ -77,7 +83,7 @@ class OperatorTable:
             source = device_store if operator.costly and device_store is not None else store
             for group in [own] if operator.costly else own[:, None]:
                 parents = source[recipes["parents"][group, : operator.n_parents]]
-                children[group] = operator.build(parents, recipes["seed"][group], context)
+                children[group] = operator.build(parents, recipes[group], context)
         return children
 
 

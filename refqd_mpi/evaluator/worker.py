@@ -29,6 +29,7 @@ class Job:
     """Each rank's chunks."""
     keeps: bool
     transitions: bool
+    own_starts: bool = False
     built: dict[int, np.ndarray] = field(default_factory=dict)
     """If the job `keeps` them, the weights of the children that this rank played."""
 
@@ -98,7 +99,9 @@ class Worker:
         self._context.update(arrays)
         chunks = make_chunks(self._operators.costly(recipes), self._rollout.chunk_size)
         hands = deal(chunks, self._world.size, options["root_is_busy"])
-        self.job = Job(recipes, hands, options["keeps"], options["transitions"])
+        self.job = Job(
+            recipes, hands, options["keeps"], options["transitions"], options["own_starts"]
+        )
 
     def play(self) -> Report:
         """Play this rank's chunks, and gather everyone's results on rank 0."""
@@ -185,7 +188,8 @@ class Worker:
                 genotypes = self._operators.build(
                     job.recipes[chunk], self.store.array, self._context, near
                 )
-                episodes = self._rollout.play(genotypes, self._context, job.transitions)
+                starts = job.recipes["seed"][chunk] if job.own_starts else None
+                episodes = self._rollout.play(genotypes, self._context, job.transitions, starts)
         finally:
             self._idle.put(device)
         scores = np.zeros(len(chunk), self._score)

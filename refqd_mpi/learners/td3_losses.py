@@ -14,7 +14,7 @@ from jax import Array
 from refqd_mpi.common.settings import Count, Fraction, LayerSizes, NonNegative, Settings
 from refqd_mpi.learners.base import LearnerSettings
 from refqd_mpi.learners.replay import Minibatch
-from refqd_mpi.policies.layers import Params, linear
+from refqd_mpi.policies.layers import Activation, Params, linear
 from refqd_mpi.policies.mlp import MLP
 from refqd_mpi.policies.policy import Policy
 
@@ -39,13 +39,14 @@ class TD3Losses:
 
     policy: Policy
     settings: TD3Settings
+    critic_activation: Activation = jax.nn.leaky_relu
 
     @property
     def critic(self) -> MLP:
         """One of the two critics. They read raw observations, never the trunk's features."""
         inputs = self.policy.trunk.widths[0] + self.policy.head.widths[-1]
         sizes = (inputs, *self.settings.critic_net.mlp_hidden_layer_sizes, 1)
-        return MLP(sizes, jax.nn.leaky_relu, linear)
+        return MLP(sizes, self.critic_activation, linear)
 
     def value(self, critic: Params, observations: Array, actions: Array) -> Array:
         return self.critic.apply(critic, jnp.concatenate([observations, actions], -1))[..., 0]

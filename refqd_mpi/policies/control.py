@@ -1,7 +1,8 @@
-"""Policies for continuous control: tanh throughout, so actions lie in [-1, 1]."""
+"""Policies for continuous control. They end in tanh, so actions lie in [-1, 1]."""
 
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from pydantic import Field
 
@@ -24,6 +25,16 @@ class ControlNetwork(Network):
 
     def _trunk_layers(self) -> tuple[int, ...]:
         return ()
+
+
+class ReluNetwork(ControlNetwork):
+    """DCRL's: narrower, and with tanh only at the output."""
+
+    mlp_hidden_layer_sizes: LayerSizes = (128, 128)
+
+    def policy(self, observation_shape: tuple[int, ...], action_size: int) -> Policy:
+        head = (*observation_shape, *self.mlp_hidden_layer_sizes, action_size)
+        return Policy(MLP(head[:1], jax.nn.relu, jnp.tanh), MLP(head, jax.nn.relu, jnp.tanh))
 
 
 class SharedControlNetwork(ControlNetwork):

@@ -43,4 +43,8 @@ class MLP(Layers):
         return x
 
     def layout(self, prefix: str) -> dict[str, np.ndarray]:
-        return {f"{prefix}_sizes": np.array(self.sizes, np.int64)}
+        names = [self.activation.__name__, self.final_activation.__name__]
+        return {
+            f"{prefix}_sizes": np.array(self.sizes, np.int64),
+            f"{prefix}_activations": np.array(names),
+        }

@@ -20,11 +20,29 @@ class Episodes(NamedTuple):
     transitions: list[np.ndarray]
     """Each episode's live steps, if asked for. An episode whose fitness is -inf has none."""
 
+    def first(self, n: int) -> "Episodes":
+        return Episodes(
+            self.fitness[:n], self.descriptors[:n], self.steps[:n], self.transitions[:n]
+        )
+
 
 class Player(Protocol):
     spec: TaskSpec
     chunk_size: int
     engine_name: str
 
-    def play(self, genotypes: np.ndarray, context: Arrays, transitions: bool = False) -> Episodes:
-        """Play (n, weights) heads on `context["trunk"]`, all from `context["start_key"]`."""
+    def play(
+        self,
+        genotypes: np.ndarray,
+        context: Arrays,
+        transitions: bool = False,
+        start_keys: np.ndarray | None = None,
+    ) -> Episodes:
+        """Play (n, weights) heads on `context["trunk"]`.
+
+        Each starts from its row of the (n, 2) `start_keys`, or else from `context["start_key"]`.
+        """
+
+
+def starts_of(n: int, context: Arrays, start_keys: np.ndarray | None) -> np.ndarray:
+    return np.tile(context["start_key"], (n, 1)) if start_keys is None else start_keys

@@ -40,6 +40,9 @@ class Engine(Protocol):
     def actor(self, policy: Policy, trunk: Array, heads: Array) -> Actor:
         """Return the policies with these flat weights: one trunk, and (batch, weights) heads."""
 
+    def first_lane(self, state: Any) -> list[Array]:
+        """Return the leaves of the first episode's state."""
+
 
 class XlaEngine:
     """For accelerators, and the reference for the other."""
@@ -61,6 +64,9 @@ class XlaEngine:
     def actor(self, policy: Policy, trunk: Array, heads: Array) -> Actor:
         shared, own = policy.trunk.unflatten(trunk), policy.head.unflatten(heads)
         return lambda x: jax.vmap(policy.head.apply)(own, policy.trunk.apply(shared, x))
+
+    def first_lane(self, state: Any) -> list[Array]:
+        return [leaf[0] for leaf in jax.tree.leaves(state)]
 
 
 class SimdEngine:
@@ -84,6 +90,9 @@ class SimdEngine:
         shared = policy.trunk.unflatten(trunk)
         own = jax.vmap(policy.head.unflatten, out_axes=-1)(heads)
         return lambda x: policy.head.apply(own, policy.trunk.apply(shared, x.T, dense), dense).T
+
+    def first_lane(self, state: Any) -> list[Array]:
+        return [leaf[..., 0] for leaf in state]
 
     @staticmethod
     def _split(arrays: list[Array]) -> tuple[Tally, Any]:

@@ -10,7 +10,7 @@ from jax import Array
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.layers import Params
 from refqd_mpi.policies.policy import Policy
-from refqd_mpi.rollout.base import Episodes
+from refqd_mpi.rollout.base import Episodes, starts_of
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import HostTask
 
@@ -39,7 +39,13 @@ class HostRollout:
         self._seats = chunk_size if on_gpu else _CPU_SEATS if policy.trunk.n_weights else 1
         self._act = jax.jit(self._best_actions)
 
-    def play(self, genotypes: np.ndarray, context: Arrays, transitions: bool = False) -> Episodes:
+    def play(
+        self,
+        genotypes: np.ndarray,
+        context: Arrays,
+        transitions: bool = False,
+        start_keys: np.ndarray | None = None,
+    ) -> Episodes:
         n, length, fields = len(genotypes), self._task.episode_len, transition_dtype(self.spec)
         record = np.zeros((n, length), fields)  # Takes memory only where it is written.
         actions_taken, rewards = np.zeros((n, length), np.int32), np.zeros((n, length), np.float32)
@@ -48,7 +54,8 @@ class HostRollout:
 
         seated, occupied = np.arange(self._seats) % n, np.arange(self._seats) < n
         n_started, heads = min(self._seats, n), None
-        with contextlib.closing(self._task.games(context["start_key"], n, self._threads)) as games:
+        games = self._task.games(starts_of(n, context, start_keys), self._threads)
+        with contextlib.closing(games):
             observations = games.reset().copy()
             while occupied.any():
                 if heads is None:

@@ -10,7 +10,7 @@ from jax import Array
 
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.policy import Policy
-from refqd_mpi.rollout.base import Episodes
+from refqd_mpi.rollout.base import Episodes, starts_of
 from refqd_mpi.rollout.engines import Engine
 from refqd_mpi.rollout.episode import Tally
 from refqd_mpi.rollout.transitions import transition_dtype
@@ -39,13 +39,17 @@ class Rollout:
         self.spec = task.spec
         self._length, self._policy, self._engine = task.episode_len, policy, engine
         self._records, self._stops_early = records, stops_early
-        self._jitted = jax.jit(self._episodes)
+        self._jitted = jax.jit(self._episodes, static_argnames="traces")
 
-    def play(self, genotypes: np.ndarray, context: Arrays, transitions: bool = False) -> Episodes:
+    def play(
+        self,
+        genotypes: np.ndarray,
+        context: Arrays,
+        transitions: bool = False,
+        start_keys: np.ndarray | None = None,
+    ) -> Episodes:
         n = len(genotypes)
-        if n < self._width:
-            genotypes = np.pad(genotypes, ((0, self._width - n), (0, 0)))
-        played = self._jitted(genotypes, np.int32(n), context["trunk"], context["start_key"])
+        played = self._run(genotypes, context["trunk"], starts_of(n, context, start_keys))
         tally = jax.tree.map(lambda field: np.asarray(field)[:n], played[0])
         return Episodes(
             fitness=np.where(tally.finite, tally.fitness, np.float32(-np.inf)),
@@ -54,17 +58,35 @@ class Rollout:
             transitions=self._live_steps(tally, jax.device_get(played[1])) if transitions else [],
         )
 
+    def trace(self, genotype: np.ndarray, context: Arrays) -> tuple[Tally, list[np.ndarray]]:
+        """Play one head; return its tally and the leaves of its state, from first to last."""
+        inputs = (genotype[None], context["trunk"], context["start_key"][None])
+        tally, record = jax.device_get(self._run(*inputs, traces=True))
+        tally = Tally(*(field[0] for field in tally))
+        return tally, [leaf[: int(tally.steps) + 1] for leaf in record["states"]]
+
+    def _run(
+        self, genotypes: np.ndarray, trunk: np.ndarray, keys: np.ndarray, traces: bool = False
+    ) -> tuple[Tally, dict[str, Any]]:
+        n = len(genotypes)
+        if n < self._width:
+            genotypes, keys = (np.pad(x, ((0, self._width - n), (0, 0))) for x in (genotypes, keys))
+        return self._jitted(genotypes, np.int32(n), trunk, keys, traces)
+
     def _episodes(
-        self, genotypes: Array, n_used: Array, trunk: Array, start_key: Array
-    ) -> tuple[Tally, dict[str, Array]]:
+        self, genotypes: Array, n_used: Array, trunk: Array, start_keys: Array, traces: bool
+    ) -> tuple[Tally, dict[str, Any]]:
         size, act = self._width, self._engine.actor(self._policy, trunk, genotypes)
-        tally, state = self._engine.start(jnp.broadcast_to(start_key, (size, 2)))
+        tally, state = self._engine.start(start_keys)
         tally = tally._replace(running=tally.running & (jnp.arange(size) < n_used))
         fields = transition_dtype(self.spec)
-        record = {
+        record: dict[str, Any] = {
             name: jnp.zeros((self._length, size, *fields[name].shape), fields[name].base)
             for name in (("observation", "action", "reward") if self._records else ())
         }
+        if traces:
+            first = self._engine.first_lane(state)
+            record["states"] = [jnp.broadcast_to(x, (self._length + 1, *x.shape)) for x in first]
 
         put = partial(jax.lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
@@ -78,7 +100,12 @@ class Rollout:
             actions = act(observations)
             tally, state = self._engine.advance(tally, state, actions)
             now = {"observation": observations, "action": actions, "reward": tally.reward}
-            record = {name: put(rows, now[name], time) for name, rows in record.items()}
+            record = record | {
+                name: put(record[name], now[name], time) for name in now if self._records
+            }
+            if traces:
+                pairs = zip(record["states"], self._engine.first_lane(state), strict=True)
+                record["states"] = [put(rows, leaf, time + 1) for rows, leaf in pairs]
             return time + 1, tally, state, record
 
         _, tally, _, record = jax.lax.while_loop(unfinished, step, (0, tally, state, record))

@@ -14,11 +14,12 @@ from pydantic import Field, model_validator
 
 from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.settings import AS_TUPLE, Count, Natural, Size2D
-from refqd_mpi.tasks.base import HostTask, TaskSpec
+from refqd_mpi.tasks.base import Film, HostTask, TaskSpec
 
 _SCREEN = (210, 160)
 _LARGEST_SEED = 2**31 - 1
 _NO_OP = 0
+_SECONDS_PER_STEP = 4 / 60
 
 Actions = Annotated[tuple[Natural, ...], AS_TUPLE]
 
@@ -98,22 +99,37 @@ class Atari(HostTask):
             raise Refusal(f"seed={seed} is more than EnvPool takes; the most is {_LARGEST_SEED}")
         return np.array([0, seed], np.uint32)
 
-    def games(self, start_key: np.ndarray, count: int, threads: int) -> "AtariGames":
+    def games(self, start_keys: np.ndarray, threads: int) -> "AtariGames":
+        return AtariGames(self._pool(start_keys, threads, self.obs_shape))
+
+    def film(self, start_key: np.ndarray, actions: np.ndarray) -> Film:
+        from PIL import Image
+
+        pool = self._pool(start_key[None], 1, _SCREEN, gray_scale=False)
+        screens = [pool.reset()[0][0], *(pool.step(action[None])[0][0] for action in actions)]
+
+        def draw(step: int) -> Image.Image:
+            screen = Image.fromarray(screens[step].transpose(1, 2, 0))
+            return screen.resize((2 * screen.width, 2 * screen.height), Image.Resampling.NEAREST)
+
+        return Film(len(screens), _SECONDS_PER_STEP, draw)
+
+    def _pool(self, keys: np.ndarray, threads: int, shape: tuple[int, int], **options: Any) -> Any:
         # Always a new pool. A used one draws another number of no-ops at each reset, which
         # would make a score depend on the policies before it.
-        pool = _envpool().make(
+        return _envpool().make(
             self.name,
             env_type="gymnasium",
-            num_envs=count,
-            num_threads=min(threads, count),
-            env_seed=[int(start_key[1])] * count,
+            num_envs=len(keys),
+            num_threads=min(threads, len(keys)),
+            env_seed=(keys[:, 1] & _LARGEST_SEED).tolist(),
             max_episode_steps=self.episode_len + 1,  # The time limit is the rollout's.
             episodic_life=self.episodic_life,
             stack_num=1,
-            img_height=self.obs_shape[0],
-            img_width=self.obs_shape[1],
+            img_height=shape[0],
+            img_width=shape[1],
+            **options,
         )
-        return AtariGames(pool)
 
     def describe(self, actions: np.ndarray) -> np.ndarray:
         # As in RefQD, each step counts the action before it.

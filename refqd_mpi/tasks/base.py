@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -25,6 +26,7 @@ class TaskSpec:
     """Added to the fitness of each filled cell in the QD score."""
     discrete_actions: bool = False
     observation_dtype: type = np.float32
+    rewards_can_be_negative: bool = True
 
     @property
     def observation_size(self) -> int:
@@ -33,6 +35,15 @@ class TaskSpec:
     @property
     def descriptor_size(self) -> int:
         return len(self.descriptor_low)
+
+
+class Film(NamedTuple):
+    """An episode's pictures, which are drawn only when asked for."""
+
+    length: int
+    seconds_per_picture: float
+    draw: Callable[[int], Any]
+    """Gives a Pillow image."""
 
 
 class Task(Settings):
@@ -50,6 +61,7 @@ class Task(Settings):
     total_steps: Integer = Field(150_000_000, ge=1)
     log_period: Count = 10
     reeval_period: Count = 1
+    random_starts: bool = False
 
     @property
     @abstractmethod
@@ -62,7 +74,7 @@ class Task(Settings):
         return self.name
 
     def start_key(self, seed: int) -> np.ndarray:
-        """Return the (2,) uint32 key from which all of a run's episodes start."""
+        """Return the (2,) uint32 key from which all of a run's episodes start, unless random."""
         return randomness.key(seed, "start")
 
 
@@ -97,9 +109,17 @@ class JaxTask(Task):
     def identity(self) -> list[str]:
         """Return all that `dynamics` depends on, without building it, to key a kernel with."""
 
+    def film(self, states: Any) -> Film | None:
+        """Show an episode's states, whose arrays have the time first; None if it cannot."""
+        return None
+
+    def page(self, states: Any) -> str | None:
+        """Like `film`, as an interactive HTML page."""
+        return None
+
 
 class Games(Protocol):
-    """Several games with the same start, each of which is played once."""
+    """Several games, each of which is played once."""
 
     def reset(self) -> np.ndarray:
         """Return the (games, observation size) first observations."""
@@ -114,7 +134,12 @@ class HostTask(Task):
     """A task with discrete actions that runs outside JAX."""
 
     @abstractmethod
-    def games(self, start_key: np.ndarray, count: int, threads: int) -> Games: ...
+    def games(self, start_keys: np.ndarray, threads: int) -> Games:
+        """Return one game for each of the (games, 2) keys."""
+
+    def film(self, start_key: np.ndarray, actions: np.ndarray) -> Film | None:
+        """Show the episode with these (steps,) actions; None if it cannot."""
+        return None
 
     @abstractmethod
     def describe(self, actions: np.ndarray) -> np.ndarray:

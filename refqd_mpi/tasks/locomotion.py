@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from refqd_mpi.tasks.base import Step, TaskSpec
+from refqd_mpi.tasks.base import Dynamics, Step, TaskSpec
 from refqd_mpi.tasks.robots import ROBOTS, Robot, RobotTask
 
 
@@ -52,5 +52,8 @@ class Locomotion(RobotTask):
             qd_offset=self.offset_per_step * self.episode_len,
         )
 
-    def dynamics(self) -> LocomotionDynamics:
-        return LocomotionDynamics(Robot(self.robot, self.backend))
+    def dynamics(self) -> Dynamics:
+        return LocomotionDynamics(self.load_robot())
+
+    def physics_of(self, state: LocomotionState) -> Any:
+        return state.physics

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from refqd_mpi.tasks.base import Step, TaskSpec
+from refqd_mpi.tasks.base import Dynamics, Step, TaskSpec
 from refqd_mpi.tasks.robots import ROBOTS, Robot, RobotStep, RobotTask
 from refqd_mpi.tasks.walls import Wall
 
 
-def _position(physics: Any) -> Array:
+def position(physics: Any) -> Array:
     """Return the torso's (x, y)."""
     return physics.x.pos[0, :2]
 
@@ -42,9 +42,11 @@ class Navigation(RobotTask):
         shape = (facts.observation_size + self.added_observations,)
         return TaskSpec(shape, facts.action_size, self.low, self.high, offset)
 
-    def dynamics(self) -> "NavigationDynamics":
-        robot = Robot(self.robot, self.backend, self.walls, **self.brax_options)
-        return NavigationDynamics(self, robot)
+    def load_robot(self) -> Robot:
+        return Robot(self.robot, self.backend, self.walls, **self.brax_options)
+
+    def dynamics(self) -> Dynamics:
+        return NavigationDynamics(self, self.load_robot())
 
     def reward(self, step: RobotStep) -> Array:
         return step.reward
@@ -64,18 +66,18 @@ class NavigationDynamics:
     def step(self, state: Any, action: Array) -> Step:
         task, step = self._task, self._robot.step(state, action)
         observation = task.observe(self._robot, step.physics, step.observation)
-        before = jnp.clip(_position(state), jnp.array(task.low), jnp.array(task.high))
+        before = jnp.clip(position(state), jnp.array(task.low), jnp.array(task.high))
         return Step(step.physics, observation, task.reward(step), step.done, before)
 
 
-class _SeesPosition(Navigation):
+class SeesPosition(Navigation):
     """The observation begins with the position, scaled so that the bounds are -1 and 1."""
 
     added_observations = 2
 
     def observe(self, robot: Robot, physics: Any, observation: Array) -> Array:
         middle, reach = np.add(self.high, self.low) / 2, np.subtract(self.high, self.low) / 2
-        return jnp.concatenate([(_position(physics) - middle) / reach, observation])
+        return jnp.concatenate([(position(physics) - middle) / reach, observation])
 
 
 class AntOmni(Navigation):
@@ -96,7 +98,7 @@ class AntNoTrap(Navigation):
     low, high = (0, -8), (70, 8)
 
 
-class AntTrap(_SeesPosition):
+class AntTrap(SeesPosition):
     low, high = (0, -8), (30, 8)
     walls = _trap(back=12)
 
@@ -113,7 +115,7 @@ class HumanoidTrap(Navigation):
         return jnp.concatenate([observation, jnp.clip(robot.contact_kicks(physics), -1, 1).ravel()])
 
 
-class AntMaze(_SeesPosition):
+class AntMaze(SeesPosition):
     low, high = (-5, -5), (40, 40)
     walls = (
         *(Wall(17.5, y, "x", 46) for y in (-5, 40)),
@@ -126,4 +128,4 @@ class AntMaze(_SeesPosition):
     goal: ClassVar[tuple[float, float]] = (35, 0)
 
     def reward(self, step: RobotStep) -> Array:
-        return -jnp.linalg.norm(_position(step.physics) - jnp.array(self.goal))
+        return -jnp.linalg.norm(position(step.physics) - jnp.array(self.goal))

@@ -5,14 +5,15 @@ Optimization" (GECCO 2022).
 """
 
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from pydantic import Field
 
-from refqd_mpi.tasks.base import JaxTask, Step, TaskSpec
+from refqd_mpi.tasks.base import Film, JaxTask, Step, TaskSpec
 
 _GOAL, _GOAL_REACH = (-0.5, 0.8), 0.05
 _START_LOW, _START_HIGH = (-0.1, -1.0), (0.1, -0.7)
@@ -64,3 +65,21 @@ class PointMaze(JaxTask):
         to_goal = point - jnp.array(_GOAL)
         arrived = (jnp.abs(to_goal) <= _GOAL_REACH).all()
         return Step(point, point, -jnp.linalg.norm(to_goal), arrived, descriptor=state)
+
+    def film(self, states: np.ndarray) -> Film:
+        from PIL import Image, ImageDraw
+
+        def pixels(*points: Any) -> list[float]:
+            return (200 + np.clip(points, -1, 1) * [200, -200]).ravel().tolist()
+
+        def draw(step: int) -> Image.Image:
+            image = Image.new("RGB", (400, 400), "#f2f2f2")
+            pen, reach = ImageDraw.Draw(image), np.array([-_GOAL_REACH, _GOAL_REACH])
+            pen.rectangle(pixels(_GOAL + reach, _GOAL - reach), "#009e73")
+            for wall in _WALLS:
+                pen.rectangle(pixels((wall.left, wall.top), (wall.right, wall.bottom)), "#222222")
+            pen.line(pixels(*states[: step + 1]), "#56b4e9", 2)
+            pen.circle(pixels(states[step]), 6, "#e69f00")
+            return image
+
+        return Film(len(states), 0.04, draw)

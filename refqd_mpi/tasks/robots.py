@@ -10,12 +10,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from pydantic import Field
 
-from refqd_mpi.tasks.base import JaxTask
+from refqd_mpi.tasks.base import Film, JaxTask
 from refqd_mpi.tasks.walls import Wall, with_walls
 
 RobotName = Literal["hopper", "walker2d", "halfcheetah", "ant", "humanoid"]
@@ -62,12 +63,26 @@ class RobotTask(JaxTask):
         return self.name if self.backend == "spring" else f"{self.name} ({self.backend})"
 
     def identity(self) -> list[str]:
-        own = (Path(inspect.getfile(part)) for part in (type(self), Robot, Wall))
+        parts = (Wall, *(base for base in type(self).__mro__ if issubclass(base, RobotTask)))
+        own = dict.fromkeys(Path(inspect.getfile(part)) for part in parts)
         return [
             f"{type(self).__name__} {self.robot} {self.backend}",
             *(f"{package} {version(package)}" for package in ("brax", "mujoco", "mujoco-mjx")),
             *(path.read_text(encoding="utf-8") for path in (*own, *_brax_files(self.robot))),
         ]
+
+    def load_robot(self) -> "Robot":
+        return Robot(self.robot, self.backend)
+
+    def physics_of(self, state: Any) -> Any:
+        """Return the part of the task's state that is Brax's."""
+        return state
+
+    def film(self, states: Any) -> Film:
+        return self.load_robot().film(self.physics_of(states))
+
+    def page(self, states: Any) -> str:
+        return self.load_robot().page(self.physics_of(states))
 
 
 def _brax_files(name: RobotName) -> tuple[Path, Path]:
@@ -166,3 +181,20 @@ class Robot:
         system = self._env.sys
         kicks = collisions.resolve(system, pipeline.init(system, physics.q, physics.qd))
         return jnp.stack([kicks.vel, kicks.ang])
+
+    def film(self, physics: Any) -> Film:
+        from refqd_mpi.tasks.drawing import draw_robot
+
+        model, links = self._env.sys.mj_model, physics.x
+        return Film(
+            len(links.pos),
+            float(self._env.dt),
+            lambda step: draw_robot(model, links.pos[step], links.rot[step]),
+        )
+
+    def page(self, physics: Any) -> str:
+        from brax.io import html
+
+        steps = [jax.tree.map(lambda x, t=t: x[t], physics) for t in range(len(physics.q))]
+        system = self._env.sys.tree_replace({"opt.timestep": self._env.dt})
+        return str(html.render(system, steps, height="100vh", colab=False))

@@ -10,7 +10,7 @@ import numpy as np
 from refqd_mpi.algorithms.base import Forecast, Row
 from refqd_mpi.algorithms.map_elites.archive import Archive, Entries
 from refqd_mpi.algorithms.map_elites.cells import Cells, cvt_centroids
-from refqd_mpi.algorithms.map_elites.emitters.base import EmitterSettings
+from refqd_mpi.algorithms.map_elites.emitters.base import EmitterSettings, Order
 from refqd_mpi.algorithms.map_elites.history import History
 from refqd_mpi.algorithms.map_elites.operators import STORED, random_genotype
 from refqd_mpi.algorithms.map_elites.schedule import Schedule
@@ -37,6 +37,8 @@ class State(NamedTuple):
     emitter: Any
     trunk: np.ndarray
     """The trunk of the last evaluation. The emitter's own has been trained since."""
+    start_keys: np.ndarray
+    """(slots, 2): where each entry's last episode began. Changed in place."""
     history: History
     """The archive at each loop's end."""
     measurements: History
@@ -74,7 +76,7 @@ class MapElites:
         self._depth, self._batch_size = emitter.repertoire_kwargs.depth, emitter.env_batch_size
         self._start_key = task.start_key(seed)
         self.schedule = Schedule(
-            batch_size=self._batch_size,
+            batch_size=self._batch_size + self._emitter.n_extra,
             loop_length=task.log_period,
             loops_per_period=task.reeval_period * emitter.reeval_factor,
             refresh_cost=n_cells * emitter.refreshed_per_cell,
@@ -130,10 +132,12 @@ class MapElites:
         bounds = (spec.descriptor_low, spec.descriptor_high)
         cells = Cells(cvt_centroids(self._n_cells, self._n_cvt_samples, *bounds, rng))
         archive = Archive.empty(self._n_cells, self._depth, spec.descriptor_size)
-        recipes, context = self._ask(archive, None, 0)
-        (first_child,) = self.workload.operators.build(recipes[:1], evaluator.genotypes, context)
-        emitter = self._emitter.init(first_child)
-        state = State(cells, archive, emitter, self._emitter.trunk(emitter), *_histories(), 0.0)
+        first = self._recipes(self._ask(archive, None, 0), "children", 0)[:1]
+        (first_child,) = self.workload.operators.build(first, evaluator.genotypes, {})
+        emitter, starts = self._emitter.init(first_child), self._fixed_starts()
+        state = State(
+            cells, archive, emitter, self._emitter.trunk(emitter), starts, *_histories(), 0.0
+        )
         return self.step(evaluator, state, 0)
 
     def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
@@ -144,13 +148,15 @@ class MapElites:
 
         with timed("ask_time"):
             trunk = self._emitter.trunk(emitter)
-            recipes, context = self._ask(archive, emitter, generation)
+            order = self._ask(archive, emitter, generation)
+            recipes = self._recipes(order, "children", generation)
             evaluator.submit(
                 recipes,
-                {**context, **self._rollout_context(trunk)},
+                {**order.context, **self._rollout_context(trunk)},
                 keep=True,
                 transitions=self._emitter.learns,
                 busy=trains_meanwhile,
+                own_starts=self._task.random_starts,
             )
         if trains_meanwhile:
             with timed("train_time"):
@@ -164,15 +170,24 @@ class MapElites:
             slots = self._free_slots(archive)
             n_refreshed = self._settings.refreshed_per_cell if ends_period else 0
             stale = archive.top_slots(n_refreshed)
-            archive = _admit(archive.without_top(n_refreshed), cells, played[0], slots)
+            older = archive.without_top(n_refreshed)
+            archive = self._admit(state, older, played[0], slots, recipes)
+            successes = self._successes(archive, older, recipes, slots)
             accepted = np.flatnonzero(np.isin(slots, archive.slots))
             evaluator.commit(accepted, slots[accepted])
-            emitter = self._emitter.remember(emitter, played[0].transitions)
+            emitter = self._emitter.remember(emitter, played[0], order.context)
             played[0].transitions.clear()
         if len(stale):
             with timed("refresh_time"):
-                played.append(self._evaluate_again(evaluator, stale, trunk))
-                archive = _admit(archive, cells, played[1], stale)
+                recipes = self._recipes(_again(stale), "refresh", generation)
+                played.append(self._play(evaluator, recipes, {}, trunk))
+                archive = self._admit(state, archive, played[-1], stale, recipes)
+        if self._emitter.n_extra and generation and len(archive.filled):
+            with timed("evaluate_time"):
+                order = self._emitter.ask_extra(emitter, archive, generation)
+                recipes = self._recipes(order, "extra", generation)
+                played.append(self._play(evaluator, recipes, order.context, trunk, True))
+                emitter = self._emitter.remember(emitter, played[-1], order.context)
         if self.learns == "in turn":
             with timed("train_time"):
                 emitter = self._emitter.train(emitter, archive, evaluator, generation)
@@ -196,6 +211,7 @@ class MapElites:
             **archive.metrics(self._spec.qd_offset),
             "total_time": total_time,
             **self._measure(evaluator, state, generation),
+            **successes,
             "live_steps": sum(int(episodes.steps.sum()) for episodes in played),
             "nonfinite": nonfinite,
             **timed.seconds,
@@ -207,6 +223,7 @@ class MapElites:
             "centroids": state.cells.centroids,
             "genotypes": Rows(evaluator.genotypes, state.archive.top_slots(self._depth)),
             "trunk": state.trunk,
+            "start_keys": state.start_keys,
             "total_time": np.array(state.total_time),
             **to_arrays("archive", state.archive),
             **state.history.save(),
@@ -222,13 +239,16 @@ class MapElites:
         cells, emitter = Cells(arrays["centroids"]), self._emitter.restore(arrays)
         trunk, total_time = np.array(arrays["trunk"]), float(arrays["total_time"])
         history, measurements = (empty.restore(arrays) for empty in _histories())
-        return State(cells, archive, emitter, trunk, history, measurements, total_time)
+        starts = np.array(arrays["start_keys"])
+        return State(cells, archive, emitter, trunk, starts, history, measurements, total_time)
 
     def result(self, evaluator: Evaluator, state: State) -> Storable:
         return {
             **self._scores(state),
             "genotypes": Rows(evaluator.genotypes, state.archive.slots[:, 0]),
-            **self._rollout_context(state.trunk),
+            "start_keys": Rows(state.start_keys, state.archive.slots[:, 0]),
+            "trunk": state.trunk,
+            **self._emitter.result(state.emitter),
             **self._policy.layout(),
         }
 
@@ -241,17 +261,24 @@ class MapElites:
             "fitnesses": state.archive.fitness[:, 0],
             "descriptors": state.archive.descriptors[:, 0],
             "centroids": state.cells.centroids,
+            "descriptor_bounds": np.array(
+                [self._spec.descriptor_low, self._spec.descriptor_high], float
+            ),
             "qd_offset": np.array(self._spec.qd_offset),
         }
 
-    def _ask(self, archive: Archive, emitter: Any, generation: int) -> tuple[np.ndarray, Arrays]:
-        """Return the recipes and their context. Without a parent to be had, children are random."""
-        context: Arrays = {}
-        broods = [Brood.without_parents("random", self._batch_size)]
-        if len(archive.top_slots(1)):
-            broods, context = self._emitter.ask(emitter, archive, generation)
-        seeds = randomness.keys(self._seed, "children", generation, self._batch_size)
-        return self.workload.operators.recipes(broods, seeds), context
+    def _ask(self, archive: Archive, emitter: Any, generation: int) -> Order:
+        if len(archive.filled) == 0:
+            return Order([Brood.without_parents("random", self._batch_size)], {})
+        return self._emitter.ask(emitter, archive, generation)
+
+    def _recipes(self, order: Order, purpose: str, generation: int) -> np.ndarray:
+        count = sum(len(brood.parents) for brood in order.broods)
+        seeds = randomness.keys(self._seed, purpose, generation, count)
+        return self.workload.operators.recipes(order.broods, seeds)
+
+    def _fixed_starts(self) -> np.ndarray:
+        return np.tile(self._start_key, (self.workload.n_slots, 1))
 
     def _rollout_context(self, trunk: np.ndarray) -> dict[str, np.ndarray]:
         return {"trunk": trunk, "start_key": self._start_key}
@@ -260,37 +287,76 @@ class MapElites:
         free = np.setdiff1d(np.arange(self.workload.n_slots, dtype=np.int32), archive.slots)
         return free[: self._batch_size]
 
-    def _evaluate_again(
-        self, evaluator: Evaluator, slots: np.ndarray, trunk: np.ndarray
+    def _play(
+        self,
+        evaluator: Evaluator,
+        recipes: np.ndarray,
+        context: Arrays,
+        trunk: np.ndarray,
+        transitions: bool = False,
     ) -> Episodes:
-        no_seeds = np.zeros((len(slots), 2), np.uint32)
-        recipes = self.workload.operators.recipes([Brood("stored", slots[:, None])], no_seeds)
-        return evaluator.evaluate(recipes, self._rollout_context(trunk))
+        context, own_starts = {**context, **self._rollout_context(trunk)}, self._task.random_starts
+        return evaluator.evaluate(recipes, context, transitions=transitions, own_starts=own_starts)
+
+    def _admit(
+        self,
+        state: State,
+        archive: Archive,
+        played: Episodes,
+        slots: np.ndarray,
+        recipes: np.ndarray,
+    ) -> Archive:
+        if self._task.random_starts:
+            state.start_keys[slots] = recipes["seed"]
+        return archive.insert(state.cells, Entries(played.fitness, played.descriptors, slots))
+
+    def _successes(
+        self, archive: Archive, older: Archive, recipes: np.ndarray, slots: np.ndarray
+    ) -> Row:
+        row: Row = {}
+        for operator, name in self._emitter.operator_columns.items():
+            gains = archive.gains_over(
+                older, slots[self.workload.operators.made_by(operator, recipes)]
+            )
+            row |= {
+                f"{name}_offspring_added": len(gains),
+                f"{name}_improvement": float(gains.sum()),
+            }
+        return row
 
     def _measure(self, evaluator: Evaluator, state: State, generation: int) -> Row:
         """At a period's end, score every entry afresh into an archive that the run never uses."""
         timed, nonfinite, due = Stopwatch(["time"]), 0, generation % self.period == 0
         fresh = Archive.empty(self._n_cells, 1, self._spec.descriptor_size)
+        own: Row = dict.fromkeys(self._emitter.measured_columns)
         slots = state.archive.top_slots(self._depth)
         if due and len(slots):
+            newest = self._settings.measures_with_newest_trunk
+            trunk = self._emitter.trunk(state.emitter) if newest else state.trunk
+
+            def play(order: Order) -> Episodes:
+                recipes = self._recipes(order, "measurement", generation)
+                return self._play(evaluator, recipes, order.context, trunk)
+
             with timed("time"):
-                newest = self._settings.measures_with_newest_trunk
-                trunk = self._emitter.trunk(state.emitter) if newest else state.trunk
-                episodes = self._evaluate_again(evaluator, slots, trunk)
-                fresh = _admit(fresh, state.cells, episodes, slots)
-                nonfinite = _count_nonfinite(episodes)
+                episodes = play(_again(slots))
+                entries = Entries(episodes.fitness, episodes.descriptors, slots)
+                fresh, nonfinite = fresh.insert(state.cells, entries), _count_nonfinite(episodes)
+                elites = episodes.first(len(state.archive.filled))
+                figures = self._emitter.measure(state.emitter, state.archive, elites, play)
+                own = dict(zip(own, figures, strict=True))
         if due:
             state.measurements.append(generation, fresh)
         columns = {**fresh.metrics(self._spec.qd_offset), "nonfinite": nonfinite, **timed.seconds}
-        return {f"reeval_{name}": value if due else None for name, value in columns.items()}
+        return {f"reeval_{name}": value if due else None for name, value in columns.items()} | own
+
+
+def _again(slots: np.ndarray) -> Order:
+    return Order([Brood("stored", slots[:, None])], {})
 
 
 def _histories() -> tuple[History, History]:
     return History("history"), History("reeval_history")
-
-
-def _admit(archive: Archive, cells: Cells, episodes: Episodes, slots: np.ndarray) -> Archive:
-    return archive.insert(cells, Entries(episodes.fitness, episodes.descriptors, slots))
 
 
 def _count_nonfinite(episodes: Episodes) -> int:

@@ -42,6 +42,11 @@ class Archive(NamedTuple):
     def depth(self) -> int:
         return int(self.slots.shape[1])
 
+    @property
+    def filled(self) -> np.ndarray:
+        """The cells that have an entry."""
+        return np.flatnonzero(self.slots[:, 0] != EMPTY)
+
     def top_slots(self, depth: int) -> np.ndarray:
         """Return the slots of each cell's top `depth`: all first-ranked, then all second, ..."""
         slots = self.slots[:, :depth].T.ravel()
@@ -79,9 +84,15 @@ class Archive(NamedTuple):
         """Return the slots of the best entries of filled cells drawn uniformly with replacement."""
         return rng.choice(self.top_slots(1), shape)
 
+    def gains_over(self, older: "Archive", slots: np.ndarray) -> np.ndarray:
+        """Return by how much those `slots` that now lead a cell beat its older best, or else 0."""
+        cells = np.isin(self.slots[:, 0], slots)
+        before = np.where(older.slots[cells, 0] == EMPTY, 0, older.fitness[cells, 0])
+        return self.fitness[cells, 0].astype(np.float64) - before
+
     def metrics(self, qd_offset: float) -> dict[str, float | None]:
         """Score each cell's best entry. An empty archive has no fitness statistics."""
-        best = self.fitness[self.slots[:, 0] != EMPTY, 0].astype(np.float64)
+        best = self.fitness[self.filled, 0].astype(np.float64)
         filled = len(best) > 0
         return {
             "qd_score": float((best + qd_offset).sum()),

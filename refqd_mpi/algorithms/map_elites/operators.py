@@ -11,13 +11,13 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.recipes import Operator
 from refqd_mpi.policies.policy import Policy
 
-STORED = Operator(lambda parents, _seeds, _context: parents[:, 0], n_parents=1)
+STORED = Operator(lambda parents, _recipes, _context: parents[:, 0], n_parents=1)
 """The parent itself, to evaluate it again."""
 
 
 def from_context(name: str) -> Operator:
     """The genotype that the context holds under `name`."""
-    return Operator(lambda _parents, _seeds, context: context[name][None], n_parents=0)
+    return Operator(lambda _parents, _recipes, context: context[name][None], n_parents=0)
 
 
 def random_genotype(policy: Policy) -> Operator:
@@ -43,8 +43,8 @@ def iso_line(iso_sigma: float, line_sigma: float) -> Operator:
 def _seeded(
     child: Callable[[np.ndarray, np.random.Generator], np.ndarray], n_parents: int
 ) -> Operator:
-    def build(parents: np.ndarray, seeds: np.ndarray, _: Arrays) -> list[np.ndarray]:
-        generators = (np.random.Generator(np.random.SFC64(seed)) for seed in seeds)
+    def build(parents: np.ndarray, recipes: np.ndarray, _: Arrays) -> list[np.ndarray]:
+        generators = (np.random.Generator(np.random.SFC64(seed)) for seed in recipes["seed"])
         return list(map(child, parents, generators))
 
     return Operator(build, n_parents)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Schedule:
     batch_size: int
+    """Evaluations charged for each generation."""
     loop_length: int
     """Generations per loop."""
     loops_per_period: int

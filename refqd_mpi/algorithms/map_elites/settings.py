@@ -1,6 +1,6 @@
 """`framework=ME`."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
@@ -11,6 +11,8 @@ from refqd_mpi.common.settings import Count
 
 
 class MapElitesSettings(Framework):
+    analysis: ClassVar[str] = "refqd_mpi.analysis.quality_diversity"
+
     n_centroids: Count = 1000
     n_init_cvt_samples: Count = 50_000
 
@@ -25,15 +27,7 @@ class MapElitesSettings(Framework):
 
     def algorithm(self, config: Any) -> MapElites:
         task, emitter, network, spec = config.task, config.emitter, config.network, config.task.spec
-        actions = "discrete" if spec.discrete_actions else "continuous"
-        if emitter.needs_actions not in (None, actions):
-            twins = ("PGA", "DQN") if spec.discrete_actions else ("DQN", "PGA")
-            twin = emitter.name.replace(*twins)
-            raise Refusal(
-                f"emitter={emitter.name} needs {emitter.needs_actions} actions, and "
-                f"task={task.name} has {actions} ones"
-                + (f"; its twin for those is emitter={twin}" if twin != emitter.name else "")
-            )
+        emitter.check_task(task)
         if network.family != task.family:
             raise Refusal(
                 f"network={network.name} does not suit task={task.name}; leave network unset"

@@ -1,13 +1,14 @@
 """What MAP-Elites needs of an emitter."""
 
-from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from refqd_mpi.algorithms.map_elites.archive import Archive
+from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.settings import Count, Integer, Settings
 from refqd_mpi.common.trees import Arrays
@@ -15,9 +16,9 @@ from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Brood, Operator
 from refqd_mpi.policies.layers import Layers
 from refqd_mpi.policies.policy import Policy
-from refqd_mpi.tasks.base import TaskSpec
+from refqd_mpi.rollout.base import Episodes
+from refqd_mpi.tasks.base import Task, TaskSpec
 
-State = TypeVar("State")
 Actions = Literal["continuous", "discrete"]
 
 
@@ -29,34 +30,77 @@ class Footprint(NamedTuple):
     """What it sends each generation."""
 
 
-class Emitter(Protocol[State]):
-    """Every rank uses its `operators`; the methods run on rank 0."""
+class Order(NamedTuple):
+    """Children to make, and the context that their operators read."""
+
+    broods: list[Brood]
+    context: Arrays
+
+
+Play = Callable[[Order], Episodes]
+
+
+class Emitter(ABC):
+    """Every rank uses its `operators`; the methods run on rank 0.
+
+    The defaults are those of an emitter that has no state and learns nothing.
+    """
 
     operators: Mapping[str, Operator]
-    learns: bool
+    learns: ClassVar[bool] = False
     """Whether it needs the children's transitions."""
+    n_extra = 0
+    """The children of `ask_extra`."""
+    operator_columns: ClassVar[Mapping[str, str]] = {}
+    """For the operators whose successes the metrics count, how their columns begin."""
+    measured_columns: ClassVar[Sequence[str]] = ()
+    """The names of the figures from `measure`."""
 
-    def memory_needs(self) -> list[Need]: ...
+    @abstractmethod
+    def ask(self, state: Any, archive: Archive, generation: int) -> Order:
+        """Return a batch of children of a non-empty archive."""
 
-    def footprint(self) -> Footprint: ...
+    def ask_extra(self, state: Any, archive: Archive, generation: int) -> Order:
+        """After insertion, return children that are played only for their transitions."""
+        return Order([], {})
 
-    def init(self, first_child: np.ndarray) -> State:
-        """`first_child` is the (weights,) first genotype of generation 0."""
+    def memory_needs(self) -> list[Need]:
+        return []
 
-    def trunk(self, state: State) -> np.ndarray:
+    def footprint(self) -> Footprint:
+        return Footprint({}, saved_bytes=0, context_bytes=0)
+
+    def init(self, first_child: np.ndarray) -> Any:
+        """Return the first state. `first_child` is the first (weights,) of generation 0."""
+        return None
+
+    def trunk(self, state: Any) -> np.ndarray:
         """Return the shared trunk's flat weights: none, where policies share nothing."""
+        return np.zeros(0, np.float32)
 
-    def ask(self, state: State, archive: Archive, generation: int) -> tuple[list[Brood], Arrays]:
-        """Return a batch of children of a non-empty archive, and the context they need."""
+    def remember(self, state: Any, episodes: Episodes, context: Arrays) -> Any:
+        """Take in the episodes of an order that had this context."""
+        return state
 
-    def remember(self, state: State, episodes: Sequence[np.ndarray]) -> State: ...
-
-    def train(self, state: State, archive: Archive, evaluator: Evaluator, generation: int) -> State:
+    def train(self, state: Any, archive: Archive, evaluator: Evaluator, generation: int) -> Any:
         """Learn from all that was remembered. The evaluator may be at work: submit nothing."""
+        return state
 
-    def save(self, state: State) -> dict[str, np.ndarray]: ...
+    def measure(
+        self, state: Any, archive: Archive, elites: Episodes, play: Play
+    ) -> list[float | None]:
+        """Return its own figures, given fresh episodes of the filled cells' best entries."""
+        return []
 
-    def restore(self, arrays: Arrays) -> State: ...
+    def result(self, state: Any) -> dict[str, np.ndarray]:
+        """Return what it adds to archive.npz."""
+        return {}
+
+    def save(self, state: Any) -> dict[str, np.ndarray]:
+        return {}
+
+    def restore(self, arrays: Arrays) -> Any:
+        return None
 
 
 class RepertoireSettings(Settings):
@@ -67,6 +111,8 @@ class EmitterSettings(Settings):
     """As in RefQD, the archive's depth and refresh are part of an emitter's preset."""
 
     shares_trunk: ClassVar[bool] = False
+    network_kind: ClassVar[str] = "Normal"
+    """The second half of its default network's name."""
     needs_actions: ClassVar[Actions | None] = None
 
     name: str = Field(frozen=True)
@@ -85,5 +131,17 @@ class EmitterSettings(Settings):
     def measures_with_newest_trunk(self) -> bool:
         return False
 
+    def check_task(self, task: Task) -> None:
+        """Raise a `Refusal` if the task does not suit it."""
+        discrete = task.spec.discrete_actions
+        actions = "discrete" if discrete else "continuous"
+        if self.needs_actions not in (None, actions):
+            twin = self.name.replace(*(("PGA", "DQN") if discrete else ("DQN", "PGA")))
+            raise Refusal(
+                f"emitter={self.name} needs {self.needs_actions} actions, and "
+                f"task={task.name} has {actions} ones"
+                + (f"; its twin for those is emitter={twin}" if twin != self.name else "")
+            )
+
     @abstractmethod
-    def build(self, spec: TaskSpec, policy: Policy, seed: int) -> Emitter[Any]: ...
+    def build(self, spec: TaskSpec, policy: Policy, seed: int) -> Emitter: ...

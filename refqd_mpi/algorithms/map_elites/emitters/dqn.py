@@ -33,6 +33,10 @@ class DQNSettings(_Settings):
     learning_rate: NonNegative = 1e-3
     using_greedy: bool = True
 
+    @property
+    def has_greedy_child(self) -> bool:
+        return self.using_greedy
+
     def build(self, spec: TaskSpec, policy: Policy, seed: int) -> Emitter:
         dqn = DoubleDQN(policy, self, trunk=None)
         mutation = BellmanDescent(dqn, self.num_mutation_steps, self.learning_rate)
@@ -82,7 +86,7 @@ class BellmanDescent:
             )
         return {f"mutation_{name}": field for name, field in batches._asdict().items()}
 
-    def _build(self, parents: Any, _seeds: np.ndarray, context: Arrays) -> list[np.ndarray]:
+    def _build(self, parents: Any, _recipes: np.ndarray, context: Arrays) -> list[np.ndarray]:
         fields = (context[f"mutation_{name}"] for name in Minibatch._fields)
         batches = [jax.device_put(Minibatch(*batch)) for batch in zip(*fields, strict=True)]
         layers, interval = self._dqn.policy.head, self._dqn.settings.target_policy_update_interval

@@ -5,14 +5,14 @@ in that the learner also trains a trunk which all policies share.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from pydantic import model_validator
 
 from refqd_mpi.algorithms.map_elites.archive import Archive
-from refqd_mpi.algorithms.map_elites.emitters.base import Footprint
+from refqd_mpi.algorithms.map_elites.emitters.base import Emitter, Footprint, Order
 from refqd_mpi.algorithms.map_elites.emitters.genetic import GeneticEmitter, GeneticSettings
 from refqd_mpi.algorithms.map_elites.operators import from_context
 from refqd_mpi.common import randomness
@@ -25,6 +25,7 @@ from refqd_mpi.learners.base import Learner, LearnerSettings
 from refqd_mpi.learners.replay import ReplayBuffer
 from refqd_mpi.learners.trunk import Elites, TrunkSettings
 from refqd_mpi.policies.policy import Policy
+from refqd_mpi.rollout.base import Episodes
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import TaskSpec
 
@@ -34,11 +35,18 @@ class GradientSettings(LearnerSettings, GeneticSettings):
 
     @property
     def n_genetic(self) -> int:
-        return math.floor(self.proportion_mutation_ga * self.env_batch_size + 1e-9)
+        return self.share_of_batch(self.proportion_mutation_ga)
+
+    @property
+    def has_greedy_child(self) -> bool:
+        return True
+
+    def share_of_batch(self, proportion: float) -> int:
+        return math.floor(proportion * self.env_batch_size + 1e-9)
 
     @model_validator(mode="after")
     def _room_for_the_greedy_head(self) -> Self:
-        if self.n_genetic == self.env_batch_size:
+        if self.has_greedy_child and self.n_genetic == self.env_batch_size:
             raise ValueError(
                 "emitter.proportion_mutation_ga must be below 1, to leave room for the greedy "
                 "policy; for genetic children only, use emitter=ME"
@@ -48,6 +56,7 @@ class GradientSettings(LearnerSettings, GeneticSettings):
 
 class SharingSettings(TrunkSettings, GradientSettings):
     shares_trunk: ClassVar[bool] = True
+    network_kind: ClassVar[str] = "Share"
 
     decision_learning_rate: NonNegative = 1e-3
     save_emitted_representation_params: bool = True
@@ -73,8 +82,8 @@ class GradientState(NamedTuple):
     buffer: ReplayBuffer
 
 
-class GradientEmitter:
-    """Without a `learner`, one more gradient child takes the greedy head's place."""
+class GradientEmitter(Emitter):
+    """`policy` is the learner's. Without a `learner`, one more child is a gradient mutation."""
 
     learns = True
 
@@ -119,9 +128,7 @@ class GradientEmitter:
     def trunk(self, state: GradientState) -> np.ndarray:
         return self._policy.trunk.flatten(state.learner.trunk.params if self._learner else {})
 
-    def ask(
-        self, state: GradientState, archive: Archive, generation: int
-    ) -> tuple[list[Brood], Arrays]:
+    def ask(self, state: GradientState, archive: Archive, generation: int) -> Order:
         settings, rng = self._settings, randomness.generator(self._seed, "mutation", generation)
         n_greedy = 1 if self._learner else 0
         n_gradient = settings.env_batch_size - settings.n_genetic - n_greedy
@@ -133,10 +140,10 @@ class GradientEmitter:
         context = dict(self._mutation.context(*state, rng))
         if self._learner:
             context["greedy"] = self._policy.head.flatten(state.learner.greedy.params)
-        return broods, context
+        return Order(broods, context)
 
-    def remember(self, state: GradientState, episodes: Sequence[np.ndarray]) -> GradientState:
-        state.buffer.append(episodes)
+    def remember(self, state: GradientState, episodes: Episodes, context: Arrays) -> GradientState:
+        state.buffer.append(episodes.transitions)
         return state
 
     def train(

@@ -21,6 +21,7 @@ from refqd_mpi.learners.adam import adam_init, adam_step
 from refqd_mpi.learners.replay import ReplayBuffer
 from refqd_mpi.learners.td3 import TD3, TD3State
 from refqd_mpi.learners.td3_losses import TD3Losses, TD3Settings
+from refqd_mpi.policies.layers import Params
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.tasks.base import TaskSpec
 
@@ -48,12 +49,16 @@ class RefPGASettings(_Settings, SharingSettings):
 
 
 class CriticAscent:
-    def __init__(self, losses: TD3Losses, steps: int, rate: float) -> None:
-        self._losses, self._rate = losses, rate
+    """If the critic's observations are longer than the `children`'s, the rest is a child's aim."""
+
+    def __init__(
+        self, losses: TD3Losses, steps: int, rate: float, children: Policy | None = None
+    ) -> None:
+        self._losses, self._rate, self._policy = losses, rate, children or losses.policy
         self._shape = (steps, losses.settings.batch_size)
         self._children = jax.jit(self._ascend)
         self.operator = Operator(self._build, n_parents=1, costly=True)
-        rows, widths = steps * losses.settings.batch_size, losses.policy.trunk.widths
+        rows, widths = steps * losses.settings.batch_size, self._policy.trunk.widths
         self.context_bytes = FLOAT * (rows * widths[0] + losses.critic.n_weights)
         self.memory_need = Need(
             "gradient mutation",
@@ -63,35 +68,45 @@ class CriticAscent:
         )
 
     def context(self, learner: TD3State, buffer: ReplayBuffer, rng: np.random.Generator) -> Arrays:
+        observations = buffer.take(buffer.draw(rng, self._shape)).observation
         return {
             "critic": self._losses.critic.flatten(learner.critics.params[0]),
-            "mutation_observations": buffer.take(buffer.draw(rng, self._shape)).observation,
+            "mutation_observations": observations[..., : self._policy.trunk.widths[0]],
         }
 
-    def _build(self, parents: Any, _seeds: np.ndarray, context: Arrays) -> Array:
+    def _build(self, parents: Any, recipes: np.ndarray, context: Arrays) -> Array:
+        aims = np.zeros((len(parents), 0), np.float32)
+        if self._policy is not self._losses.policy:
+            aims = context["aims"][recipes["aim"]]
         inputs = (context[name] for name in ("trunk", "critic", "mutation_observations"))
-        return self._children(parents[:, 0], *inputs)
+        return self._children(parents[:, 0], aims, *inputs)
 
-    def _ascend(self, parents: Array, trunk: Array, critic: Array, observations: Array) -> Array:
+    def _ascend(
+        self, parents: Array, aims: Array, trunk: Array, critic: Array, observations: Array
+    ) -> Array:
         """`observations` are (steps, minibatch, observation size); the weights are flat."""
-        losses, policy = self._losses, self._losses.policy
+        losses, policy = self._losses, self._policy
         critic_params = losses.critic.unflatten(critic)
         features = policy.trunk.apply(policy.trunk.unflatten(trunk), observations)
 
-        def step(carry: Any, minibatch: tuple[Array, Array]) -> tuple[Any, None]:
-            head, moments = carry
-            gradient = jax.grad(losses.head_loss)(head, critic_params, *minibatch)
-            return adam_step(head, moments, gradient, self._rate), None
+        def child(parent: Array, aim: Array) -> Array:
+            def loss(head: Params, observations: Array, features: Array) -> Array:
+                aimed = jnp.concatenate([observations, jnp.tile(aim, (len(observations), 1))], 1)
+                return -losses.value(critic_params, aimed, policy.head.apply(head, features)).mean()
 
-        def child(parent: Array) -> Array:
+            def step(carry: Any, minibatch: tuple[Array, Array]) -> tuple[Any, None]:
+                head, moments = carry
+                return adam_step(head, moments, jax.grad(loss)(head, *minibatch), self._rate), None
+
             head = policy.head.unflatten(parent)
             (head, _), _ = jax.lax.scan(step, (head, adam_init(head)), (observations, features))
             return policy.head.flatten(head, jnp)
 
+        def in_turn(*arguments: Array) -> Array:
+            return jax.lax.map(lambda own: child(*own), arguments)
+
         # Small heads go together, as one large product with the critic. Large ones go in
         # turn on a CPU, so that a head and its moments stay in the cache.
         if policy.head.n_weights < losses.critic.n_weights / 4:
-            return jax.vmap(child)(parents)
-        return jax.lax.platform_dependent(
-            parents, cpu=lambda heads: jax.lax.map(child, heads), default=jax.vmap(child)
-        )
+            return jax.vmap(child)(parents, aims)
+        return jax.lax.platform_dependent(parents, aims, cpu=in_turn, default=jax.vmap(child))

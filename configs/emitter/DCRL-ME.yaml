@@ -1,0 +1,2 @@
+_target_: refqd_mpi.algorithms.map_elites.emitters.dcrl.DCRLSettings
+name: DCRL-ME

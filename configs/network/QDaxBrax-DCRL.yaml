@@ -1,0 +1,2 @@
+_target_: refqd_mpi.policies.control.ReluNetwork
+name: QDaxBrax-DCRL

@@ -1,0 +1,83 @@
+"""Learning curves, and where the time goes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from refqd_mpi.analysis.figures.style import COLOURS, panels, short_ticks
+from refqd_mpi.analysis.groups import Group
+from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.common.text import plural
+
+_AXES = {"n_evals": "evaluations", "total_time": "wall time (s)"}
+_HATCHES = ("", "///", "...", "xxx", "\\\\\\", "---")
+
+
+def quartile_curve(runs: Sequence[SavedRun], x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return (points,) places and (3, points) quartiles, as far as all runs reach.
+
+    At each place a run counts with the last value that it had by then.
+    """
+    known = [np.flatnonzero(~np.isnan(run.column(y))) for run in runs]
+    if min(map(len, known)) == 0:
+        return np.zeros(0), np.zeros((3, 0))
+    xs = [run.column(x)[rows] for run, rows in zip(runs, known, strict=True)]
+    places = min(xs, key=lambda own: own[-1])
+    places = places[places >= max(own[0] for own in xs)]
+    values = [
+        run.column(y)[rows[np.searchsorted(own, places, side="right") - 1]]
+        for run, rows, own in zip(runs, known, xs, strict=True)
+    ]
+    return places, np.percentile(values, [25, 50, 75], axis=0)
+
+
+def learning_curves(
+    groups: Sequence[Group], metric: str, columns: Mapping[str, str], styles: Mapping[str, Any]
+) -> Figure:
+    title = f"{groups[0].task}: median and quartiles over seeds"
+    figure, grid = panels(len(columns), len(_AXES), title, sharex="col", sharey=True)
+    legend = {}
+    for row, (kind, column) in zip(grid, columns.items(), strict=True):
+        row[0].set_ylabel(metric if kind == metric else f"{metric}, {kind}")
+        for axes, (x, name) in zip(row, _AXES.items(), strict=True):
+            for group in groups:
+                runs, style = group.finished or group.runs, styles[group.method]
+                places, (low, median, high) = quartile_curve(runs, x, column)
+                marks = {"markevery": max(1, len(places) // 6), "markersize": 4}
+                (line,) = axes.plot(places, median, linewidth=1.4, **marks, **style)
+                axes.fill_between(places, low, high, color=style["color"], alpha=0.2, linewidth=0)
+                legend[f"{group.method}, {plural(len(runs), 'seed')}"] = line
+            axes.set_xlabel(name)
+            axes.label_outer()
+            axes.grid(alpha=0.25)
+            short_ticks(axes.xaxis)
+            short_ticks(axes.yaxis)
+    n_columns = max(1, 90 // (8 + max(map(len, legend))))
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=n_columns, handlelength=3)
+    return figure
+
+
+def time_split(groups: Sequence[Group]) -> Figure:
+    figure, grid = panels(1, 1, f"{groups[0].task}: time by phase on rank 0, median over seeds")
+    figure.set_size_inches(7.2, 1.6 + 0.35 * len(groups))
+    axes, names = grid[0, 0], (name for group in groups for name in group.runs[0].metrics)
+    phases = dict.fromkeys(n for n in names if n.endswith("_time") and n != "total_time")
+    starts = np.zeros(len(groups))
+    for number, phase in enumerate(phases):
+        seconds = [np.median([_each(run, phase) for run in group.runs]) for group in groups]
+        look = {"color": COLOURS[number % 6], "hatch": _HATCHES[number % 6], "edgecolor": "white"}
+        axes.barh(range(len(groups)), seconds, left=starts, label=phase.removesuffix("_time"), **look)
+        starts += seconds
+    axes.set_yticks(range(len(groups)), [group.method for group in groups])
+    axes.set(xlabel="seconds a generation", xlim=(0, 1.05 * starts.max() or 1))
+    axes.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=6)
+    return figure
+
+
+def _each(run: SavedRun, phase: str) -> float:
+    """Return the mean seconds, without the generations that compile if there are others."""
+    seconds = np.nan_to_num(run.metrics.get(phase, np.zeros(1)))
+    return float((seconds[2:] if len(seconds) > 2 else seconds).mean())

@@ -1,0 +1,98 @@
+"""Archive maps: each cell's best fitness, as stored and as last measured."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from scipy.spatial import Voronoi
+
+from refqd_mpi.analysis.figures.style import panels
+from refqd_mpi.analysis.saved import SavedRun
+
+_MOST_DIMENSIONS = 4
+
+
+def archive_maps(run: SavedRun, title: str) -> Figure:
+    """With more than two dimensions, each pair of the first four shows the best cell behind it."""
+    saved = run.arrays("reduced.npz")
+    centroids, bounds = saved["centroids"], saved["descriptor_bounds"]
+    measured = f"re-evaluated, generation {saved['reeval_history_generations'][-1]}"
+    versions = {
+        f"raw, generation {saved['generation']}": saved["fitnesses"],
+        measured: saved["reeval_history_fitnesses"][-1],
+    }
+    finite = np.concatenate([own[np.isfinite(own)] for own in versions.values()])
+    colours = ScalarMappable(Normalize(*(finite.min(), finite.max()) if len(finite) else (0, 1)), "viridis")
+    title, size = f"{title}, seed {run.config['seed']}", centroids.shape[1]
+    pairs = list(itertools.combinations(range(min(size, _MOST_DIMENSIONS)), 2))
+    if size <= 2:
+        figure, grid = panels(1, 2, title, sharey=True)
+        for axes, (name, fitnesses) in zip(grid[0], versions.items(), strict=True):
+            (_bars if size == 1 else _cells)(axes, centroids, bounds, fitnesses, colours)
+            axes.set_title(name)
+            axes.label_outer()
+    else:
+        figure, grid = panels(2, len(pairs), title)
+        figure.set_size_inches(1.75 * len(pairs) + 1, 4.2)
+        for row, (name, fitnesses) in zip(grid, versions.items(), strict=True):
+            row[0].set_title(name, loc="left").set_in_layout(True)
+            for axes, pair in zip(row, map(list, pairs), strict=True):
+                _projection(axes, centroids, bounds, fitnesses, colours, pair)
+    if size > 1:
+        figure.colorbar(colours, ax=grid, label="fitness; white where empty", shrink=0.85)
+    return figure
+
+
+def cell_outlines(centroids: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]:
+    """Return each cell's (corners, 2) polygon. Far points close those at the edge."""
+    reach = 10 * np.linalg.norm(bounds[1] - bounds[0])
+    far = bounds.mean(axis=0) + reach * np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]])
+    diagram = Voronoi(np.concatenate([centroids, far]))
+    return [diagram.vertices[diagram.regions[i]] for i in diagram.point_region[: len(centroids)]]
+
+
+def _bars(axes: Any, centroids: np.ndarray, bounds: np.ndarray, fitnesses: np.ndarray, colours: Any) -> None:
+    order = np.argsort(centroids[:, 0])
+    centres, heights = centroids[order, 0], fitnesses[order]
+    edges = np.concatenate([bounds[0], (centres[1:] + centres[:-1]) / 2, bounds[1]])
+    low, high, filled = colours.norm.vmin, colours.norm.vmax, np.isfinite(heights)
+    floor = low - 0.05 * ((high - low) or 1)
+    shape = (edges[:-1][filled], heights[filled] - floor, np.diff(edges)[filled], floor)
+    axes.bar(*shape, align="edge", color=colours.to_rgba(heights[filled]))
+    axes.set(xlim=bounds[:, 0], xlabel="descriptor", ylabel="fitness")
+
+
+def _cells(axes: Any, centroids: np.ndarray, bounds: np.ndarray, fitnesses: np.ndarray, colours: Any) -> None:
+    faces = colours.to_rgba(np.ma.masked_invalid(fitnesses))
+    outlines = cell_outlines(centroids, bounds)
+    axes.add_collection(PolyCollection(outlines, facecolors=faces, edgecolors="0.75", linewidths=0.2))
+    _frame(axes, bounds, [0, 1])
+    axes.set_aspect("equal")
+
+
+def _projection(
+    axes: Any,
+    centroids: np.ndarray,
+    bounds: np.ndarray,
+    fitnesses: np.ndarray,
+    colours: Any,
+    pair: list[int],
+) -> None:
+    bins = max(2, round(len(centroids) ** (1 / 3)))
+    places = (centroids[:, pair] - bounds[0, pair]) / (bounds[1, pair] - bounds[0, pair])
+    best = np.full((bins, bins), -np.inf)
+    np.maximum.at(best, tuple((places * bins).astype(int).clip(0, bins - 1).T), fitnesses)
+    edges = np.linspace(*bounds[:, pair], bins + 1).T
+    axes.pcolormesh(*edges, np.ma.masked_invalid(best.T), norm=colours.norm, cmap=colours.cmap)
+    _frame(axes, bounds, pair)
+    axes.set_box_aspect(1)
+
+
+def _frame(axes: Any, bounds: np.ndarray, pair: list[int]) -> None:
+    axes.set(xlim=bounds[:, pair[0]], ylim=bounds[:, pair[1]])
+    axes.set(xlabel=f"descriptor {pair[0] + 1}", ylabel=f"descriptor {pair[1] + 1}")
+    axes.spines[:].set_visible(True)

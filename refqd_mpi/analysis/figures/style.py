@@ -1,0 +1,62 @@
+"""One look for all figures: legible at print size, in grey, and to the colour-blind."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_DASHES = ("-", "--", "-.", ":")
+_MARKERS = "osD^v"
+_PANEL_INCHES = (3.4, 2.6)
+
+
+def house_style() -> Any:
+    """Return the context in which to make and save figures."""
+    return matplotlib.rc_context(
+        {
+            "font.size": 9,
+            "axes.titlesize": 9,
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "legend.frameon": False,
+            "savefig.dpi": 200,
+            "pdf.fonttype": 42,  # Publishers refuse the default kind.
+            "text.parse_math": False,  # A $ in a name stays a $.
+            "text.usetex": False,
+        }
+    )
+
+
+def panels(n_rows: int, n_columns: int, title: str, **options: Any) -> tuple[Figure, Any]:
+    """Return a figure and its (rows, columns) axes."""
+    size = (_PANEL_INCHES[0] * n_columns + 0.4, _PANEL_INCHES[1] * n_rows + 0.5)
+    figure = Figure(figsize=size, layout="constrained")
+    figure.suptitle(title, wrap=True)
+    return figure, figure.subplots(n_rows, n_columns, squeeze=False, **options)
+
+
+def line_styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Give each name its own colour, dashes and marker, so that colour is never needed."""
+    looks = zip(*map(itertools.cycle, (COLOURS, _DASHES, _MARKERS)), strict=False)
+    return {
+        name: {"color": colour, "linestyle": dashes, "marker": marker}
+        for name, (colour, dashes, marker) in zip(sorted(set(names)), looks, strict=False)
+    }
+
+
+def short_ticks(axis: Any) -> None:
+    """Write 200k for 200,000, and keep a large offset from being factored out."""
+    from matplotlib.ticker import MaxNLocator
+
+    def label(value: float, _: Any) -> str:
+        for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+            if abs(value) >= size:
+                return f"{value / size:g}{unit}"
+        return f"{value:g}"
+
+    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axis.set_major_formatter(label)

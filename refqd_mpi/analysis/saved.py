@@ -1,0 +1,103 @@
+"""Reads what a run has stored. Every problem is a `Refusal` that names the file."""
+
+import csv
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.run.folder import RunFolder, run_folders
+from refqd_mpi.run.settings import flatten
+from refqd_mpi.run.storage import Damaged, check_version, read_arrays
+
+_REMAKE = "Starting the run again remakes it from a checkpoint"
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    path: Path
+    name: str
+    """Its path below the folder that holds all runs in question."""
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The settings by their dotted names."""
+        config = flatten(self._folder.read_config(advice=_REMAKE))
+        if not {"seed", "task.name", "framework.name"} <= set(config):
+            raise Refusal(f"{self._folder.config_path} lacks the seed, task or framework. {_REMAKE}")
+        return config
+
+    @cached_property
+    def runtime(self) -> dict[str, Any]:
+        path = self._folder.runtime_path
+        try:
+            runtime = json.loads(path.read_bytes())
+            check_version(path, runtime["format_version"])
+            if not {"numerics", "target_generations"} <= set(runtime):
+                raise ValueError("entries are missing")
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise Refusal(f"{path} is damaged or missing ({error}). {_REMAKE}") from None
+        return dict(runtime)
+
+    @cached_property
+    def generation(self) -> int | None:
+        """That of its saved result, if it has one."""
+        if not (self._folder.reduced_path.exists() or self._folder.checkpoints.paths()):
+            return None
+        return int(self.arrays("reduced.npz", ["generation"])["generation"])
+
+    @property
+    def is_finished(self) -> bool:
+        reached = self.generation
+        return reached is not None and reached >= self.runtime["target_generations"]
+
+    @cached_property
+    def metrics(self) -> dict[str, np.ndarray]:
+        """The columns up to the saved result, with NaN for a blank."""
+        path, n_rows = self._folder.metrics_path, (self.generation or 0) + 1
+        try:
+            names, *rows = csv.reader(path.read_text(encoding="utf-8-sig").splitlines())
+            table = np.array([[float(cell or "nan") for cell in row] for row in rows[:n_rows]])
+            columns = dict(zip(names, table.T, strict=True))
+            if columns["n_iters"].tolist() != list(range(n_rows)):
+                raise ValueError(f"its rows are not those of generations 0 to {n_rows - 1}")
+        except (OSError, ValueError, KeyError, csv.Error) as error:
+            raise Refusal(f"{path} is damaged or missing ({error}). {_REMAKE}") from None
+        return columns
+
+    def column(self, name: str) -> np.ndarray:
+        if name not in self.metrics:
+            raise Refusal(
+                f"{self._folder.metrics_path} has no column {name!r}, only {', '.join(self.metrics)}"
+            )
+        return self.metrics[name]
+
+    def arrays(self, file: str, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
+        try:
+            return read_arrays(self.path / file, names)
+        except Damaged as error:
+            raise Refusal(f"{self.path / file} is damaged or missing ({error}). {_REMAKE}") from None
+
+    @property
+    def _folder(self) -> RunFolder:
+        return RunFolder(self.path, "archive.npz")
+
+
+def find_runs(places: Sequence[Path]) -> tuple[Path, list[SavedRun]]:
+    """Return the folder that holds all `places`, and the runs in or below those, sorted."""
+    found: dict[Path, None] = {}
+    for place in places:
+        if not place.is_dir():
+            raise Refusal(f"{place} is not a folder; name a run's folder, or one that holds runs")
+        if not (folders := list(run_folders(place.resolve()))):
+            raise Refusal(f"there is no run under {place}: no folder has a cfg.yaml")
+        found.update(dict.fromkeys(folders))
+    root = Path(os.path.commonpath([place.resolve() for place in places]))
+    ordered = sorted(found, key=lambda path: [(not p.isdecimal(), p.zfill(20) if p.isdecimal() else p) for p in path.parts])
+    return root, [SavedRun(path, str(path.relative_to(root)) if path != root else path.name) for path in ordered]

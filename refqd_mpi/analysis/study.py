@@ -1,0 +1,200 @@
+"""The reproducibility study's results: many episodes for each filled cell, and their summaries.
+
+Faldor, Chalumeau, Flageat and Cully (ACM TELO 2025) define the expected scores. The corrected
+archive is from Flageat and Cully, "Uncertain Quality-Diversity" (IEEE TEVC 2023).
+"""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from refqd_mpi.algorithms.map_elites.archive import Archive, Entries
+from refqd_mpi.algorithms.map_elites.cells import Cells
+from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.evaluator.recipes import digest
+from refqd_mpi.rollout.base import Episodes
+from refqd_mpi.run.storage import Damaged, pack_json, read_arrays, unpack_json, write_arrays
+
+log = logging.getLogger(__name__)
+
+
+def fingerprint(run: SavedRun) -> str:
+    """Return what tells a run's archive from its own earlier or later ones, and from others'."""
+    scores = run.arrays("archive.npz", ["generation", "fitnesses", "descriptors", "centroids"])
+    return "-".join(f"{digest(array.ravel()):x}" for array in scores.values())
+
+
+@dataclass
+class Trials:
+    """One run's part of a study. Episodes go repetition by repetition, over the filled cells."""
+
+    name: str
+    fingerprint: str
+    numerics: str
+    """What else the bits depend on."""
+    qd_offset: float
+    stored_fitnesses: np.ndarray
+    """(cells,), -inf where empty."""
+    centroids: np.ndarray
+    fitnesses: np.ndarray
+    distances: np.ndarray
+    """(repetitions, cells) each; NaN for empty cells, failures and what is not yet played."""
+    descriptor_sums: np.ndarray
+    failures: np.ndarray
+    """(cells,) counts of episodes with a value that was not finite."""
+    played: int = 0
+    live_steps: int = 0
+    seconds: float = 0.0
+
+    @staticmethod
+    def empty(run: SavedRun, repetitions: int, numerics: str) -> "Trials":
+        saved = run.arrays("archive.npz", ["qd_offset", "fitnesses", "centroids"])
+        offset, stored, centroids = saved.values()
+        blanks = (np.full((repetitions, len(stored)), np.nan, np.float32) for _ in range(2))
+        return Trials(
+            run.name, fingerprint(run), numerics, float(offset), stored, centroids,
+            next(blanks), next(blanks), np.zeros(centroids.shape), np.zeros(len(stored), np.int64),
+        )  # fmt: skip
+
+    @property
+    def filled(self) -> np.ndarray:
+        return np.flatnonzero(np.isfinite(self.stored_fitnesses))
+
+    @property
+    def remaining(self) -> int:
+        return len(self.fitnesses) * len(self.filled) - self.played
+
+    def upcoming(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the next episodes' repetitions, and their places in `filled`."""
+        return np.divmod(self.played + np.arange(min(count, self.remaining)), len(self.filled))
+
+    def record(self, episodes: Episodes) -> None:
+        """Take in the next episodes."""
+        repetitions, places = self.upcoming(len(episodes.fitness))
+        cells, sound = self.filled[places], np.isfinite(episodes.fitness)
+        at, descriptors = (repetitions[sound], cells[sound]), episodes.descriptors[sound]
+        self.fitnesses[at] = episodes.fitness[sound]
+        self.distances[at] = np.linalg.norm(descriptors - self.centroids[at[1]], axis=1)
+        np.add.at(self.descriptor_sums, at[1], descriptors)  # In order, however they are batched.
+        np.add.at(self.failures, cells[~sound], 1)
+        self.played += len(cells)
+        self.live_steps += int(episodes.steps.sum())
+
+    def expected(self) -> dict[str, float | None]:
+        """Average each cell's episodes that did not fail, then sum up the cells. No offset."""
+        cells, counts = self._sound_cells()
+        fitness, distance = (_sums(x)[cells] / counts for x in (self.fitnesses, self.distances))
+        return {
+            "qd_score": float(fitness.sum()),
+            "qd_score_with_offset": float((fitness + self.qd_offset).sum()),
+            "distance": float(distance.mean()) if len(cells) else None,
+            "max_fitness": float(fitness.max()) if len(cells) else None,
+        }
+
+    def corrected(self) -> dict[str, float | None]:
+        """Return the metrics of an archive that has each policy at its mean descriptor."""
+        cells, counts = self._sound_cells()
+        fitness, descriptors = _sums(self.fitnesses)[cells], self.descriptor_sums[cells]
+        entries = Entries(fitness / counts, descriptors / counts[:, None], cells)
+        empty = Archive.empty(len(self.centroids), 1, self.centroids.shape[1])
+        return empty.insert(Cells(self.centroids), entries).metrics(self.qd_offset)
+
+    def raw(self) -> dict[str, float | None]:
+        slots = np.where(np.isfinite(self.stored_fitnesses), 0, -1)
+        archive = Archive(self.stored_fitnesses[:, None], self.centroids[:, None], slots[:, None])
+        return archive.metrics(self.qd_offset)
+
+    def _sound_cells(self) -> tuple[np.ndarray, np.ndarray]:
+        counts = np.isfinite(self.fitnesses).sum(axis=0)
+        return np.flatnonzero(counts), counts[counts > 0]
+
+
+def _sums(values: np.ndarray) -> np.ndarray:
+    return np.sum(values, axis=0, dtype=np.float64, where=np.isfinite(values))
+
+
+_PADDING = {
+    "stored_fitnesses": -np.inf,
+    "centroids": np.nan,
+    "fitnesses": np.nan,
+    "distances": np.nan,
+    "descriptor_sums": np.nan,
+    "failures": 0,
+}
+
+
+@dataclass
+class Study:
+    mode: str
+    starts: str
+    repetitions: int
+    trials: list[Trials]
+
+    def write(self, path: Path) -> None:
+        """Runs with fewer cells or dimensions than others are padded."""
+        arrays = {
+            name: _stack([getattr(own, name) for own in self.trials], blank)
+            for name, blank in _PADDING.items()
+        }
+        facts = [{k: v for k, v in vars(own).items() if k not in _PADDING} for own in self.trials]
+        arrays["names"] = np.array([own.name for own in self.trials])
+        arrays["sizes"] = np.array([own.centroids.shape for own in self.trials])
+        arrays["study"] = pack_json({**vars(self), "trials": facts})
+        write_arrays(path, arrays)
+
+    @staticmethod
+    def read(path: Path) -> "Study":
+        try:
+            arrays = read_arrays(path)
+            study = Study(**unpack_json(arrays["study"]))
+            trials = []
+            for row, facts in enumerate(unpack_json(arrays["study"])["trials"]):
+                cells, size = map(slice, arrays["sizes"][row])
+                own = {
+                    name: np.array(arrays[name][row][where])
+                    for names, where in (
+                        (("stored_fitnesses", "failures"), cells),
+                        (("centroids", "descriptor_sums"), (cells, size)),
+                        (("fitnesses", "distances"), (slice(None), cells)),
+                    )
+                    for name in names
+                }
+                trials.append(Trials(**facts, **own))  # type: ignore[arg-type]
+        except (Damaged, KeyError) as error:
+            raise Refusal(f"{path} is damaged or is no study ({error}); move it away") from None
+        study.trials = trials
+        return study
+
+
+def _stack(arrays: Sequence[np.ndarray], blank: float) -> np.ndarray:
+    shape = np.max([array.shape for array in arrays], axis=0)
+    stacked = np.full((len(arrays), *shape), blank, arrays[0].dtype)
+    for row, array in zip(stacked, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    return stacked
+
+
+class Studies:
+    """The finished studies in and below a folder that began from random starts."""
+
+    def __init__(self, root: Path) -> None:
+        paths = (
+            Path(parent, name)
+            for parent, _, names in os.walk(root)
+            for name in names
+            if name.startswith("study-") and name.endswith(".npz")
+        )
+        self._trials: dict[str, dict[str, Trials]] = {}
+        for study in sorted(map(Study.read, sorted(paths)), key=lambda study: study.repetitions):
+            for trials in study.trials:
+                if study.starts == "random" and trials.remaining == 0:
+                    self._trials.setdefault(trials.fingerprint, {})[study.mode] = trials
+
+    def of(self, run: SavedRun) -> Mapping[str, Trials]:
+        """Return, for each mode, the largest study of the run's archive as it is now."""
+        return self._trials.get(fingerprint(run), {}) if self._trials else {}

@@ -1,0 +1,44 @@
+"""Writes a film in real time, as a GIF or, through ffmpeg, as MP4."""
+
+import contextlib
+import io
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from refqd_mpi.common.errors import Failure, Refusal
+from refqd_mpi.tasks.base import Film
+
+_FRAMES_PER_SECOND = 25
+
+
+def require_encoder(suffix: str) -> None:
+    if suffix == ".mp4" and not shutil.which("ffmpeg"):
+        raise Refusal("an .mp4 needs the program ffmpeg, which is not on PATH; a .gif needs nothing")
+
+
+def encode(film: Film, suffix: str) -> bytes:
+    each = 1 / (_FRAMES_PER_SECOND * film.seconds_per_picture)
+    steps = [*np.arange(0, film.length - 1, each).astype(int).tolist(), film.length - 1]
+    first, others = film.draw(steps[0]), map(film.draw, steps[1:])
+    if suffix == ".gif":
+        output = io.BytesIO()
+        options = {"duration": 1000 // _FRAMES_PER_SECOND, "loop": 0}
+        first.save(output, "GIF", save_all=True, append_images=others, **options)
+        return output.getvalue()
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as messages:
+        source = f"-f rawvideo -pix_fmt rgb24 -r {_FRAMES_PER_SECOND} -s {first.width}x{first.height}"
+        path = Path(folder, "film.mp4")
+        command = ["ffmpeg", "-v", "error", *source.split(), "-i", "-", "-pix_fmt", "yuv420p", str(path)]
+        encoder = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=messages)
+        assert encoder.stdin is not None
+        with contextlib.suppress(BrokenPipeError), encoder.stdin:
+            encoder.stdin.write(first.tobytes())
+            encoder.stdin.writelines(picture.tobytes() for picture in others)
+        if encoder.wait():
+            messages.seek(0)
+            raise Failure(f"ffmpeg failed: {messages.read().decode(errors='replace').strip()}")
+        return path.read_bytes()

@@ -1,0 +1,70 @@
+"""What the commands that read saved runs share."""
+
+import importlib
+import os
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from refqd_mpi.analysis.frameworks import Analysis
+from refqd_mpi.analysis.groups import Group, group_runs
+from refqd_mpi.analysis.saved import SavedRun, find_runs
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.cli.config import Tree, compose
+from refqd_mpi.cli.words import own_settings, split_words
+from refqd_mpi.common.errors import Refusal, nearest
+from refqd_mpi.common.files import replacing
+from refqd_mpi.common.settings import Settings
+
+Own = TypeVar("Own", bound=Settings)
+
+
+def places_and_settings(
+    words: Sequence[str], model: type[Own], catalog: Catalog
+) -> tuple[list[Path], Own]:
+    """Tell folders from `key=value`. A sweep's folders have = in their names too."""
+    names = list(model.model_fields)
+    given = [word for word in words if "=" in word and word.partition("=")[0] in names]
+    places = [Path(os.path.expanduser(word)) for word in words if word not in given]
+    for place in places:
+        key, equals, _ = str(place).partition("=")
+        if equals and "/" not in key and not os.path.exists(place):
+            guess = nearest(key, names)
+            hint = f"Did you mean {guess}?" if guess else f"This command has {', '.join(names)}"
+            raise Refusal(f"unknown setting {key!r}. {hint}")
+    if not places:
+        raise Refusal("name a run's folder, or one that holds runs, such as logs")
+    return places, own_settings(split_words(given, catalog), model)
+
+
+def tree_of(run: SavedRun, catalog: Catalog) -> Tree:
+    assert run.config  # Reading it refuses a damaged or newer file.
+    return compose([f"config={run.path / 'cfg.yaml'}"], catalog)
+
+
+def groups_by_framework(
+    places: Sequence[Path], catalog: Catalog
+) -> tuple[Path, list[tuple[Analysis, list[Group]]]]:
+    """Return the folder that holds the runs, and each framework's analysis and groups."""
+    root, runs = find_runs(places)
+    by_module: dict[str, list[Group]] = {}
+    for group in group_runs(runs):
+        name = group.runs[0].config["framework.name"]
+        if name not in catalog.choices("framework"):
+            raise Refusal(f"{group.runs[0].path / 'cfg.yaml'} has the unknown framework {name!r}")
+        target = compose([f"framework={name}"], catalog)["framework"]["_target_"]
+        by_module.setdefault(pkgutil.resolve_name(target).analysis, []).append(group)
+    if not by_module:
+        raise Refusal(f"no run under {root} has saved a result yet")
+    modules: list[Any] = list(map(importlib.import_module, by_module))
+    return root, list(zip(modules, by_module.values(), strict=True))
+
+
+def write_output(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(data)
+    except OSError as error:
+        raise Refusal(f"cannot write {path}: {error.strerror}; choose another out") from None

@@ -1,0 +1,51 @@
+"""`report DIR`: a table of tasks and methods, over seeds."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from refqd_mpi.analysis.report import build_report
+from refqd_mpi.analysis.study import Studies
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.cli.reading import groups_by_framework, places_and_settings, write_output
+from refqd_mpi.common.errors import Exit, Refusal
+from refqd_mpi.common.settings import Settings
+
+_BY_SUFFIX = {".csv": "csv", ".md": "markdown", ".tex": "latex"}
+_RUNS_OWN = ("metrics.csv", "tm.csv", "cfg.yaml", "runtime_env.json")
+
+
+class ReportSettings(Settings):
+    metric: str | None = None
+    against: str | None = None
+    format: Literal["text", "csv", "markdown", "latex"] | None = None
+    out: str | None = None
+
+
+def run(words: Sequence[str], catalog: Catalog) -> Exit:
+    places, settings = places_and_settings(words, ReportSettings, catalog)
+    out = Path(os.path.expanduser(settings.out)) if settings.out else None
+    if out and (out.name in _RUNS_OWN or out.suffix == ".npz"):
+        raise Refusal(f"out={out} has the name of a run's own file; choose another")
+    form = settings.format or _BY_SUFFIX.get(out.suffix.lower() if out else "", "text")
+    root, frameworks = groups_by_framework(places, catalog)
+    methods = sorted({group.method for _, groups in frameworks for group in groups})
+    if settings.against not in (None, *methods):
+        raise Refusal(f"against={settings.against} is none of the methods: {'; '.join(methods)}")
+    if form == "csv" and len(frameworks) > 1:
+        raise Refusal("these runs need one table for each framework; name one framework's folders")
+    parts, studies = [], Studies(root)
+    for analysis, groups in frameworks:
+        metric = settings.metric or analysis.METRIC
+        table = build_report(groups, analysis, studies, metric, settings.against, form != "csv")
+        reference = settings.against or "the task's highest median"
+        caption = (
+            f"{metric}: median [quartiles] over finished seeds\n"
+            f"p: Mann-Whitney U against {reference}, with Holm's correction\n\n"
+        )
+        parts.append(caption * (form == "text") + getattr(table, form)())
+    if out:
+        write_output(out, "\n".join(parts).encode())
+    print(out or "\n".join(parts), end="\n" if out else "")
+    return Exit.FINISHED

@@ -39,16 +39,24 @@ class Replay:
         """Play the cells' elites on the archive's trunk, each from its own start."""
         chunks = np.split(cells, range(self._chunk_size, len(cells), self._chunk_size))
         played = [
-            self._player.play(archive["genotypes"][chunk], archive, False, archive["start_keys"][chunk])
+            self._player.play(
+                archive["genotypes"][chunk], archive, False, archive["start_keys"][chunk]
+            )
             for chunk in chunks
         ]
         fitness, descriptors, steps, _ = zip(*played, strict=True)
-        return Episodes(np.concatenate(fitness), np.concatenate(descriptors), np.concatenate(steps), [])
+        return Episodes(
+            np.concatenate(fitness), np.concatenate(descriptors), np.concatenate(steps), []
+        )
 
-    def show(self, genotype: np.ndarray, trunk: np.ndarray, start: np.ndarray, as_page: bool) -> Shown:
+    def show(
+        self, genotype: np.ndarray, trunk: np.ndarray, start: np.ndarray, as_page: bool
+    ) -> Shown:
         task, context = self._task, {"trunk": trunk, "start_key": start}
         if isinstance(task, HostTask):
-            (fitness,), (descriptor,), (steps,), (rows,) = self._player.play(genotype[None], context, True)
+            (fitness,), (descriptor,), (steps,), (rows,) = self._player.play(
+                genotype[None], context, True
+            )
             film = None if as_page else task.film(start, rows["action"])
             return Shown(float(fitness), descriptor, int(steps), film)
         assert isinstance(task, JaxTask) and isinstance(self._player, Rollout)

@@ -11,7 +11,7 @@ from refqd_mpi.analysis.comparison import Standing, compare
 from refqd_mpi.analysis.frameworks import Analysis
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.analysis.study import Studies
+from refqd_mpi.analysis.study import Studies, Study
 from refqd_mpi.analysis.tables import Cell, Table, format_number
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,30 @@ def build_report(
     return Table(["task", "method", "seeds", "evaluations", *titles], rows)
 
 
+def study_summary(study: Study) -> Table:
+    """Return a row for each run. Only the expected QD score lacks the task's offset."""
+    rows: list[dict[str, Cell]] = []
+    for trials in study.trials:
+        expected, raw, corrected = trials.expected(), trials.raw(), trials.corrected()
+        rows.append(
+            {
+                "run": trials.name,
+                "expected QD score": expected["qd_score"],
+                "with offset": expected["qd_score_with_offset"],
+                "expected distance": expected["distance"],
+                "expected max fitness": expected["max_fitness"],
+                "raw QD score": raw["qd_score"],
+                "corrected QD score": corrected["qd_score"],
+                "raw coverage": raw["coverage"],
+                "corrected coverage": corrected["coverage"],
+                "failed": int(trials.failures.sum()),
+            }
+        )
+    has_offset = any(trials.qd_offset for trials in study.trials)
+    titles = [title for title in rows[0] if has_offset or title != "with offset"]
+    return Table(titles, [[row[title] for title in titles] for row in rows])
+
+
 def _samples(
     group: Group, analysis: Analysis, studies: Studies, metric: str
 ) -> dict[str, list[float]]:
@@ -60,7 +84,9 @@ def _samples(
                 samples[title].append(value)
     for title in [title for title in samples if len(samples[title]) < len(group.finished)]:
         count = len(samples.pop(title))
-        log.warning("%s on %s: only %d seeds have a %s score", group.method, group.task, count, title)
+        log.warning(
+            "%s on %s: only %d seeds have a %s score", group.method, group.task, count, title
+        )
     return samples
 
 

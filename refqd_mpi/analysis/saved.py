@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.run.folder import RunFolder, run_folders
+from refqd_mpi.run.folder import RunFolder, numbers_first, run_folders
 from refqd_mpi.run.settings import flatten
 from refqd_mpi.run.storage import Damaged, check_version, read_arrays
 
-_REMAKE = "Starting the run again remakes it from a checkpoint"
+_REMAKE = "delete it and start the run again, which remakes it from a checkpoint"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ class SavedRun:
         """The settings by their dotted names."""
         config = flatten(self._folder.read_config(advice=_REMAKE))
         if not {"seed", "task.name", "framework.name"} <= set(config):
-            raise Refusal(f"{self._folder.config_path} lacks the seed, task or framework. {_REMAKE}")
+            raise Refusal(
+                f"{self._folder.config_path} lacks the seed, task or framework; {_REMAKE}"
+            )
         return config
 
     @cached_property
@@ -42,7 +44,7 @@ class SavedRun:
             if not {"numerics", "target_generations"} <= set(runtime):
                 raise ValueError("entries are missing")
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise Refusal(f"{path} is damaged or missing ({error}). {_REMAKE}") from None
+            raise Refusal(f"{path} is damaged or missing ({error}); {_REMAKE}") from None
         return dict(runtime)
 
     @cached_property
@@ -68,7 +70,7 @@ class SavedRun:
             if columns["n_iters"].tolist() != list(range(n_rows)):
                 raise ValueError(f"its rows are not those of generations 0 to {n_rows - 1}")
         except (OSError, ValueError, KeyError, csv.Error) as error:
-            raise Refusal(f"{path} is damaged or missing ({error}). {_REMAKE}") from None
+            raise Refusal(f"{path} is damaged or missing ({error}); {_REMAKE}") from None
         return columns
 
     def column(self, name: str) -> np.ndarray:
@@ -82,7 +84,9 @@ class SavedRun:
         try:
             return read_arrays(self.path / file, names)
         except Damaged as error:
-            raise Refusal(f"{self.path / file} is damaged or missing ({error}). {_REMAKE}") from None
+            raise Refusal(
+                f"{self.path / file} is damaged or missing ({error}); {_REMAKE}"
+            ) from None
 
     @property
     def _folder(self) -> RunFolder:
@@ -99,5 +103,8 @@ def find_runs(places: Sequence[Path]) -> tuple[Path, list[SavedRun]]:
             raise Refusal(f"there is no run under {place}: no folder has a cfg.yaml")
         found.update(dict.fromkeys(folders))
     root = Path(os.path.commonpath([place.resolve() for place in places]))
-    ordered = sorted(found, key=lambda path: [(not p.isdecimal(), p.zfill(20) if p.isdecimal() else p) for p in path.parts])
-    return root, [SavedRun(path, str(path.relative_to(root)) if path != root else path.name) for path in ordered]
+    ordered = sorted(found, key=lambda path: list(map(numbers_first, path.parts)))
+    return root, [
+        SavedRun(path, path.name if path == root else str(path.relative_to(root)))
+        for path in ordered
+    ]

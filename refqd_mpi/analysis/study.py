@@ -4,7 +4,6 @@ Faldor, Chalumeau, Flageat and Cully (ACM TELO 2025) define the expected scores.
 archive is from Flageat and Cully, "Uncertain Quality-Diversity" (IEEE TEVC 2023).
 """
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,17 +15,17 @@ from refqd_mpi.algorithms.map_elites.archive import Archive, Entries
 from refqd_mpi.algorithms.map_elites.cells import Cells
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.recipes import digest
 from refqd_mpi.rollout.base import Episodes
 from refqd_mpi.run.storage import Damaged, pack_json, read_arrays, unpack_json, write_arrays
 
-log = logging.getLogger(__name__)
+_SCORES = ("generation", "fitnesses", "descriptors", "centroids")
 
 
-def fingerprint(run: SavedRun) -> str:
-    """Return what tells a run's archive from its own earlier or later ones, and from others'."""
-    scores = run.arrays("archive.npz", ["generation", "fitnesses", "descriptors", "centroids"])
-    return "-".join(f"{digest(array.ravel()):x}" for array in scores.values())
+def fingerprint(archive: Arrays) -> str:
+    """Return what tells an archive from its own earlier or later ones, and from other runs'."""
+    return "-".join(f"{digest(archive[name].ravel()):x}" for name in _SCORES)
 
 
 @dataclass
@@ -53,13 +52,20 @@ class Trials:
 
     @staticmethod
     def empty(run: SavedRun, repetitions: int, numerics: str) -> "Trials":
-        saved = run.arrays("archive.npz", ["qd_offset", "fitnesses", "centroids"])
-        offset, stored, centroids = saved.values()
-        blanks = (np.full((repetitions, len(stored)), np.nan, np.float32) for _ in range(2))
+        saved = run.arrays("archive.npz", [*_SCORES, "qd_offset"])
+        n_cells = len(saved["centroids"])
         return Trials(
-            run.name, fingerprint(run), numerics, float(offset), stored, centroids,
-            next(blanks), next(blanks), np.zeros(centroids.shape), np.zeros(len(stored), np.int64),
-        )  # fmt: skip
+            name=run.name,
+            fingerprint=fingerprint(saved),
+            numerics=numerics,
+            qd_offset=float(saved["qd_offset"]),
+            stored_fitnesses=saved["fitnesses"],
+            centroids=saved["centroids"],
+            fitnesses=np.full((repetitions, n_cells), np.nan, np.float32),
+            distances=np.full((repetitions, n_cells), np.nan, np.float32),
+            descriptor_sums=np.zeros(saved["centroids"].shape),
+            failures=np.zeros(n_cells, np.int64),
+        )
 
     @property
     def filled(self) -> np.ndarray:
@@ -197,4 +203,6 @@ class Studies:
 
     def of(self, run: SavedRun) -> Mapping[str, Trials]:
         """Return, for each mode, the largest study of the run's archive as it is now."""
-        return self._trials.get(fingerprint(run), {}) if self._trials else {}
+        if not self._trials:
+            return {}
+        return self._trials.get(fingerprint(run.arrays("reduced.npz", _SCORES)), {})

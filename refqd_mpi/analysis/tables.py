@@ -35,7 +35,9 @@ class Table(NamedTuple):
     def csv(self) -> str:
         def inert(cell: Cell) -> Cell:
             """A spreadsheet would take these for formulas."""
-            return re.sub(r"^(?=\s*[=+@-])", "'", printable(cell)) if isinstance(cell, str) else cell
+            return (
+                re.sub(r"^(?=\s*[=+@-])", "'", printable(cell)) if isinstance(cell, str) else cell
+            )
 
         output = io.StringIO()
         csv.writer(output, lineterminator="\n").writerows(
@@ -58,7 +60,9 @@ class Table(NamedTuple):
         # The braces keep a row that begins with [ or * from being read as part of the last \\.
         titles, *rows = (f"{{}}{' & '.join(row)} \\\\" for row in self._strings(escape))
         begin = f"\\begin{{tabular}}{{ll{'r' * (len(self.titles) - 2)}}}"
-        return "\n".join([begin, r"\hline", titles, r"\hline", *rows, r"\hline", "\\end{tabular}\n"])
+        return "\n".join(
+            [begin, r"\hline", titles, r"\hline", *rows, r"\hline", "\\end{tabular}\n"]
+        )
 
     def _strings(self, escape: Callable[[str], str]) -> list[list[str]]:
         def string(cell: Cell) -> str:

@@ -17,7 +17,9 @@ _FRAMES_PER_SECOND = 25
 
 def require_encoder(suffix: str) -> None:
     if suffix == ".mp4" and not shutil.which("ffmpeg"):
-        raise Refusal("an .mp4 needs the program ffmpeg, which is not on PATH; a .gif needs nothing")
+        raise Refusal(
+            "an .mp4 needs the program ffmpeg, which is not on PATH; a .gif needs nothing"
+        )
 
 
 def encode(film: Film, suffix: str) -> bytes:
@@ -30,9 +32,21 @@ def encode(film: Film, suffix: str) -> bytes:
         first.save(output, "GIF", save_all=True, append_images=others, **options)
         return output.getvalue()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as messages:
-        source = f"-f rawvideo -pix_fmt rgb24 -r {_FRAMES_PER_SECOND} -s {first.width}x{first.height}"
+        source = (
+            f"-f rawvideo -pix_fmt rgb24 -r {_FRAMES_PER_SECOND} -s {first.width}x{first.height}"
+        )
         path = Path(folder, "film.mp4")
-        command = ["ffmpeg", "-v", "error", *source.split(), "-i", "-", "-pix_fmt", "yuv420p", str(path)]
+        command = [
+            "ffmpeg",
+            "-v",
+            "error",
+            *source.split(),
+            "-i",
+            "-",
+            "-pix_fmt",
+            "yuv420p",
+            str(path),
+        ]
         encoder = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=messages)
         assert encoder.stdin is not None
         with contextlib.suppress(BrokenPipeError), encoder.stdin:

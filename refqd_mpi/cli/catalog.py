@@ -16,6 +16,10 @@ COMMANDS: Mapping[str, Command] = {
     "train": Command("start a run, or go on with it (the default)", True),
     "sweep": Command("many runs: sweep task=a,b seed=1,2,3 [ranks=N] [slurm=SITE.yaml]", False),
     "status": Command("where each run under a folder stands: status logs", False),
+    "reeval": Command("many episodes of each elite: reeval logs episodes=N [mode=actor]", True),
+    "report": Command("a table over seeds: report logs [out=table.tex]", False),
+    "plot": Command("curves, maps and box plots: plot logs [format=pdf]", False),
+    "render": Command("one elite's episode: render RUN [descriptor=[x,y]] [out=a.gif]", False),
     "doctor": Command("check the launcher, MPI, devices, cores and memory", True),
 }
 

@@ -12,6 +12,7 @@ from refqd_mpi.cli.plan import Plan
 from refqd_mpi.cluster.placement import Placement
 from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.common.memory import format_bytes
+from refqd_mpi.common.text import format_table, plural
 from refqd_mpi.evaluator.dealing import count_chunks
 
 log = logging.getLogger(__name__)
@@ -81,10 +82,6 @@ def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[R
         )
 
 
-def plural(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def _table(engine: str, placements: Sequence[Placement], resources: Sequence[Resources]) -> str:
     """One row for each stretch of ranks that are placed alike."""
     rows = [("ranks", "host", "devices", "engine")]
@@ -96,8 +93,3 @@ def _table(engine: str, placements: Sequence[Placement], resources: Sequence[Res
         ranks = f"{first}-{rest[-1]}" if rest else str(first)
         rows.append((ranks, host, devices, engine))
     return format_table(rows)
-
-
-def format_table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

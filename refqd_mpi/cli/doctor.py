@@ -5,7 +5,6 @@ import platform
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from importlib.metadata import distributions, version
 from typing import Any, Literal, NamedTuple
 
@@ -14,16 +13,17 @@ import numpy as np
 
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.config import compose, validate
-from refqd_mpi.cli.console import format_table, plural
+from refqd_mpi.cli.job import survey_all
 from refqd_mpi.cli.plan import LIBRARIES, Plan, plan_run, run_of
 from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.group import SharedArray
 from refqd_mpi.cluster.placement import Placement, place
-from refqd_mpi.cluster.resources import Resources, survey
+from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.cache import cache_folder
 from refqd_mpi.common.errors import Exit, Failure, Refusal
 from refqd_mpi.common.memory import format_bytes
+from refqd_mpi.common.text import format_table, plural
 from refqd_mpi.simd import Processor, Unsupported, compile_function
 
 _TIMEOUT = 120.0
@@ -38,7 +38,7 @@ class Finding(NamedTuple):
 def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
     """The settings are those of the run to check for. A mismatched launcher never gets here."""
     world.watch.timeout = _TIMEOUT
-    resources = [Resources(**found) for found in world.all_gather_json(asdict(survey()))]
+    resources = survey_all(world)
     config = validate(world.decide(lambda: compose(words, catalog)))
     numerics = world.decide(lambda: plan_run(run_of(config), resources).numerics)
     launcher = f"{plural(world.size, 'rank')} in one world of {world.library}"

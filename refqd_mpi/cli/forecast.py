@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from refqd_mpi.cli.console import format_table, plural
 from refqd_mpi.cli.plan import Plan
 from refqd_mpi.cluster.resources import needs_on_node
 from refqd_mpi.common.memory import format_bytes
+from refqd_mpi.common.text import format_table, plural
 
 
 def expected_bytes(plan: Plan, nodes: Sequence[Sequence[int]]) -> dict[str, int]:

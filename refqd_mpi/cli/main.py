@@ -13,7 +13,7 @@ from refqd_mpi.cli.help import help_text
 from refqd_mpi.cluster.environment import prepare_environment
 from refqd_mpi.cluster.launcher import exit_as_worker, launched_rank
 from refqd_mpi.cluster.signals import StopSignals
-from refqd_mpi.common.errors import Exit, Refusal
+from refqd_mpi.common.errors import Exit, Failure, Refusal
 
 _HEAD_START = 2.0
 """Seconds for rank 0 to print a refusal before another's exit makes the launcher kill it."""
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None, config_folder: Path | None = None) -
         if launched_rank() != 0:
             time.sleep(_HEAD_START)
         return _refuse(refusal, launched_rank())
-    except OSError as error:
+    except (OSError, Failure) as error:
         print(f"error: {error}", file=sys.stderr)
         return Exit.FAILED
 

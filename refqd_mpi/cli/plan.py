@@ -15,7 +15,7 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import Need
 from refqd_mpi.run.folder import RunFolder
 from refqd_mpi.run.loop import Run
-from refqd_mpi.tasks.base import HostTask
+from refqd_mpi.tasks.base import HostTask, Task
 
 LIBRARIES = (
     "jax",
@@ -69,6 +69,23 @@ def default_folder(config: Any, root: Path = Path("logs")) -> Path:
     return root.joinpath(*parts, config.code, config.run, str(config.seed))
 
 
+def settle_numerics(
+    task: Task,
+    resources: Sequence[Resources],
+    engine: str | None,
+    chunk_size: int | None,
+    device: str | None,
+    checks: bool = True,
+) -> dict[str, Any]:
+    """Fill in those of the three that are None."""
+    device = device or ("cpu" if engine == "simd" else automatic_device(resources))
+    engine = engine or ("xla" if device == "gpu" or isinstance(task, HostTask) else "simd")
+    if engine == "simd" and device == "gpu" and checks:
+        raise Refusal("engine=simd runs on CPUs: use device=cpu or device=learner_gpu")
+    chunk_size = chunk_size or (_GPU_CHUNK if device == "gpu" else _CPU_CHUNK)
+    return {"engine": engine, "chunk_size": chunk_size, "device": device}
+
+
 def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
     """Settle what was left automatic, given the run's checkpoint, or raise a `Refusal`."""
     checkpoint = run.checkpoint
@@ -82,19 +99,9 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
 
     if run.settings.wandb and not getattr(find_spec("wandb"), "origin", None):
         raise Refusal("wandb=true needs its extra: pip install '.[wandb]' in the project's folder")
-    device = wanted("device") or (
-        "cpu" if wanted("engine") == "simd" else automatic_device(resources)
-    )
     task = run.algorithm.workload.task
-    engine = wanted("engine") or (
-        "xla" if device == "gpu" or isinstance(task, HostTask) else "simd"
-    )
-    if engine == "simd" and device == "gpu" and not checkpoint:
-        raise Refusal("engine=simd runs on CPUs: use device=cpu or device=learner_gpu")
     numerics = {
-        "engine": engine,
-        "chunk_size": wanted("chunk_size") or (_GPU_CHUNK if device == "gpu" else _CPU_CHUNK),
-        "device": device,
+        **settle_numerics(task, resources, *map(wanted, _MUST_STAY), checks=not checkpoint),
         "processors": sorted({own.processor for own in resources}),
         "versions": {"refqd_mpi": __version__}
         | {name: version(name) for name in (*LIBRARIES, *task.libraries)},

@@ -5,19 +5,16 @@ import os
 import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from refqd_mpi.analysis.frameworks import Analysis
 from refqd_mpi.analysis.groups import Group, group_runs
 from refqd_mpi.analysis.saved import SavedRun, find_runs
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.config import Tree, compose
-from refqd_mpi.cli.words import own_settings, split_words
+from refqd_mpi.cli.words import Own, own_settings, split_words
 from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.files import replacing
-from refqd_mpi.common.settings import Settings
-
-Own = TypeVar("Own", bound=Settings)
 
 
 def places_and_settings(

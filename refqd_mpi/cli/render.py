@@ -77,11 +77,16 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
 
 
 def _candidates(settings: RenderSettings, saved: SavedRun, archive: Arrays) -> np.ndarray:
-    filled, (n_cells, size) = np.flatnonzero(np.isfinite(archive["fitnesses"])), archive["centroids"].shape
+    filled, (n_cells, size) = (
+        np.flatnonzero(np.isfinite(archive["fitnesses"])),
+        archive["centroids"].shape,
+    )
     if len(filled) == 0:
         raise Refusal(f"{saved.path / 'archive.npz'} has no elite")
     if settings.descriptor is not None and len(settings.descriptor) != size:
-        raise Refusal(f"descriptor has {len(settings.descriptor)} values, and this task's has {size}")
+        raise Refusal(
+            f"descriptor has {len(settings.descriptor)} values, and this task's has {size}"
+        )
     if settings.cell is None:
         return filled
     if settings.cell not in filled:

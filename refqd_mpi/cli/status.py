@@ -1,18 +1,19 @@
 """`status DIR`: where each run under a folder stands."""
 
 import functools
-import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.config import compose, validate
-from refqd_mpi.cli.console import format_table, log
+from refqd_mpi.cli.console import log
 from refqd_mpi.cli.plan import run_of
 from refqd_mpi.cluster.slurm import queued_tasks
 from refqd_mpi.common.errors import Exit, Refusal
+from refqd_mpi.common.text import format_table
 from refqd_mpi.common.timing import format_duration
+from refqd_mpi.run.folder import run_folders
 from refqd_mpi.run.standing import Queue, standing_of
 
 
@@ -22,7 +23,7 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     root = Path(words[0] if words else "logs")
     if not root.is_dir():
         raise Refusal(f"{root} is not a folder")
-    folders = list(_run_folders(root))
+    folders = list(run_folders(root))
     if not folders:
         raise Refusal(f"there is no run under {root}: no folder has a cfg.yaml")
 
@@ -39,14 +40,6 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     counts = Counter(row[1] for row in rows)
     print("\n" + ", ".join(f"{count} {state}" for state, count in counts.most_common()))
     return Exit.FINISHED
-
-
-def _run_folders(root: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(root):
-        folders.sort(key=lambda name: (not name.isdecimal(), name.zfill(20)))
-        if "cfg.yaml" in files:
-            folders[:] = [name for name in folders if name not in ("checkpoints", "wandb")]
-            yield Path(parent)
 
 
 def _describe(folder: Path, catalog: Catalog, queue: Queue) -> tuple[str, ...]:

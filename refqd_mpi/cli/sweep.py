@@ -16,9 +16,9 @@ import pydantic
 
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.config import compose_runs, validate
-from refqd_mpi.cli.console import log, plural
+from refqd_mpi.cli.console import log
 from refqd_mpi.cli.plan import default_folder, plan_run, run_of
-from refqd_mpi.cli.words import alternatives, parse_value, split_words
+from refqd_mpi.cli.words import alternatives, own_settings, split_words
 from refqd_mpi.cluster import slurm
 from refqd_mpi.cluster.launcher import launched_size
 from refqd_mpi.cluster.local import LocalJobs
@@ -26,7 +26,8 @@ from refqd_mpi.cluster.placement import place
 from refqd_mpi.cluster.resources import Resources, survey
 from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.files import replace_text
-from refqd_mpi.common.settings import Count, Settings, explain
+from refqd_mpi.common.settings import Count, Settings
+from refqd_mpi.common.text import plural
 from refqd_mpi.run.folder import write_config
 from refqd_mpi.run.lock import WriterLock
 from refqd_mpi.run.loop import Run
@@ -49,7 +50,8 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     if launched_size() > 1:
         raise Refusal("start sweep without a launcher; ranks=N gives each run N ranks")
     texts = split_words(words, catalog)
-    settings = _own_settings(texts)
+    settings = own_settings(texts, SweepSettings)
+    texts = {key: text for key, text in texts.items() if key not in SweepSettings.model_fields}
     root = Path(os.path.expanduser(settings.out)).absolute()
     site = slurm.read_site(Path(os.path.expanduser(settings.slurm))) if settings.slurm else None
     if site and settings.ranks:
@@ -84,16 +86,6 @@ def _states(runs: Sequence[Run]) -> list[State]:
 def _frozen(run: Run) -> dict[str, Any]:
     """Return the run's settings in full, so that no later edit of a config file reaches it."""
     return run.settings.model_dump(mode="json")
-
-
-def _own_settings(texts: dict[str, str]) -> SweepSettings:
-    """Take the sweep's own settings out of `texts`."""
-    fields = SweepSettings.model_fields
-    values = {key: parse_value(key, texts.pop(key), fields[key]) for key in fields if key in texts}
-    try:
-        return SweepSettings.model_validate(values)
-    except pydantic.ValidationError as error:
-        raise Refusal(explain(error)[1]) from None
 
 
 def _expand(texts: Mapping[str, str], root: Path, catalog: Catalog) -> list[Run]:

@@ -7,18 +7,17 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-import psutil
-
 from refqd_mpi.cli import console
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.config import Tree, compose_runs, validate
 from refqd_mpi.cli.forecast import print_forecast
+from refqd_mpi.cli.job import stop_check, survey_all
 from refqd_mpi.cli.plan import Plan, plan_run, run_of
 from refqd_mpi.cli.refqd_habits import resume_from_environment
 from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.launcher import terminal_width
 from refqd_mpi.cluster.placement import Placement, place
-from refqd_mpi.cluster.resources import Resources, survey
+from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.cluster.watch import DEFAULT_TIMEOUT
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit, Refusal
@@ -31,7 +30,7 @@ from refqd_mpi.run.loop import drive
 
 
 def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
-    resources = [Resources(**found) for found in world.all_gather_json(asdict(survey()))]
+    resources = survey_all(world)
     for tree in world.decide(lambda: _runs_to_start(words, catalog, world.nodes, resources)):
         with contextlib.ExitStack() as cleanup:
             status = _train(world, _Root(world, resources, cleanup), tree)
@@ -120,13 +119,7 @@ class _Root:
     def lead(self, evaluator: Evaluator) -> Exit:
         plan, run = self._plan, self._plan.run
         console.introduce(plan, self._placements, self._resources)
-        # The limit counts from the process's start, as a scheduler's does.
-        spent = time.time() - psutil.Process().create_time()
-        deadline = time.monotonic() - spent + (run.settings.max_time or float("inf"))
-
-        def should_stop() -> bool:
-            return self._world.watch.stop_requested() or time.monotonic() >= deadline
-
+        should_stop = stop_check(self._world, run.settings.max_time)
         reached = drive(run, evaluator, self._runtime(), should_stop, terminal_width())
         if reached < run.target:
             print(f"stopped and saved at generation {reached}; the same command goes on from there")

@@ -2,16 +2,19 @@
 
 import itertools
 import typing
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
+from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from refqd_mpi.cli.catalog import COMMANDS, GROUPS, Catalog
 from refqd_mpi.common.errors import Refusal, nearest
+from refqd_mpi.common.settings import Settings, explain
 from refqd_mpi.run.settings import RunSettings
 
 _LONGEST_WORD = 4096
+Own = TypeVar("Own", bound=Settings)
 
 
 def split_words(words: Sequence[str], catalog: Catalog) -> dict[str, str]:
@@ -43,6 +46,16 @@ def parse_value(key: str, text: str, field: FieldInfo) -> Any:
             "For one run per value, use the command sweep"
         )
     return override.value()
+
+
+def own_settings(texts: Mapping[str, str], model: type[Own]) -> Own:
+    """Return a command's own settings, from those of `texts` that it has."""
+    fields = model.model_fields
+    values = {key: parse_value(key, texts[key], fields[key]) for key in fields if key in texts}
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise Refusal(explain(error)[1]) from None
 
 
 def alternatives(text: str, most: int) -> list[str]:

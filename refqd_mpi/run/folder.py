@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,20 @@ Changes = dict[str, tuple[Any, Any]]
 
 def write_config(path: Path, config: dict[str, Any]) -> None:
     replace_text(path, yaml.safe_dump(_VERSION | config, sort_keys=False, allow_unicode=True))
+
+
+def run_folders(root: Path) -> Iterator[Path]:
+    """Yield the runs' folders in and below `root`."""
+    for parent, folders, files in os.walk(root):
+        folders.sort(key=numbers_first)
+        if "cfg.yaml" in files:
+            folders[:] = [name for name in folders if name not in ("checkpoints", "wandb")]
+            yield Path(parent)
+
+
+def numbers_first(name: str) -> tuple[bool, str]:
+    """A key that sorts seed 2 before seed 10."""
+    return (False, name.zfill(20)) if name.isdecimal() else (True, name)
 
 
 class RunFolder:
@@ -124,13 +140,13 @@ class RunFolder:
             raise Refusal(f"{self.metrics_path} belongs to something else; {_ELSEWHERE}")
         return None
 
-    def read_config(self) -> dict[str, Any]:
+    def read_config(self, advice: str = _ELSEWHERE) -> dict[str, Any]:
         try:
             stored = yaml.safe_load(self.config_path.read_bytes())
         except yaml.YAMLError:
             stored = None
         if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
-            raise Refusal(f"{self.config_path} is damaged or not from refqd_mpi; {_ELSEWHERE}")
+            raise Refusal(f"{self.config_path} is damaged or not from refqd_mpi; {advice}")
         check_version(self.config_path, stored.pop("format_version"))
         return stored
 

@@ -14,9 +14,16 @@ _BAR = "{n_fmt}/{total_fmt} |{bar}| {desc}"
 
 
 class Progress:
-    def __init__(self, done: int, target: int, headline: Sequence[str], width: int | None) -> None:
+    def __init__(
+        self,
+        done: int,
+        target: int,
+        headline: Sequence[str],
+        width: int | None,
+        unit: str = "generation",
+    ) -> None:
         """`width` is the terminal's, or None if output goes elsewhere."""
-        self._target, self._headline = target, headline
+        self._target, self._headline, self._unit = target, headline, unit
         self._printed_at = -_SECONDS_BETWEEN_LINES
         self._first: tuple[int, float] | None = None
         self._bar = None
@@ -44,7 +51,8 @@ class Progress:
             self._bar.update(generation - self._bar.n)
         elif generation == self._target or now - self._printed_at >= _SECONDS_BETWEEN_LINES:
             self._printed_at = now
-            print(f"generation {generation}/{self._target}: {', '.join(parts)}", flush=True)
+            line = f"{self._unit} {generation}/{self._target}: {', '.join(parts)}"
+            print(line.removesuffix(": "), flush=True)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -141,7 +141,7 @@ class MapElites:
         return self.step(evaluator, state, 0)
 
     def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
-        cells, archive, emitter = state.cells, state.archive, state.emitter
+        archive, emitter = state.archive, state.emitter
         timed = Stopwatch(_PHASES)
         ends_period = generation % self.schedule.period == 0
         trains_meanwhile = self.learns == "meanwhile" and generation > 0

@@ -55,7 +55,9 @@ def learning_curves(
             short_ticks(axes.xaxis)
             short_ticks(axes.yaxis)
     n_columns = max(1, 90 // (8 + max(map(len, legend))))
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=n_columns, handlelength=3)
+    figure.legend(
+        legend.values(), legend, loc="outside lower center", ncols=n_columns, handlelength=3
+    )
     return figure
 
 
@@ -68,7 +70,9 @@ def time_split(groups: Sequence[Group]) -> Figure:
     for number, phase in enumerate(phases):
         seconds = [np.median([_each(run, phase) for run in group.runs]) for group in groups]
         look = {"color": COLOURS[number % 6], "hatch": _HATCHES[number % 6], "edgecolor": "white"}
-        axes.barh(range(len(groups)), seconds, left=starts, label=phase.removesuffix("_time"), **look)
+        axes.barh(
+            range(len(groups)), seconds, left=starts, label=phase.removesuffix("_time"), **look
+        )
         starts += seconds
     axes.set_yticks(range(len(groups)), [group.method for group in groups])
     axes.set(xlabel="seconds a generation", xlim=(0, 1.05 * starts.max() or 1))

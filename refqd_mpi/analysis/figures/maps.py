@@ -26,7 +26,9 @@ def archive_maps(run: SavedRun, title: str) -> Figure:
         measured: saved["reeval_history_fitnesses"][-1],
     }
     finite = np.concatenate([own[np.isfinite(own)] for own in versions.values()])
-    colours = ScalarMappable(Normalize(*(finite.min(), finite.max()) if len(finite) else (0, 1)), "viridis")
+    colours = ScalarMappable(
+        Normalize(*(finite.min(), finite.max()) if len(finite) else (0, 1)), "viridis"
+    )
     title, size = f"{title}, seed {run.config['seed']}", centroids.shape[1]
     pairs = list(itertools.combinations(range(min(size, _MOST_DIMENSIONS)), 2))
     if size <= 2:
@@ -55,7 +57,9 @@ def cell_outlines(centroids: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]
     return [diagram.vertices[diagram.regions[i]] for i in diagram.point_region[: len(centroids)]]
 
 
-def _bars(axes: Any, centroids: np.ndarray, bounds: np.ndarray, fitnesses: np.ndarray, colours: Any) -> None:
+def _bars(
+    axes: Any, centroids: np.ndarray, bounds: np.ndarray, fitnesses: np.ndarray, colours: Any
+) -> None:
     order = np.argsort(centroids[:, 0])
     centres, heights = centroids[order, 0], fitnesses[order]
     edges = np.concatenate([bounds[0], (centres[1:] + centres[:-1]) / 2, bounds[1]])
@@ -66,10 +70,14 @@ def _bars(axes: Any, centroids: np.ndarray, bounds: np.ndarray, fitnesses: np.nd
     axes.set(xlim=bounds[:, 0], xlabel="descriptor", ylabel="fitness")
 
 
-def _cells(axes: Any, centroids: np.ndarray, bounds: np.ndarray, fitnesses: np.ndarray, colours: Any) -> None:
+def _cells(
+    axes: Any, centroids: np.ndarray, bounds: np.ndarray, fitnesses: np.ndarray, colours: Any
+) -> None:
     faces = colours.to_rgba(np.ma.masked_invalid(fitnesses))
     outlines = cell_outlines(centroids, bounds)
-    axes.add_collection(PolyCollection(outlines, facecolors=faces, edgecolors="0.75", linewidths=0.2))
+    axes.add_collection(
+        PolyCollection(outlines, facecolors=faces, edgecolors="0.75", linewidths=0.2)
+    )
     _frame(axes, bounds, [0, 1])
     axes.set_aspect("equal")
 

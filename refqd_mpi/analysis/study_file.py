@@ -1,0 +1,74 @@
+"""A study's file: who may write it, and what an earlier start has left in it."""
+
+import glob
+import logging
+from pathlib import Path
+
+from refqd_mpi.analysis.study import Study
+from refqd_mpi.common.errors import Failure, Refusal
+from refqd_mpi.common.files import PARTIAL_SUFFIX
+from refqd_mpi.run.lock import WriterLock
+
+log = logging.getLogger(__name__)
+
+
+class StudyFile:
+    """Until all is played it has another name, so that no script takes it for the result."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._unfinished = path, path.with_name(f"{path.name}.unfinished")
+        self.lock = WriterLock(path.with_name(f".{path.name}.lock"))
+
+    def take_over(self, study: Study) -> None:
+        """Become the only writer, and put into `study` what was already played of it."""
+        try:
+            for path in (self.path, self._unfinished):
+                if path.exists():
+                    self._reuse(path, study)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if not self.lock.acquire():
+                raise Refusal(f"{self.path} is in use by {self.lock.holder() or 'another process'}")
+            self.lock.sign()
+            for leftover in self.path.parent.glob(
+                f".{glob.escape(self.path.name)}.*{PARTIAL_SUFFIX}"
+            ):
+                leftover.unlink()
+        except OSError as error:
+            raise Refusal(
+                f"cannot write {self.path}: {error.strerror}; choose another out"
+            ) from None
+
+    def save(self, study: Study) -> None:
+        try:
+            if any(trials.remaining for trials in study.trials):
+                study.write(self._unfinished)
+            else:
+                study.write(self.path)
+                self._unfinished.unlink(missing_ok=True)
+        except OSError as error:
+            raise Failure(f"cannot write {self.path}: {error.strerror or error}") from error
+
+    def _reuse(self, path: Path, study: Study) -> None:
+        old, places = Study.read(path), {own.name: row for row, own in enumerate(study.trials)}
+        if (old.mode, old.starts, old.repetitions) != (study.mode, study.starts, study.repetitions):
+            raise Refusal(
+                f"{path} holds a study with mode={old.mode} starts={old.starts} "
+                f"episodes={old.repetitions}; choose another out"
+            )
+        for trials in old.trials:
+            if trials.name not in places:
+                raise Refusal(
+                    f"{path} also holds {trials.name}, which would be lost; choose another out"
+                )
+            new = study.trials[places[trials.name]]
+            if trials.fingerprint != new.fingerprint:
+                log.warning(
+                    "%s has changed, so its study starts again", new.name, extra={"once": True}
+                )
+            elif trials.remaining and trials.played and trials.numerics != new.numerics:
+                raise Refusal(
+                    f"{path} began {new.name} with {trials.numerics}, not {new.numerics}; use "
+                    "those, or choose another out"
+                )
+            elif trials.played > new.played:
+                study.trials[places[trials.name]] = trials

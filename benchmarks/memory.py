@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.alone import algorithm_of, start_on_one_core
 
@@ -39,7 +40,8 @@ def peak_bytes(words: list[str]) -> int:
 
     world, algorithm = World(), algorithm_of(*words)
     workload = algorithm.workload
-    rollout = agree_on_rollout(world, workload, "simd", 16, Placement(1, [], False))
+    engine: Any = "xla" if workload.task.spec.discrete_actions else "simd"
+    rollout = agree_on_rollout(world, workload, engine, 16, Placement(1, [], False))
 
     def generation(full: bool) -> None:
         worker = Worker(world, workload, rollout, [device])

@@ -1,3 +1,4 @@
+import importlib
 import logging
 import os
 import shutil
@@ -16,7 +17,7 @@ import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
-from refqd_mpi.cli.catalog import Catalog  # noqa: E402
+from refqd_mpi.cli.catalog import COMMANDS, Catalog  # noqa: E402
 from refqd_mpi.cluster.devices import start_jax  # noqa: E402
 from refqd_mpi.cluster.placement import Placement  # noqa: E402
 
@@ -64,3 +65,15 @@ def train(world, catalog):
     yield lambda *words: run(world, words, catalog)
     logger = logging.getLogger("refqd_mpi")
     logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture
+def command(train, world, catalog):
+    """Any other command in this process."""
+
+    def call(name, *words):
+        ranks = [world] * COMMANDS[name].on_all_ranks
+        module = importlib.import_module(f"refqd_mpi.cli.{name}")
+        return module.run(*ranks, list(map(str, words)), catalog)
+
+    return call

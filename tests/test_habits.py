@@ -68,8 +68,8 @@ def test_a_dry_run_prints_the_sizes_and_writes_nothing(train, tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_the_forecast_of_disk_and_traffic_is_within_a_fifth(catalog, tmp_path):
-    """The half cheetah never falls, and two cells soon fill."""
-    common = ["task=halfcheetah_uni", "framework.n_centroids=2", "emitter.env_batch_size=40"]
+    """The half cheetah never falls, and one cell is full at once."""
+    common = ["task=halfcheetah_uni", "framework.n_centroids=1", "emitter.env_batch_size=40"]
     common += ["framework.n_init_cvt_samples=600", "generations=3", "checkpoint_generations=2"]
     short = ["emitter.num_critic_training_steps=2", "emitter.replay_buffer_size=20000"]
     runs = {

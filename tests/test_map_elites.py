@@ -83,7 +83,7 @@ def test_it_improves_and_the_saved_policies_earn_their_scores(run, catalog, emit
     workload = configure(catalog, *small(emitter))[1].workload
     engine = SimdEngine(cached_kernels(workload.task))
     again = Rollout(workload.task, workload.policy, engine, 30, False).play(
-        saved["genotypes"], saved
+        saved["genotypes"], saved, start_keys=saved["start_keys"]
     )
     np.testing.assert_allclose(again.fitness[filled], saved["fitnesses"][filled], atol=1e-4)
     distances = np.linalg.norm(again.descriptors[:, None] - saved["centroids"], axis=2)
@@ -131,7 +131,7 @@ def test_overlap_lags_one_generation_and_needs_a_learner_to_matter(run):
 
 def test_seeds_give_different_runs(run):
     one, other = (arrays(run("ME", f"seed={seed}") / "archive.npz") for seed in (1, 2))
-    for name in ("centroids", "start_key", "genotypes"):
+    for name in ("centroids", "start_keys", "genotypes"):
         assert not np.array_equal(one[name], other[name])
 
 

@@ -15,6 +15,7 @@ from tests.support.jobs import (
     column,
     configure,
     newest_checkpoint,
+    replace,
     small,
 )
 from tests.test_placement import GB, machine
@@ -55,7 +56,9 @@ def test_the_published_settings_and_budgets(catalog, preset, task):
 @pytest.mark.parametrize(("family", "task"), [("PGA", "toy"), ("DQN", "Pong-v5")])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_trains(train, tmp_path, preset, family, task):
-    words = [*small(preset.replace("*", family), task), "emitter.iso_sigma=0.3", f"out={tmp_path}"]
+    words = [*small(preset.replace("*", family), task), f"out={tmp_path}"]
+    # Trained for longer, a Q-network's values come close, so that its actions begin to vary.
+    words = replace(words, "emitter.num_mutation_steps=300") if family == "DQN" else words
     assert train(*words, "generations=0") == 0
     before = arrays(newest_checkpoint(tmp_path))
     assert train(*words, "generations=3") == 0

@@ -28,7 +28,10 @@ pytestmark = pytest.mark.slow
 VARIANTS = {
     f"{emitter} overlap={overlap}": [*small(emitter, "hopper_uni"), f"overlap={overlap}"]
     for emitter, overlap in itertools.product(["ME", "PGA-ME", "Ref-PGA-ME"], ["false", "true"])
-} | {"xla": [*small("Ref-PGA-ME"), "engine=xla"]}
+} | {
+    "xla": [*small("Ref-PGA-ME"), "engine=xla"],
+    "DCRL-ME": [*small("DCRL-ME"), "emitter.proportion_actor_rollouts=0.3"],
+}
 
 LAYOUTS = {"2 ranks": (2, {}), "3 ranks": (3, {}), "2 nodes": (4, TWO_NODES)}
 

@@ -49,8 +49,8 @@ def test_keys_differ_by_seed_purpose_generation_and_index_but_not_by_count():
 
 def iso_line_children(iso_sigma, line_sigma):
     parents = np.random.default_rng(0).standard_normal((2, 500), np.float32)
-    seeds = randomness.keys(0, "test", 0, 400)
-    children = iso_line(iso_sigma, line_sigma).build(np.stack([parents] * 400), seeds, {})
+    recipes = {"seed": randomness.keys(0, "test", 0, 400)}
+    children = iso_line(iso_sigma, line_sigma).build(np.stack([parents] * 400), recipes, {})
     return np.array(children) - parents[0], parents[1] - parents[0]
 
 

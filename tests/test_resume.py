@@ -43,7 +43,8 @@ def go(train, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", ["ME", "PGA-ME", "PGA-ME overlap=true", "Ref-PGA-ME", "Ref-PGA-ME overlap=true"]
+    "settings",
+    ["ME", "PGA-ME", "PGA-ME overlap=true", "Ref-PGA-ME", "Ref-PGA-ME overlap=true", "DCRL-ME"],
 )
 def test_a_run_extended_in_a_copy_of_its_folder_equals_the_unbroken_run(go, tmp_path, settings):
     emitter, *changes = settings.split()

@@ -31,7 +31,7 @@ def compare(samples: Mapping[str, Sequence[float]], against: str | None) -> dict
     pairs = list(itertools.combinations(samples, 2))
     raw = [np.nan_to_num(mannwhitneyu(samples[a], samples[b]).pvalue, nan=1) for a, b in pairs]
     p_values = dict(zip(map(frozenset, pairs), holm(raw).tolist(), strict=True))
-    reference = against or max(samples, key=lambda name: np.median(samples[name]), default=None)
+    reference = against or max(samples, key=lambda name: np.median(samples[name]), default="")
     return {
         name: Standing(
             tuple(np.percentile(values, [25, 50, 75]).tolist()),

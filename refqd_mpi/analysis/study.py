@@ -121,7 +121,7 @@ class Trials:
 
 
 def _sums(values: np.ndarray) -> np.ndarray:
-    return np.sum(values, axis=0, dtype=np.float64, where=np.isfinite(values))
+    return np.asarray(np.sum(values, axis=0, dtype=np.float64, where=np.isfinite(values)))
 
 
 _PADDING = {

@@ -72,15 +72,15 @@ def default_folder(config: Any, root: Path = Path("logs")) -> Path:
 def settle_numerics(
     task: Task,
     resources: Sequence[Resources],
+    is_new: bool,
     engine: str | None,
     chunk_size: int | None,
     device: str | None,
-    checks: bool = True,
 ) -> dict[str, Any]:
     """Fill in those of the three that are None."""
     device = device or ("cpu" if engine == "simd" else automatic_device(resources))
     engine = engine or ("xla" if device == "gpu" or isinstance(task, HostTask) else "simd")
-    if engine == "simd" and device == "gpu" and checks:
+    if engine == "simd" and device == "gpu" and is_new:
         raise Refusal("engine=simd runs on CPUs: use device=cpu or device=learner_gpu")
     chunk_size = chunk_size or (_GPU_CHUNK if device == "gpu" else _CPU_CHUNK)
     return {"engine": engine, "chunk_size": chunk_size, "device": device}
@@ -101,7 +101,7 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
         raise Refusal("wandb=true needs its extra: pip install '.[wandb]' in the project's folder")
     task = run.algorithm.workload.task
     numerics = {
-        **settle_numerics(task, resources, *map(wanted, _MUST_STAY), checks=not checkpoint),
+        **settle_numerics(task, resources, not checkpoint, *map(wanted, _MUST_STAY)),
         "processors": sorted({own.processor for own in resources}),
         "versions": {"refqd_mpi": __version__}
         | {name: version(name) for name in (*LIBRARIES, *task.libraries)},

@@ -171,7 +171,7 @@ class _Root:
         workload = _workload(tree, settings.mode, n_filled)
         wanted = {key: getattr(settings, key) for key in ("engine", "chunk_size", "device")}
         wanted = {key: None if value == "auto" else value for key, value in wanted.items()}
-        numerics = settle_numerics(workload.task, self._resources, **wanted)
+        numerics = settle_numerics(workload.task, self._resources, True, **wanted)
         if (numerics["device"] == "gpu") == (trained["device"] == "gpu"):
             numerics |= {key: wanted[key] or trained[key] for key in ("engine", "chunk_size")}
         results = 4 * FLOAT * len(self._runs) * settings.episodes * len(scores)

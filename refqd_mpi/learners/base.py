@@ -63,7 +63,8 @@ def run_phase(
     def phase() -> State:
         current = state
         for part in parts:
-            current = advance(current, part)
+            # Waited for, or the inputs of all parts would queue up in memory.
+            current = jax.block_until_ready(advance(current, part))
         return jax.device_get(current)
 
     trained = cores.call(phase, variant)

@@ -19,7 +19,7 @@ FolderName = Annotated[str, AfterValidator(_one_folder)]
 
 
 class RunSettings(Settings):
-    seed: Integer = Field(1, ge=0, lt=2**63)
+    seed: Integer = Field(default=1, ge=0, lt=2**63)
     typ: Literal["main", "dry", "time"] = "main"
     overlap: bool = False
     engine: Literal["auto", "simd", "xla"] = "auto"

@@ -63,7 +63,7 @@ class RobotTask(JaxTask):
         return self.name if self.backend == "spring" else f"{self.name} ({self.backend})"
 
     def identity(self) -> list[str]:
-        parts = (Wall, *(base for base in type(self).__mro__ if issubclass(base, RobotTask)))
+        parts: list[type] = [Wall, *(c for c in type(self).__mro__ if issubclass(c, RobotTask))]
         own = dict.fromkeys(Path(inspect.getfile(part)) for part in parts)
         return [
             f"{type(self).__name__} {self.robot} {self.backend}",

@@ -42,7 +42,9 @@ def small(emitter, task="toy"):
             f"network.{shared}conv_strides=[2,2]",
         ]
     words.append(f"network.{shared}mlp_hidden_layer_sizes=[8,8]")
-    if "PGA" in emitter:
+    if emitter.startswith("DC") and task == "toy":
+        words += ["task.clips=true", "task.random_starts=true"]
+    if "PGA" in emitter or emitter.startswith("DC"):
         words += [
             "emitter.critic_net.mlp_hidden_layer_sizes=[16]",
             "emitter.num_critic_training_steps=7",
@@ -54,7 +56,7 @@ def small(emitter, task="toy"):
             "emitter.num_mutation_steps=4",
             "emitter.target_policy_update_interval=3",
         ]
-    if "PGA" in emitter or "DQN" in emitter:
+    if emitter not in ("ME", "Faulty"):
         words += ["emitter.batch_size=8", "emitter.replay_buffer_size=701"]
     if shared:
         words.append("emitter.num_decision_updating_representation=3")

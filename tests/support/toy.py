@@ -15,15 +15,22 @@ class Toy(JaxTask):
     poison: Literal["none", "reward", "observation", "descriptor", "state"] = "none"
     poisoned_above: float = 0.2
     """Where y is higher, the chosen value is not finite."""
+    clips: bool = False
+    """Whether rewards are clipped at 0."""
     sorts: bool = False
     """Uses a primitive that simd lacks."""
 
     @property
     def spec(self):
-        return TaskSpec((3,), 2, (-0.5, -1.0), (0.5, 1.0), 10.0)
+        return TaskSpec(
+            (3,), 2, (-0.5, -1.0), (0.5, 1.0), 10.0, rewards_can_be_negative=not self.clips
+        )
 
     def identity(self):
-        return [Path(__file__).read_text(), repr((self.poison, self.poisoned_above, self.sorts))]
+        return [
+            Path(__file__).read_text(),
+            repr((self.poison, self.poisoned_above, self.sorts, self.clips)),
+        ]
 
     def dynamics(self):
         return self
@@ -35,6 +42,8 @@ class Toy(JaxTask):
     def step(self, state, action):
         point, time = state[0] + 0.1 * (jnp.sort(action) if self.sorts else action), state[1] + 0.25
 
+        reward = 1 - jnp.square(action - 0.1).sum()
+
         def value(name, clean, bad):
             poisoned = (self.poison == name) & (point[1] > self.poisoned_above)
             return jnp.where(poisoned, bad, clean)
@@ -42,7 +51,7 @@ class Toy(JaxTask):
         return Step(
             state=(point, time, value("state", jnp.float32(0), jnp.nan)),
             observation=value("observation", jnp.append(point, time), jnp.nan),
-            reward=value("reward", 1 - jnp.square(action - 0.1).sum(), jnp.inf),
+            reward=value("reward", jnp.maximum(reward, 0) if self.clips else reward, jnp.inf),
             done=jnp.abs(point[0]) > 0.3,
             descriptor=value("descriptor", point, jnp.nan),
         )

@@ -177,6 +177,7 @@ class MapElites:
             evaluator.commit(accepted, slots[accepted])
             emitter = self._emitter.remember(emitter, played[0], order.context)
             played[0].transitions.clear()
+            del order  # Its context is megabytes, and training is when memory peaks.
         if len(stale):
             with timed("refresh_time"):
                 recipes = self._recipes(_again(stale), "refresh", generation)

@@ -94,7 +94,7 @@ def _projection(
     places = (centroids[:, pair] - bounds[0, pair]) / (bounds[1, pair] - bounds[0, pair])
     best = np.full((bins, bins), -np.inf)
     np.maximum.at(best, tuple((places * bins).astype(int).clip(0, bins - 1).T), fitnesses)
-    edges = np.linspace(*bounds[:, pair], bins + 1).T
+    edges = np.linspace(bounds[0, pair], bounds[1, pair], bins + 1).T
     axes.pcolormesh(*edges, np.ma.masked_invalid(best.T), norm=colours.norm, cmap=colours.cmap)
     _frame(axes, bounds, pair)
     axes.set_box_aspect(1)

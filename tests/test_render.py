@@ -1,0 +1,119 @@
+"""`render`."""
+
+import base64
+import json
+import re
+import subprocess
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from refqd_mpi.common.errors import Refusal
+from tests.support.jobs import arrays, replace, run_job, small
+from tests.support.requirements import needs
+
+
+@pytest.fixture
+def render(command, capsys):
+    def render(*words):
+        """Return the cell, fitness, steps and notes."""
+        capsys.readouterr()
+        assert command("render", *words) == 0
+        output = capsys.readouterr()
+        cell, fitness, steps = re.findall(r"cell (\d+): fitness (\S+),.* (\d+) steps", output.out)[
+            0
+        ]
+        return int(cell), pytest.approx(float(fitness), rel=1e-6), int(steps), output.err
+
+    return render
+
+
+@pytest.fixture
+def maze(train, tmp_path):
+    words = [*small("ME", "pointmaze"), "task.random_starts=true", "task.episode_len=30"]
+    train(*words, "generations=2", f"out={tmp_path / 'maze'}")
+    return tmp_path / "maze"
+
+
+def test_the_best_a_cell_and_the_nearest_are_the_scored_episodes(render, maze):
+    saved = arrays(maze / "archive.npz")
+    best, (first, *_, last) = (
+        saved["fitnesses"].argmax(),
+        np.flatnonzero(saved["fitnesses"] > -np.inf),
+    )
+    x, y = saved["descriptors"][last] + 1e-3
+    for cell, words in ((best, []), (first, [f"cell={first}"]), (last, [f"descriptor=[{x},{y}]"])):
+        assert render(maze, *words) == (cell, saved["fitnesses"][cell], 30, "")
+        with Image.open(maze / f"figures/cell-{cell}.gif") as film:
+            film.seek(film.n_frames - 1)
+            rows, columns = np.nonzero((np.array(film.convert("RGB")) == (230, 159, 0)).all(axis=2))
+        drawn = [columns.mean() / 200 - 1, 1 - rows.mean() / 200]
+        np.testing.assert_allclose(drawn, saved["descriptors"][cell], atol=0.12)  # One step on.
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("cell=30", "is past the last, 29"),
+        ("descriptor=0.5", "has 1 values, and this task's has 2"),
+        ("out=a.html", "no interactive page"),
+        ("out=a.avi", "should end in .html, .gif, .mp4"),
+        ("out=a.mp4", "needs the program ffmpeg"),
+    ],
+)
+def test_bad_input(command, maze, monkeypatch, word, message):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(Refusal, match=message):
+        command("render", maze, word)
+
+
+@needs("ffmpeg")
+@pytest.mark.slow
+def test_an_mp4_plays_in_real_time_and_needs_no_mpi(maze, tmp_path):
+    run_job("render", maze, f"out={tmp_path / '-a b.mp4'}", env={"MPI4PY_LIBMPI": "/nowhere.so"})
+    decode = ["ffmpeg", "-i", tmp_path / "-a b.mp4", "-f", "rawvideo", "-pix_fmt", "gray", "-"]
+    pixels = subprocess.run(decode, capture_output=True, check=True, timeout=60).stdout
+    assert len(pixels) == 31 * 400 * 400
+
+
+@pytest.mark.slow
+def test_a_robots_page_holds_the_scored_episode(render, train, tmp_path):
+    out = tmp_path / "<script>&"
+    train(*small("DCRL-ME", "dcrl_ant_omni"), "task.episode_len=250", "generations=1", f"out={out}")
+    saved, (cell, fitness, steps, notes) = arrays(out / "archive.npz"), render(out)
+    assert (saved["fitnesses"].max(), notes) == (fitness, "")
+    page = (out / f"figures/cell-{cell}.html").read_text()
+    assert f"<title>&lt;script&gt;&amp;, cell {cell}</title>" in page
+    system = json.loads(zlib.decompress(base64.b64decode(re.findall('system = "(.*?)"', page)[0])))
+    assert (len(system["states"]["x"]), system["opt"]["timestep"]) == (
+        steps + 1,
+        pytest.approx(0.05),
+    )
+    np.testing.assert_allclose(
+        system["states"]["x"][-2]["pos"][0][:2], saved["descriptors"][cell], atol=1e-4
+    )
+
+
+@pytest.mark.slow
+def test_with_a_shared_trunk_it_shows_the_best_on_the_saved_trunk(render, train, tmp_path):
+    words = replace(
+        small("V-Ref-PGA-ME", "hopper_uni"), "emitter.representation_learning_rate=0.05"
+    )
+    train(*words, "generations=3", "task.episode_len=60", f"out={tmp_path}")
+    _, fitness, steps, _ = render(tmp_path, f"out={tmp_path / 'best.gif'}")
+    assert arrays(tmp_path / "reduced.npz")["reeval_history_fitnesses"][-1].max() == fitness
+    with Image.open(tmp_path / "best.gif") as film:
+        assert film.n_frames == pytest.approx(25 * 0.008 * steps, abs=2)
+
+
+@pytest.mark.slow
+def test_an_atari_video(render, train, tmp_path):
+    train(
+        *replace(small("ME", "Pong-v5"), "task.episode_len=70"), "generations=0", f"out={tmp_path}"
+    )
+    cell, fitness, steps, notes = render(tmp_path)
+    assert (arrays(tmp_path / "archive.npz")["fitnesses"][cell], steps, notes) == (fitness, 70, "")
+    with Image.open(tmp_path / f"figures/cell-{cell}.gif") as film:
+        assert film.size == (320, 420) and film.n_frames > 30

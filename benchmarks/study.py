@@ -1,4 +1,4 @@
-"""A study's rollout rate beside training's, on the half cheetah, whose episodes all last as long."""
+"""A study's rollout rate beside training's, on the half cheetah, which never falls."""
 
 import statistics
 import subprocess
@@ -31,7 +31,7 @@ def main() -> None:
         rounds = [rates(emitter) for _ in range(ROUNDS)]
         training, study = (statistics.median(each) for each in zip(*rounds, strict=True))
         print(
-            f"{emitter}: training {training:,.0f}, study {study:,.0f} steps/s: {study / training:.0%}",
+            f"{emitter}: {training:,.0f} and {study:,.0f} steps/s: {study / training:.0%}",
             flush=True,
         )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from refqd_mpi.analysis.study import Study
 from refqd_mpi.run.checkpoints import Checkpoints
 from refqd_mpi.run.storage import FORMAT_VERSION
 from tests.support.jobs import ROOT, arrays, column
@@ -35,7 +36,16 @@ def test_a_stored_run_opens_whole_and_goes_on(train, tmp_path, stored):
     old, new = (Checkpoints(folder / "checkpoints").load().state for folder in (stored, out))
     if "buffer/rows" in old:
         assert new["buffer/appended"] == old["buffer/appended"] + 2 * 5 * 10
-        assert new["learner/critics/adam/count"] == old["learner/critics/adam/count"] + 2 * 7
+        counts = [name for name in old if name.endswith("adam/count")]
+        assert max(new[name] - old[name] for name in counts) == 2 * 7
+
+
+def test_a_stored_study_opens_and_enters_a_report(command, capsys):
+    stored = STORED / "v1" / "DCRL-ME"
+    (trials,) = Study.read(stored / "study-archive-2.npz").trials
+    assert np.isfinite(trials.fitnesses).sum() == 2 * len(trials.filled) > 0
+    assert command("report", stored) == 0
+    assert "corrected" in capsys.readouterr().out
 
 
 def test_the_manuals_recipe_gives_the_actions_of_a_stored_policy(monkeypatch):

@@ -1,5 +1,6 @@
 """`reeval`."""
 
+import itertools
 import shutil
 
 import jax
@@ -62,7 +63,7 @@ def plain_episode(task, weights, sizes, key, aim=()):
     (state, observation), total = task.reset(jax.random.wrap_key_data(key)), 0.0
     for _ in range(12):
         x, rest = np.append(observation, aim), weights
-        for n, (inputs, outputs) in enumerate(zip(sizes, sizes[1:], strict=False), start=2):
+        for n, (inputs, outputs) in enumerate(itertools.pairwise(sizes), start=2):
             kernel, bias, rest = np.split(rest, [inputs * outputs, (inputs + 1) * outputs])
             x = x @ kernel.reshape(inputs, outputs) + bias
             x = np.tanh(x) if n == len(sizes) else np.maximum(x, 0)
@@ -169,7 +170,8 @@ def test_bad_input_is_refused_and_changes_nothing(command, runs, monkeypatch, li
     monkeypatch.chdir(runs)
     if "study-" in line:
         command("reeval", ".", "episodes=2")
-    assert (lock := WriterLock(runs / ".busy.npz.lock")).acquire()
+    lock = WriterLock(runs / ".busy.npz.lock")
+    assert lock.acquire()
     before = snapshot(runs)
     with pytest.raises(Refusal) as refusal:
         command("reeval", *line.split())

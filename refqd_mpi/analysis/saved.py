@@ -75,9 +75,8 @@ class SavedRun:
 
     def column(self, name: str) -> np.ndarray:
         if name not in self.metrics:
-            raise Refusal(
-                f"{self._folder.metrics_path} has no column {name!r}, only {', '.join(self.metrics)}"
-            )
+            known = ", ".join(self.metrics)
+            raise Refusal(f"{self._folder.metrics_path} has no column {name!r}, only {known}")
         return self.metrics[name]
 
     def arrays(self, file: str, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 format_version: 1
 seed: 1
+typ: main
 overlap: false
 engine: auto
 chunk_size: 5
@@ -12,8 +13,10 @@ code: wang-refqd-icml24
 run: normal
 resume: auto
 checkpoint_generations: null
+checkpoint_saving_interval: null
 checkpoint_time: null
 wandb: false
+n_profile: 0
 framework:
   name: ME
   n_centroids: 6
@@ -24,12 +27,15 @@ task:
   total_steps: 150000000
   log_period: 1
   reeval_period: 1
+  random_starts: false
   robot: hopper
   offset_per_step: 0.9
+  backend: spring
 emitter:
   name: ME
   env_batch_size: 5
   reeval_factor: 3
+  repertoire_type: CPU
   repertoire_kwargs:
     depth: 1
   refresh_depth: 0

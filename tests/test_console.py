@@ -76,5 +76,5 @@ def test_the_wheel_runs_away_from_the_checkout(tmp_path):
     (tmp_path / "site/refqd_mpi/configs/task/ant_uni.yaml").unlink()  # To see whose are used.
     site = {"PYTHONPATH": str(tmp_path / "site")}
     result = run_job("--help", program=PROGRAM, env=site, cwd=tmp_path)
-    assert "hopper_uni" in result.stdout and "ant_uni," not in result.stdout
+    assert "hopper_uni" in result.stdout and " ant_uni," not in result.stdout
     run_job(*small("ME", "hopper_uni"), "generations=1", program=PROGRAM, env=site, cwd=tmp_path)

@@ -9,6 +9,7 @@ from refqd_mpi.algorithms.map_elites.operators import iso_line
 from refqd_mpi.common import randomness
 from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks
 from refqd_mpi.evaluator.messages import Message
+from refqd_mpi.rollout.base import Episodes
 from refqd_mpi.rollout.transitions import transition_dtype
 from tests.support.jobs import configure
 
@@ -82,7 +83,7 @@ def test_the_order_and_numbers_of_children(catalog, words, sizes):
     emitter = config.emitter.build(config.task.spec, policy, seed=1)
     first = policy.head.init(np.random.default_rng(0))
     step = np.ones(1, transition_dtype(config.task.spec))
-    state = emitter.remember(emitter.init(first), [step])
+    state = emitter.remember(emitter.init(first), Episodes(*np.zeros((3, 1)), [step]), {})
     elite = Entries(np.ones(1, np.float32), np.zeros((1, 2)), np.array([7]))
     archive = Archive.empty(1, 1, 2).insert(Cells(np.zeros((1, 2))), elite)
     broods, context = emitter.ask(state, archive, generation=1)

@@ -4,7 +4,7 @@ import tempfile
 
 from benchmarks.jobs import run_job
 
-FILLED, EXTRA = 80, 12
+FILLED, EXTRA = 42, 8
 
 
 def main() -> None:

@@ -5,8 +5,8 @@ import statistics
 
 from benchmarks.jobs import run_job
 
-JOB = "generations=100"
-ROUNDS = 3
+JOB = "generations=40"
+ROUNDS = 2
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ def main() -> None:
     run = SavedRun(Path(sys.argv[1]), "")
     workload = algorithm_of(f"config={run.path / 'cfg.yaml'}").workload
     actor, archive = Actor(workload.policy, workload.task.spec), run.arrays("archive.npz")
-    replay = Replay(workload.task, workload.policy, run.runtime["numerics"])
+    replay = Replay(workload.task, run.runtime["numerics"])
     goals = np.tile(archive["centroids"][np.isfinite(archive["fitnesses"])], (EPISODES, 1))
     print(f"generation {run.generation}, {len(goals) // EPISODES} filled cells")
     for name, aims in (("own", goals), ("shuffled", np.random.default_rng(0).permutation(goals))):
@@ -41,7 +41,7 @@ def main() -> None:
                 "start_keys": randomness.keys(0, "aims", number, len(part)),
                 "trunk": archive["trunk"],
             }
-            reached = replay.score(policies, np.arange(len(part))).descriptors
+            reached = replay.score(workload.policy, policies, np.arange(len(part))).descriptors
             distances.append(np.linalg.norm(reached - goals[part], axis=1))
         print(f"{name} aims: mean distance {np.mean(distances):.2f}")
 

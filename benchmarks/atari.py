@@ -12,6 +12,7 @@ CHUNK = 16
 
 def measure(game: str, emitter: str) -> str:
     import envpool
+    import jax
     import numpy as np
 
     from refqd_mpi.rollout.host import HostRollout
@@ -40,9 +41,12 @@ def measure(game: str, emitter: str) -> str:
         pool.reset, pool.step = timed("EnvPool", pool.reset), timed("EnvPool", pool.step)
         return pool
 
-    make_pool, act = timed("EnvPool", envpool.make), rollout._act
-    network = timed("network", lambda *inputs: act(*inputs).block_until_ready())
-    with mock.patch.object(envpool, "make", make), mock.patch.object(rollout, "_act", network):
+    make_pool, act = timed("EnvPool", envpool.make), rollout._arena._act
+    network = timed("network", lambda *inputs: jax.block_until_ready(act(*inputs)))
+    with (
+        mock.patch.object(envpool, "make", make),
+        mock.patch.object(rollout._arena, "_act", network),
+    ):
         start = time.perf_counter()
         steps = rollout.play(heads, context, transitions=True).steps.sum()
         total = time.perf_counter() - start

@@ -6,5 +6,5 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 lock=(uv pip compile pyproject.toml --quiet --universal --python-version 3.11
   --no-header --no-annotate --extra mpich --group locked)
-"${lock[@]}" --group dev --extra atari --extra wandb --output-file locks/dev.txt "$@"
+"${lock[@]}" --group dev --extra atari --extra morl --extra wandb --output-file locks/dev.txt "$@"
 "${lock[@]}" --constraints locks/dev.txt --output-file locks/run.txt "$@"

@@ -17,7 +17,7 @@ from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.study import Study
 from refqd_mpi.analysis.tables import Table
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.run.storage import write_arrays
+from refqd_mpi.common.storage import write_arrays
 from tests.support.jobs import arrays, column, run_job, small
 
 ODD = r"<b>&50%_$x$|#"

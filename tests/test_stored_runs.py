@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from refqd_mpi.analysis.study import Study
+from refqd_mpi.common.storage import FORMAT_VERSION
 from refqd_mpi.run.checkpoints import Checkpoints
-from refqd_mpi.run.storage import FORMAT_VERSION
 from tests.support.jobs import ROOT, arrays, column
 
 STORED = Path(__file__).parent / "stored"

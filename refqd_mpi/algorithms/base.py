@@ -1,8 +1,8 @@
 """What the run loop needs of an algorithm."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from pydantic import Field
 
@@ -17,6 +17,7 @@ from refqd_mpi.policies.layers import Layers
 State = TypeVar("State")
 Row = dict[str, float | int | None]
 """One generation's metrics. Every row of a run has the same keys; None is a blank."""
+MAP_ELITES_ONLY = ("overlap", "task.log_period", "task.reeval_period", "task.random_starts")
 
 
 class Forecast(NamedTuple):
@@ -31,41 +32,58 @@ class Forecast(NamedTuple):
     """Sent each generation."""
 
 
-class Algorithm(Protocol[State]):
+class Algorithm(ABC, Generic[State]):
     """Making one is cheap, and starts neither JAX nor a compiler. Its methods run on rank 0."""
 
     workload: Workload
     generations: int
     """How many the budget pays for."""
-    loop_length: int
-    period: int
+    loop_length = 1
+    period = 1
     """Generations in RefQD's two units, for the settings that count in those."""
-    learns: Learning
+    learns: Learning = "never"
     result_name: str
     headline: Sequence[str]
     """The metrics that progress lines show."""
 
+    @abstractmethod
     def memory_needs(self) -> list[Need]:
         """Return its needs besides the evaluator's."""
 
+    @abstractmethod
     def forecast(self, generations: int) -> Forecast: ...
 
     def budget_note(self) -> str | None:
         """Return what the user should know about how the budget became `generations`."""
+        return None
 
+    def check_inputs(self) -> None:
+        """Raise a `Refusal` if a file that only `init` reads will not do."""
+        return
+
+    def is_save_point(self, generation: int, is_last: bool) -> bool:
+        """Return whether this generation's result is to be kept for good."""
+        return False
+
+    @abstractmethod
     def init(self, evaluator: Evaluator) -> tuple[State, Row]:
         """Run generation 0."""
 
+    @abstractmethod
     def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
         """Run one generation. The old state must not be used afterwards."""
 
+    @abstractmethod
     def save(self, evaluator: Evaluator, state: State) -> Storable:
         """Return all that `restore` needs for the run to go on bit for bit."""
 
+    @abstractmethod
     def restore(self, evaluator: Evaluator, arrays: Arrays) -> State: ...
 
+    @abstractmethod
     def result(self, evaluator: Evaluator, state: State) -> Storable: ...
 
+    @abstractmethod
     def reduced_result(self, state: State) -> Arrays:
         """Return a small record of the run, without weights."""
 
@@ -75,6 +93,10 @@ class Framework(Settings):
 
     analysis: ClassVar[str]
     """The module that knows its saved runs: see `analysis.frameworks`."""
+    has_emitter: ClassVar[bool] = False
+    """And with it a network."""
+    unused_settings: ClassVar[tuple[str, ...]] = ()
+    """Those of the run and the task that mean nothing to it, and so are refused."""
 
     name: str = Field(frozen=True)
 

@@ -1,19 +1,87 @@
-"""What `report` and `plot` need to know of a framework.
+"""What the commands that read runs need to know of a framework.
 
 A framework's settings class names a module in `analysis`, which has these attributes. So a new
-framework gets its tables and figures with no change to either command.
+framework gets its tables and figures with no change to a command.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import BeforeValidator
 
 from refqd_mpi.analysis.groups import Group
+from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.settings import Count, Natural, Settings
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.workload import Workload
+
+Point = Annotated[
+    tuple[float, ...], BeforeValidator(lambda x: tuple(x) if isinstance(x, list) else (x,))
+]
+
+
+class Choice(Settings):
+    """Which of a run's policies is meant. A framework knows only its `CHOICES`."""
+
+    cell: Natural | None = None
+    descriptor: Point | None = None
+    generation: Natural | None = None
+    weight: Point | None = None
+
+    def require_among(self, choices: Sequence[str], framework: str) -> None:
+        given = [name for name in Choice.model_fields if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise Refusal(f"give {given[0]} or {given[1]}, but not both")
+        if given and given[0] not in choices:
+            raise Refusal(f"a {framework} run takes {' or '.join(choices)}, not {given[0]}")
+
+
+class Questions(Settings):
+    """What `reeval` is asked."""
+
+    episodes: Count | None = None
+    mode: Literal["archive", "actor"] = "archive"
+    starts: Literal["random", "scored"] = "random"
+    test_num_steps: Natural = 0
+    out: str | None = None
+
+
+class Examination(Protocol):
+    """`reeval`'s work on one framework's runs, on rank 0. Making one writes nothing."""
+
+    def options(self, index: int) -> dict[str, Any]:
+        """Return what `examination_workload` needs besides the run's settings, as JSON."""
+
+    def result_bytes(self, index: int) -> int: ...
+
+    def begin(self, numerics: Sequence[str]) -> None:
+        """Take up what an earlier start has played. `numerics` says what each run's bits need."""
+
+    @property
+    def played(self) -> int: ...
+
+    def remaining(self, index: int) -> int:
+        """Return how many episodes a run still lacks."""
+
+    def play(
+        self, index: int, evaluator: Evaluator, workload: Workload, batch_size: int
+    ) -> Iterator[None]:
+        """Play them, yielding after each batch."""
+
+    def save(self) -> None: ...
+
+    def summary(self) -> str: ...
+
+    def close(self) -> None: ...
 
 
 class Analysis(Protocol):
     METRIC: str
     """The column of metrics.csv that sums up a run."""
+    CHOICES: tuple[str, ...]
 
     def columns(self, metric: str) -> Mapping[str, str]:
         """Return the columns that report a metric, by their titles."""
@@ -23,3 +91,15 @@ class Analysis(Protocol):
 
     def figures(self, groups: Sequence[Group], studies: Any) -> Iterator[tuple[str, Any]]:
         """Yield its own Matplotlib figures of one task's groups, each with a name."""
+
+    def examination(
+        self, runs: Sequence[SavedRun], folder: Path, questions: Questions
+    ) -> Examination | None:
+        """Return None if the framework has nothing to play again."""
+
+    def examination_workload(self, config: Any, **options: Any) -> Workload: ...
+
+    def perform(
+        self, run: SavedRun, config: Any, choice: Choice, replay: Replay
+    ) -> tuple[str, Shown]:
+        """Play the chosen policy for `render`, print its score, and return its name too."""

@@ -11,7 +11,7 @@ from refqd_mpi.run.settings import FREE_TO_CHANGE
 
 log = logging.getLogger(__name__)
 
-_PHYSICS = ("brax", "mujoco", "envpool")
+_PHYSICS = ("brax", "mujoco", "envpool", "gymnasium", "mo-gymnasium")
 _IMMATERIAL = (FREE_TO_CHANGE - {"run", "code"}) | {"seed", "typ", "engine", "device", "chunk_size"}
 
 Traits = tuple[tuple[str, str], ...]

@@ -3,11 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from refqd_mpi.analysis import elites
 from refqd_mpi.analysis.groups import Group
+from refqd_mpi.analysis.rollouts import ArchiveStudy, study_workload
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.study import Studies
 
 METRIC = "qd_score"
+CHOICES = ("cell", "descriptor")
+perform, examination, examination_workload = elites.perform, ArchiveStudy, study_workload
 _MEASURED = ("qd_score", "coverage", "max_fitness", "min_fitness", "mean_fitness")
 
 

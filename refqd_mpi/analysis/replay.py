@@ -1,67 +1,79 @@
 """Plays a saved run's policies again in this process, as the run played them."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
 
 from refqd_mpi.common.trees import Arrays
+from refqd_mpi.policies.agent import Agent
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.base import Episodes
 from refqd_mpi.rollout.engines import SimdEngine, XlaEngine, cached_kernels
-from refqd_mpi.rollout.host import HostRollout
+from refqd_mpi.rollout.host_arena import Diary, HostArena
+from refqd_mpi.rollout.jax_arena import JaxArena
 from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.rollout.stage import Stage
+from refqd_mpi.rollout.stint import Entrants, Rules, Stint
+from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import Film, HostTask, JaxTask, Task
 
-
-class Shown(NamedTuple):
-    fitness: float
-    descriptor: np.ndarray
-    steps: int
-    picture: Film | str | None
-    """A film or a page; None if the task cannot make that."""
+Shown = Film | str | None
+"""A film or a page; None if the task cannot make that."""
 
 
 class Replay:
-    def __init__(self, task: Task, policy: Policy, numerics: Mapping[str, Any]) -> None:
-        self._task, self._chunk_size = task, numerics["chunk_size"]
-        self._player: HostRollout | Rollout
-        if isinstance(task, HostTask):
-            self._player = HostRollout(task, policy, self._chunk_size, on_gpu=False)
-            return
-        assert isinstance(task, JaxTask)
-        simd = numerics["engine"] == "simd"
-        engine = SimdEngine(cached_kernels(task)) if simd else XlaEngine(task)
-        self._player = Rollout(task, policy, engine, self._chunk_size, records=False)
+    def __init__(self, task: Task, numerics: Mapping[str, Any], as_page: bool = False) -> None:
+        self._task, self._numerics, self._as_page = task, numerics, as_page
 
-    def score(self, archive: Arrays, cells: np.ndarray) -> Episodes:
+    @cached_property
+    def stage(self) -> Stage:
+        task = self._task
+        engine: Any = None
+        if isinstance(task, JaxTask):
+            simd = self._numerics["engine"] == "simd"
+            engine = SimdEngine(cached_kernels(task)) if simd else XlaEngine(task)
+        return Stage(task, engine, self._numerics["chunk_size"])
+
+    def score(self, policy: Policy, archive: Arrays, cells: np.ndarray) -> Episodes:
         """Play the cells' elites on the archive's trunk, each from its own start."""
-        chunks = np.split(cells, range(self._chunk_size, len(cells), self._chunk_size))
+        player, size = self.stage.rollout(policy, records=False), self.stage.chunk_size
         played = [
-            self._player.play(
-                archive["genotypes"][chunk], archive, False, archive["start_keys"][chunk]
-            )
-            for chunk in chunks
+            player.play(archive["genotypes"][own], archive, False, archive["start_keys"][own], None)
+            for own in np.split(cells, range(size, len(cells), size))
         ]
-        fitness, descriptors, steps, _ = zip(*played, strict=True)
+        fitness, descriptors, steps, *_ = zip(*played, strict=True)
         return Episodes(
             np.concatenate(fitness), np.concatenate(descriptors), np.concatenate(steps), []
         )
 
-    def show(
-        self, genotype: np.ndarray, trunk: np.ndarray, start: np.ndarray, as_page: bool
-    ) -> Shown:
-        task, context = self._task, {"trunk": trunk, "start_key": start}
+    def show_elite(self, policy: Policy, archive: Arrays, cell: int) -> tuple[Episodes, Shown]:
+        task, start = self._task, archive["start_keys"][cell]
+        player = self.stage.rollout(policy, records=False)
+        genotypes = np.array(archive["genotypes"][cell])[None]
+        context = {"trunk": archive["trunk"], "start_key": start}
+        played = player.play(genotypes, context, isinstance(task, HostTask), None, None)
         if isinstance(task, HostTask):
-            (fitness,), (descriptor,), (steps,), (rows,) = self._player.play(
-                genotype[None], context, True
-            )
-            film = None if as_page else task.film(start, rows["action"])
-            return Shown(float(fitness), descriptor, int(steps), film)
-        assert isinstance(task, JaxTask) and isinstance(self._player, Rollout)
-        tally, leaves = self._player.trace(genotype, context)
+            return played, task.film(start, played.transitions[0]["action"])
+        assert isinstance(player, Rollout)
+        return played, self._draw(player.trace(genotypes[0], context)[1])
+
+    def show_agent(self, agent: Agent, entrant: Entrants) -> tuple[Stint, Shown]:
+        """Play a whole episode of one agent."""
+        task, arena = self._task, self.stage.arena(agent, Rules(self._task.episode_len))
+        if isinstance(arena, JaxArena):
+            stint, leaves = arena.trace(entrant)
+            return stint, self._draw(leaves)
+        assert isinstance(task, HostTask) and isinstance(arena, HostArena)
+        actions = np.zeros((1, task.episode_len), transition_dtype(task.spec)["action"])
+        stint = arena.play(entrant, Diary(actions))
+        return stint, task.film(entrant.start_keys[0], actions[0, : stint.steps[0]])
+
+    def _draw(self, leaves: list[np.ndarray]) -> Shown:
+        task = self._task
+        assert isinstance(task, JaxTask)
         like, _ = jax.eval_shape(task.dynamics().reset, jax.random.key(0))
         states = jax.tree.unflatten(jax.tree.structure(like), leaves)
-        picture = task.page(states) if as_page else task.film(states)
-        return Shown(float(tally.fitness), np.asarray(tally.descriptor), int(tally.steps), picture)
+        return task.page(states) if self._as_page else task.film(states)

@@ -1,23 +1,33 @@
 """Plays a saved archive's elites, or its actor, again and again."""
 
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from refqd_mpi.algorithms.map_elites.actor import Actor
-from refqd_mpi.algorithms.map_elites.operators import STORED
-from refqd_mpi.analysis.study import Trials
+from refqd_mpi.analysis.frameworks import Questions
+from refqd_mpi.analysis.report import study_summary
+from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.analysis.study import Study, Trials, fingerprint
+from refqd_mpi.analysis.study_file import StudyFile
 from refqd_mpi.common import randomness
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.memory import FLOAT
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.operators import STORED
 from refqd_mpi.evaluator.recipes import Brood, OperatorTable
 from refqd_mpi.evaluator.workload import Workload
-from refqd_mpi.policies.policy import Policy
-from refqd_mpi.tasks.base import Task
+
+_EPISODES = 512
 
 
-def study_workload(task: Task, policy: Policy, mode: str, n_filled: int) -> Workload:
+def study_workload(config: Any, mode: str, n_filled: int) -> Workload:
+    task, policy = config.task, config.framework.algorithm(config).workload.policy
     operator = Actor(policy, task.spec).injection if mode == "actor" else STORED
     return Workload(
         task=task,
@@ -25,11 +35,69 @@ def study_workload(task: Task, policy: Policy, mode: str, n_filled: int) -> Work
         operators=OperatorTable({"policy": operator}),
         n_slots=1 if mode == "actor" else n_filled,
         batch_size=1,
-        records_transitions=False,
-        store_on_device=False,
         batch_setting="chunk_size",
         store_remedy="nothing: use a node with more memory",
     )
+
+
+class ArchiveStudy:
+    """An `Examination`."""
+
+    def __init__(self, runs: Sequence[SavedRun], folder: Path, questions: Questions) -> None:
+        mode, starts = questions.mode, questions.starts
+        if mode == "actor" and starts == "scored":
+            raise Refusal("starts=scored is for mode=archive: the actor was never scored")
+        if questions.test_num_steps:
+            raise Refusal(f"test_num_steps is for GA runs, and {runs[0].path} is none")
+        for run in runs:
+            if "actor" not in run.arrays("archive.npz") and mode == "actor":  # Finds damage too.
+                raise Refusal(
+                    f"mode=actor, but {run.path / 'archive.npz'} has no actor: only DCRL-ME and "
+                    "DCG-ME train one"
+                )
+        self._runs, self._study = runs, Study(mode, starts, questions.episodes or _EPISODES, [])
+        name = f"study-{mode}-{self._study.repetitions}{'-scored' * (starts == 'scored')}.npz"
+        self._file = StudyFile(Path(os.path.expanduser(questions.out or folder / name)))
+
+    def options(self, index: int) -> dict[str, Any]:
+        return {"mode": self._study.mode, "n_filled": int(np.isfinite(self._scores(index)).sum())}
+
+    def result_bytes(self, index: int) -> int:
+        return 4 * FLOAT * len(self._runs) * self._study.repetitions * len(self._scores(index))
+
+    def begin(self, numerics: Sequence[str]) -> None:
+        pairs = zip(self._runs, numerics, strict=True)
+        self._study.trials = [Trials.empty(run, self._study.repetitions, own) for run, own in pairs]
+        self._file.take_over(self._study)
+
+    @property
+    def played(self) -> int:
+        return sum(trials.played for trials in self._study.trials)
+
+    def remaining(self, index: int) -> int:
+        return self._study.trials[index].remaining
+
+    def play(
+        self, index: int, evaluator: Evaluator, workload: Workload, batch_size: int
+    ) -> Iterator[None]:
+        run, study, trials = self._runs[index], self._study, self._study.trials[index]
+        archive = run.arrays("archive.npz")
+        if fingerprint(archive) != trials.fingerprint:
+            raise Refusal(f"{run.path} has changed during the study; start it again")
+        seed = run.config["seed"] if study.starts == "random" else None
+        yield from play_batches(evaluator, workload, archive, trials, study.mode, seed, batch_size)
+
+    def save(self) -> None:
+        self._file.save(self._study)
+
+    def summary(self) -> str:
+        return f"{study_summary(self._study).text()}\n{self._file.path}"
+
+    def close(self) -> None:
+        self._file.lock.release()
+
+    def _scores(self, index: int) -> np.ndarray:
+        return self._runs[index].arrays("archive.npz", ["fitnesses"])["fitnesses"]
 
 
 def play_batches(

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.storage import Damaged, check_version, read_arrays
 from refqd_mpi.run.folder import RunFolder, numbers_first, run_folders
 from refqd_mpi.run.settings import flatten
-from refqd_mpi.run.storage import Damaged, check_version, read_arrays
 
 _REMAKE = "delete it and start the run again, which remakes it from a checkpoint"
 
@@ -79,13 +79,13 @@ class SavedRun:
             raise Refusal(f"{self._folder.metrics_path} has no column {name!r}, only {known}")
         return self.metrics[name]
 
-    def arrays(self, file: str, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
+    def arrays(
+        self, file: str, names: Iterable[str] | None = None, advice: str = _REMAKE
+    ) -> dict[str, np.ndarray]:
         try:
             return read_arrays(self.path / file, names)
         except Damaged as error:
-            raise Refusal(
-                f"{self.path / file} is damaged or missing ({error}); {_REMAKE}"
-            ) from None
+            raise Refusal(f"{self.path / file} is damaged or missing ({error}); {advice}") from None
 
     @property
     def _folder(self) -> RunFolder:

@@ -15,10 +15,10 @@ from refqd_mpi.algorithms.map_elites.archive import Archive, Entries
 from refqd_mpi.algorithms.map_elites.cells import Cells
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.storage import Damaged, pack_json, read_arrays, unpack_json, write_arrays
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.recipes import digest
 from refqd_mpi.rollout.base import Episodes
-from refqd_mpi.run.storage import Damaged, pack_json, read_arrays, unpack_json, write_arrays
 
 _SCORES = ("generation", "fitnesses", "descriptors", "centroids")
 

@@ -37,7 +37,12 @@ class Catalog:
         return sorted(path.stem for path in (self.folder / group).glob("*.yaml"))
 
     def file_for(self, group: str, name: str) -> str | None:
-        """Return the choice that `name` is, or else one in whose name GAME stands for a word."""
-        choices = self.choices(group)
-        templates = (c for c in choices if re.fullmatch(re.escape(c).replace("GAME", r"\w+"), name))
-        return name if name in choices else next(templates, None)
+        """Return the choice that `name` is, or else the template that stands for it."""
+        if name in self.choices(group):
+            return name
+        if group != "task" or not re.fullmatch(r"[\w.:/-]+-v\d+", name):
+            return None
+        from refqd_mpi.tasks.gym import registry  # Imported late, for the sake of --help.
+
+        is_atari = re.fullmatch(r"\w+-v5", name) and name not in registry(name)
+        return "GAME-v5" if is_atari else "GYMNASIUM-ID"

@@ -22,9 +22,9 @@ from refqd_mpi.cli.refqd_habits import meaningless
 from refqd_mpi.cli.words import is_text, parse_value, split_words, unquote
 from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.settings import Settings, explain
+from refqd_mpi.common.storage import check_version
 from refqd_mpi.common.yaml_files import Entry, read_entries
 from refqd_mpi.run.settings import RunSettings, flatten
-from refqd_mpi.run.storage import check_version
 
 log = logging.getLogger(__name__)
 _MOST_SEEDS = 1000
@@ -44,6 +44,7 @@ def compose_runs(
     """Return a valid tree for each seed, from the configs, a `config=FILE` and the other words."""
     typed = {**(unless_typed or {}), **split_words(words, catalog)}
     filed = _read_file(unquote(typed.pop("config")), typed) if "config" in typed else {}
+    was_saved = filed.pop("format_version", None)
     filed = {key: entry for key, entry in filed.items() if key not in typed}
     places = {key: entry.where for key, entry in filed.items()}
 
@@ -56,9 +57,12 @@ def compose_runs(
     tree = _compose_parts(choices, catalog)
 
     fields, fixed = settable_fields(tree), flatten(tree)
+    unused = _class_of(tree, "framework").unused_settings
     ignored = meaningless(key for key in (*filed, *typed) if key not in fields)
     for key in (key for key in (*filed, *typed) if key not in ignored):
         with _located(places.get(key)):
+            if key in unused and (key in typed or not was_saved):
+                raise Refusal(f"{key} means nothing to framework={tree['framework']['name']}")
             if key in fields:
                 text = typed[key] if key in typed else _as_typed(filed[key], fields[key])
                 _assign(tree, key, parse_value(key, text, fields[key]))
@@ -126,7 +130,7 @@ def _read_file(name: str, typed: Mapping[str, str]) -> dict[str, Entry]:
     path = Path(os.path.expanduser(name))
     parts = {f"{group}.name": group for group in GROUPS}
     entries = {parts.get(key, key): entry for key, entry in read_entries(path).items()}
-    if version := entries.pop("format_version", None):  # A run wrote this file.
+    if version := entries.get("format_version"):  # A run wrote this file.
         if str(version.value).isdecimal():
             check_version(path, int(str(version.value)))
         entries.pop("resume", None)  # That was for one start only.
@@ -182,18 +186,34 @@ def _unknown_key(key: str, fields: Mapping[str, FieldInfo], tree: Tree) -> Refus
 
 
 def _compose_parts(choices: Mapping[str, str], catalog: Catalog) -> Tree:
-    overrides = [f"{group}={catalog.file_for(group, name)}" for group, name in choices.items()]
-    if "network" not in choices:
-        tree = _compose_files(catalog.folder, *overrides)
-        task, emitter = (pkgutil.resolve_name(tree[g]["_target_"]) for g in ("task", "emitter"))
+    files = {group: f"{group}={catalog.file_for(group, name)}" for group, name in choices.items()}
+    tree = _compose_files(catalog.folder, *(files[g] for g in ("framework", "task") if g in files))
+    framework = _class_of(tree, "framework")
+    for group in ("emitter", "network"):
+        if group in choices and not framework.has_emitter:
+            raise Refusal(f"framework={tree['framework']['name']} has no {group}; leave it out")
+    if framework.has_emitter and "network" not in choices:
+        tree = _compose_files(catalog.folder, *files.values())
+        task, emitter = _class_of(tree, "task"), _class_of(tree, "emitter")
         network = f"{task.family}-{emitter.network_kind}"
         # Without such a network the emitter does not suit the task, and will say so itself.
         suits = network in catalog.choices("network")
-        overrides.append(f"network={network if suits else f'{task.family}-Normal'}")
-    tree = copy.deepcopy(_compose_files(catalog.folder, *overrides))
+        files["network"] = f"network={network if suits else f'{task.family}-Normal'}"
+    tree = copy.deepcopy(_compose_files(catalog.folder, *files.values()))
     for group, name in choices.items():
         tree[group]["name"] = name  # Where the file is a template.
+    # A task's file may hold tuned settings for another framework.
+    own = (*framework.model_fields, "_target_")
+    tree["framework"] = {key: value for key, value in tree["framework"].items() if key in own}
     return tree
+
+
+def framework_class(name: str, catalog: Catalog) -> Any:
+    return _class_of(_compose_files(catalog.folder, f"framework={name}"), "framework")
+
+
+def _class_of(tree: Tree, group: str) -> Any:
+    return pkgutil.resolve_name(tree[group]["_target_"])
 
 
 @functools.cache  # A sweep asks for the same few again and again.

@@ -62,13 +62,16 @@ def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[R
             else f"{len(resources) - n_chunks} ranks play",
             workload.batch_setting,
         )
+    if workload.task.holds_interpreter and (threads := placements[0].threads) > 1 < n_chunks:
+        note = "%s steps in Python, so a rank uses one of its %d cores; start a rank for each"
+        log.warning(note, workload.task.name, threads)
     on_budget = run.settings.generations is None and run.settings.typ == "main"
     if on_budget and (note := run.algorithm.budget_note()):
         log.warning("%s", note)
     needed = run.algorithm.forecast(min(run.target, run.algorithm.generations)).disk_bytes
     if not run.checkpoint and needed > (free := shutil.disk_usage(run.folder.path).free):
         log.warning(
-            "with a full archive the folder will take about %s, and its disk has %s free",
+            "the folder will take about %s, and its disk has %s free",
             *map(format_bytes, (needed, free)),
         )
     if len(numerics["processors"]) > 1:

@@ -99,6 +99,8 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
 
     if run.settings.wandb and not getattr(find_spec("wandb"), "origin", None):
         raise Refusal("wandb=true needs its extra: pip install '.[wandb]' in the project's folder")
+    if not checkpoint:
+        run.algorithm.check_inputs()
     task = run.algorithm.workload.task
     numerics = {
         **settle_numerics(task, resources, not checkpoint, *map(wanted, _MUST_STAY)),

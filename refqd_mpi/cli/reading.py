@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from refqd_mpi.analysis.frameworks import Analysis
 from refqd_mpi.analysis.groups import Group, group_runs
 from refqd_mpi.analysis.saved import SavedRun, find_runs
 from refqd_mpi.cli.catalog import Catalog
-from refqd_mpi.cli.config import Tree, compose
+from refqd_mpi.cli.config import Tree, compose, framework_class
 from refqd_mpi.cli.words import Own, own_settings, split_words
 from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.files import replacing
@@ -45,17 +44,20 @@ def groups_by_framework(
 ) -> tuple[Path, list[tuple[Analysis, list[Group]]]]:
     """Return the folder that holds the runs, and each framework's analysis and groups."""
     root, runs = find_runs(places)
-    by_module: dict[str, list[Group]] = {}
+    found: dict[Analysis, list[Group]] = {}
     for group in group_runs(runs):
-        name = group.runs[0].config["framework.name"]
-        if name not in catalog.choices("framework"):
-            raise Refusal(f"{group.runs[0].path / 'cfg.yaml'} has the unknown framework {name!r}")
-        target = compose([f"framework={name}"], catalog)["framework"]["_target_"]
-        by_module.setdefault(pkgutil.resolve_name(target).analysis, []).append(group)
-    if not by_module:
+        found.setdefault(analysis_of(group.runs[0], catalog), []).append(group)
+    if not found:
         raise Refusal(f"no run under {root} has saved a result yet")
-    modules: list[Any] = list(map(importlib.import_module, by_module))
-    return root, list(zip(modules, by_module.values(), strict=True))
+    return root, list(found.items())
+
+
+def analysis_of(run: SavedRun, catalog: Catalog) -> Any:
+    """Return the module that is the `Analysis` of the run's framework."""
+    name = run.config["framework.name"]
+    if name not in catalog.choices("framework"):
+        raise Refusal(f"{run.path / 'cfg.yaml'} has the unknown framework {name!r}")
+    return importlib.import_module(framework_class(name, catalog).analysis)
 
 
 def write_output(path: Path, data: bytes) -> None:

@@ -25,3 +25,7 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     by_lower_case = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return by_lower_case[matches[0]] if matches else None
+
+
+def missing_extra(what: str, extra: str) -> str:
+    return f"{what} need the extra: pip install '.[{extra}]' in the project's folder"

@@ -13,11 +13,15 @@ def count_chunks(n_children: int, chunk_size: int) -> int:
     return -(-n_children // chunk_size)
 
 
-def make_chunks(costly: np.ndarray, chunk_size: int) -> list[np.ndarray]:
-    """Return each chunk's children, with the (children,) `costly` ones spread evenly."""
-    order = np.argsort(~costly, kind="stable")
-    n_chunks = count_chunks(len(costly), chunk_size)
-    return [np.sort(order[first::n_chunks]) for first in range(n_chunks)]
+def make_chunks(costly: np.ndarray, chunk_size: int, team_size: int = 1) -> list[np.ndarray]:
+    """Return each chunk's children, with the (children,) `costly` ones spread evenly.
+
+    A team is `team_size` children in a row. It stays together, and counts as one.
+    """
+    teams = np.arange(len(costly)).reshape(-1, team_size)
+    order = np.argsort(~costly[::team_size], kind="stable")
+    n_chunks = count_chunks(len(teams), chunk_size)
+    return [teams[np.sort(order[first::n_chunks])].ravel() for first in range(n_chunks)]
 
 
 def deal(chunks: Sequence[np.ndarray], n_ranks: int, root_is_busy: bool) -> list[list[np.ndarray]]:

@@ -7,10 +7,9 @@ from refqd_mpi.cluster.world import World
 from refqd_mpi.evaluator.workload import Workload
 from refqd_mpi.rollout.base import Player
 from refqd_mpi.rollout.engines import Engine, EngineName, SimdEngine, XlaEngine, cached_kernels
-from refqd_mpi.rollout.host import HostRollout
-from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.rollout.stage import Stage
 from refqd_mpi.simd import Unsupported
-from refqd_mpi.tasks.base import HostTask, JaxTask, Task
+from refqd_mpi.tasks.base import JaxTask, Task
 
 log = logging.getLogger(__name__)
 
@@ -18,16 +17,14 @@ log = logging.getLogger(__name__)
 def agree_on_rollout(
     world: World, workload: Workload, wanted: EngineName, chunk_size: int, placement: Placement
 ) -> Player:
-    task, policy = workload.task, workload.policy
-    if isinstance(task, HostTask):
-        if wanted == "simd":
-            _note_fallback(world, task, "games that run outside JAX")
-        # On a CPU, a rank's cores each play a chunk of their own.
-        threads = max(1, placement.threads // len(placement.gpus)) if placement.plays_on_gpu else 1
-        return HostRollout(task, policy, chunk_size, placement.plays_on_gpu, threads)
-    assert isinstance(task, JaxTask)
-    engine = agree_on_engine(world, task, wanted)
-    return Rollout(task, policy, engine, chunk_size, workload.records_transitions)
+    task, engine = workload.task, None
+    if isinstance(task, JaxTask):
+        engine = agree_on_engine(world, task, wanted)
+    elif wanted == "simd":
+        _note_fallback(world, task, "games that run outside JAX")
+    # On a CPU, a rank's cores each play a chunk of their own.
+    threads = max(1, placement.threads // len(placement.gpus)) if placement.plays_on_gpu else 1
+    return workload.player_on(Stage(task, engine, chunk_size, placement.plays_on_gpu, threads))
 
 
 def agree_on_engine(world: World, task: JaxTask, wanted: EngineName) -> Engine:

@@ -98,10 +98,15 @@ class Evaluator:
                 parts = np.split(report.transitions[rank - 1], ends)
                 episodes.update(zip(children, parts, strict=False))
         self._digests = scores["digest"]
-        received = (report.scores[1:], *report.transitions)
+        received = (report.scores[1:], *report.transitions, *report.carries[1:])
         self._traffic.bytes_results += sum(array.nbytes for array in received)
         transitions = [episodes[child] for child in sorted(episodes)]
-        return Episodes(scores["fitness"], scores["descriptor"], scores["steps"], transitions)
+        carries = None
+        if report.carries:
+            order = np.argsort([child for hand in job.hands for child in children_of(hand)])
+            carries = np.concatenate(report.carries).reshape(len(scores), -1)[order]
+        fitness, descriptors, steps = (scores[name] for name in ("fitness", "descriptor", "steps"))
+        return Episodes(fitness, descriptors, steps, transitions, carries)
 
     def evaluate(self, recipes: np.ndarray, context: Arrays, **options: bool) -> Episodes:
         """Score recipes whose children are not to be kept."""

@@ -43,6 +43,8 @@ class Report(NamedTuple):
     """Rank 0's, by episode. They may be a gigabyte of frames, so they are not gathered."""
     transitions: list[np.ndarray]
     """Each other rank's, end to end."""
+    carries: list[np.ndarray]
+    """Each rank's bytes, if the workload has carries."""
 
 
 class Transfers(NamedTuple):
@@ -71,7 +73,8 @@ class Worker:
         self.job = Job(np.zeros(0, RECIPE), [], keeps=False, transitions=False)
         self._world, self._operators, self._rollout = world, workload.operators, rollout
         self._context: dict[str, np.ndarray] = {}
-        self._devices = list(devices)
+        self._team_size, self._has_carries = workload.team_size, workload.carry_bytes > 0
+        devices = self._devices = list(devices[:1] if workload.task.holds_interpreter else devices)
         self._threads = ThreadPoolExecutor(len(devices)) if len(devices) > 1 else None
         self._idle: LifoQueue[Any] = LifoQueue()  # Reuses the devices that have compiled.
         for device in reversed(devices):
@@ -97,7 +100,8 @@ class Worker:
         arrays, options = dict(message.arrays), message.options
         recipes = arrays.pop("recipes").view(RECIPE)
         self._context.update(arrays)
-        chunks = make_chunks(self._operators.costly(recipes), self._rollout.chunk_size)
+        costly = self._operators.costly(recipes)
+        chunks = make_chunks(costly, self._rollout.chunk_size, self._team_size)
         hands = deal(chunks, self._world.size, options["root_is_busy"])
         self.job = Job(
             recipes, hands, options["keeps"], options["transitions"], options["own_starts"]
@@ -111,13 +115,17 @@ class Worker:
         longest = max(len(children_of(hand)) for hand in job.hands)
         padding = np.zeros(longest - sum(len(scores) for scores, _ in played), self._score)
         scores = self._world.gather(np.concatenate([*(s for s, _ in played), padding]))
+        carries = []
+        if self._has_carries:
+            parts = [np.ravel(own.carries) for _, own in played if own.carries is not None]
+            carries = self._world.gather_uneven(np.concatenate([np.zeros(0, np.uint8), *parts]))
         if not job.transitions:
-            return Report(scores, [], [])
+            return Report(scores, [], [], carries)
         own = [rows for _, episodes in played for rows in episodes.transitions]
         sent = np.zeros(0, transition_dtype(self._rollout.spec))
         if self._world.rank != 0:
             sent, own, played = np.concatenate([sent, *own]), [], []
-        return Report(scores, own, self._world.gather_uneven(sent)[1:])
+        return Report(scores, own, self._world.gather_uneven(sent)[1:], carries)
 
     def commit(self, message: Message) -> Transfers:
         """Write the job's accepted children into their slots, on every node."""
@@ -185,11 +193,10 @@ class Worker:
         )
         try:
             with jax.default_device(device):
-                genotypes = self._operators.build(
-                    job.recipes[chunk], self.store.array, self._context, near
-                )
-                starts = job.recipes["seed"][chunk] if job.own_starts else None
-                episodes = self._rollout.play(genotypes, self._context, job.transitions, starts)
+                recipes, context = job.recipes[chunk], self._context
+                genotypes = self._operators.build(recipes, self.store.array, context, near)
+                starts, aims = recipes["seed"] if job.own_starts else None, recipes["aim"]
+                episodes = self._rollout.play(genotypes, context, job.transitions, starts, aims)
         finally:
             self._idle.put(device)
         scores = np.zeros(len(chunk), self._score)

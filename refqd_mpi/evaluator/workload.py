@@ -1,5 +1,6 @@
 """What an algorithm asks of the evaluator."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,8 @@ from refqd_mpi.common.memory import FLOAT, Need, format_bytes
 from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks
 from refqd_mpi.evaluator.recipes import RECIPE, OperatorTable
 from refqd_mpi.policies.policy import Policy
+from refqd_mpi.rollout.base import Player
+from refqd_mpi.rollout.stage import Stage
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import JaxTask, Task
 
@@ -25,15 +28,27 @@ class Workload:
     """The genotype store's capacity."""
     batch_size: int
     """Children in a generation."""
-    records_transitions: bool
-    store_on_device: bool
-    """Whether rank 0 keeps a copy of the store on its GPU, if it has one."""
     batch_setting: str
     store_remedy: str
     """For messages: the setting that is the batch size, and what makes the store smaller."""
+    records_transitions: bool = False
+    store_on_device: bool = False
+    """Whether rank 0 keeps a copy of the store on its GPU, if it has one."""
+    player: Callable[[Stage], Player] | None = None
+    """Makes what plays a chunk, if that is not one plain episode of each policy."""
+    team_size: int = 1
+    """How many children in a row play together. The batch and the chunks then count teams."""
+    carry_bytes: int = 0
+    """What the player returns for each child, besides its scores."""
+
+    def player_on(self, stage: Stage) -> Player:
+        if self.player:
+            return self.player(stage)
+        return stage.rollout(self.policy, self.records_transitions)
 
     def memory_needs(self, chunk_size: int, n_ranks: int) -> list[Need]:
         genotype, episode = FLOAT * self.policy.head.n_weights, self._episode_bytes()
+        team = self.team_size * genotype
         store = Need(
             f"the store of {self.n_slots:,} genotypes of {format_bytes(genotype)}",
             self.n_slots * genotype,
@@ -50,13 +65,13 @@ class Workload:
             *[on_gpu] * self.store_on_device,
             Need(
                 "a generation's children and transitions",
-                self.batch_size * (genotype + episode) + gathered * episode,
+                self.batch_size * (team + episode) + gathered * episode,
                 "root",
                 f"{self.batch_setting} or task.episode_len",
             ),
             Need(
                 "the chunks being played",
-                chunk_size * (2 * genotype + 20_000 + episode * isinstance(self.task, JaxTask))
+                chunk_size * (2 * team + 20_000 + episode * isinstance(self.task, JaxTask))
                 + 3 * FLOAT * self.policy.trunk.n_weights,
                 "rank",
                 "chunk_size, task.episode_len or the network's layer sizes",
@@ -69,8 +84,8 @@ class Workload:
         hands = [len(children_of(hand)) for hand in deal(chunks, n_ranks, root_is_busy)]
         scores = (n_ranks - 1) * max(hands) * (16 + FLOAT * self.task.spec.descriptor_size)
         recipes = self.batch_size * RECIPE.itemsize + _HEADER_BYTES
-        return recipes + scores + sum(hands[1:]) * self._episode_bytes()
+        return self.team_size * (recipes + scores + sum(hands[1:]) * self._episode_bytes())
 
     def _episode_bytes(self) -> int:
         step = transition_dtype(self.task.spec).itemsize if self.records_transitions else 0
-        return step * self.task.episode_len
+        return step * self.task.episode_len + self.carry_bytes

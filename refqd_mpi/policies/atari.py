@@ -51,7 +51,7 @@ class AtariNetwork(_FrameNetwork):
         height, width = observation_shape
         dense = (*self.mlp_hidden_layer_sizes, action_size)
         head = ConvNet((height, width), self._convolutions(), dense, linear)
-        return Policy(MLP((height * width,), linear, linear), head)
+        return Policy.of(head)
 
 
 class SharedAtariNetwork(_FrameNetwork):

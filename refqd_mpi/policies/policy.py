@@ -8,7 +8,8 @@ import numpy as np
 from pydantic import Field
 
 from refqd_mpi.common.settings import Settings
-from refqd_mpi.policies.layers import Layers
+from refqd_mpi.policies.layers import Layers, linear
+from refqd_mpi.policies.mlp import MLP
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Policy:
     trunk: Layers
     """The identity where policies share nothing."""
     head: Layers
+
+    @staticmethod
+    def of(head: Layers) -> "Policy":
+        """Return one that shares nothing."""
+        return Policy(MLP(head.widths[:1], linear, linear), head)
 
     def layout(self) -> dict[str, np.ndarray]:
         """Return what it takes to read stored weights."""

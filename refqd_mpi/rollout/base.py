@@ -19,6 +19,8 @@ class Episodes(NamedTuple):
     """(n,) live steps."""
     transitions: list[np.ndarray]
     """Each episode's live steps, if asked for. An episode whose fitness is -inf has none."""
+    carries: np.ndarray | None = None
+    """(n, any) bytes that only the algorithm and its own player understand."""
 
     def first(self, n: int) -> "Episodes":
         return Episodes(
@@ -35,12 +37,15 @@ class Player(Protocol):
         self,
         genotypes: np.ndarray,
         context: Arrays,
-        transitions: bool = False,
-        start_keys: np.ndarray | None = None,
+        transitions: bool,
+        start_keys: np.ndarray | None,
+        aims: np.ndarray | None,
+        /,
     ) -> Episodes:
         """Play (n, weights) heads on `context["trunk"]`.
 
         Each starts from its row of the (n, 2) `start_keys`, or else from `context["start_key"]`.
+        `aims` are their recipes'.
         """
 
 

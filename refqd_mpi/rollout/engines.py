@@ -32,6 +32,8 @@ class Engine(Protocol):
     name: EngineName
     lanes: int
     """Batches should be multiples of this."""
+    batch_axis: int
+    """That of the state's arrays."""
 
     def start(self, keys: Array) -> tuple[Tally, Any]: ...
 
@@ -48,7 +50,7 @@ class XlaEngine:
     """For accelerators, and the reference for the other."""
 
     name: EngineName = "xla"
-    lanes = 1
+    lanes, batch_axis = 1, 0
 
     def __init__(self, task: JaxTask) -> None:
         dynamics = task.dynamics()
@@ -73,6 +75,7 @@ class SimdEngine:
     """Needs only the bytes from `compile_kernels`, not the task's code or its imports."""
 
     name: EngineName = "simd"
+    batch_axis = -1
 
     def __init__(self, kernels: bytes) -> None:
         length, rest = kernels.split(b"\n", 1)

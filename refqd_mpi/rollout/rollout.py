@@ -47,6 +47,7 @@ class Rollout:
         context: Arrays,
         transitions: bool = False,
         start_keys: np.ndarray | None = None,
+        aims: np.ndarray | None = None,
     ) -> Episodes:
         n = len(genotypes)
         played = self._run(genotypes, context["trunk"], starts_of(n, context, start_keys))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.run.storage import Damaged, pack_json, read_arrays, unpack_json, write_arrays
+from refqd_mpi.common.storage import Damaged, pack_json, read_arrays, unpack_json, write_arrays
 
 log = logging.getLogger(__name__)
 _STATE = "state/"

@@ -12,11 +12,17 @@ import yaml
 
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.files import PARTIAL_SUFFIX, replace_text
+from refqd_mpi.common.storage import (
+    FORMAT_VERSION,
+    Damaged,
+    check_version,
+    read_arrays,
+    write_arrays,
+)
 from refqd_mpi.common.trees import Arrays, Storable
 from refqd_mpi.run.checkpoints import Checkpoint, Checkpoints
 from refqd_mpi.run.lock import WriterLock
 from refqd_mpi.run.settings import FREE_TO_CHANGE, RunSettings, can_be_forced, defaults_of, flatten
-from refqd_mpi.run.storage import FORMAT_VERSION, Damaged, check_version, read_arrays, write_arrays
 
 log = logging.getLogger(__name__)
 _VERSION = {"format_version": FORMAT_VERSION}
@@ -81,8 +87,8 @@ class RunFolder:
             self._take_lock()
             self.lock.sign()
             self.error_path.unlink(missing_ok=True)
-            for pattern in (f".*{PARTIAL_SUFFIX}", f"checkpoints/.*{PARTIAL_SUFFIX}"):
-                for leftover in self.path.glob(pattern):
+            for start in (".", "checkpoints/.", f"generations/*/.{self.result_path.name}"):
+                for leftover in self.path.glob(f"{start}*{PARTIAL_SUFFIX}"):
                     leftover.unlink()
         except OSError as error:
             raise Refusal(
@@ -99,6 +105,16 @@ class RunFolder:
         stamp = {"generation": np.array(generation)}
         write_arrays(self.reduced_path, {**stamp, **reduced}, compress=True)
         write_arrays(self.result_path, {**stamp, **result})
+
+    def write_save_point(self, generation: int, result: Storable) -> None:
+        path = self.path / "generations" / str(generation) / self.result_path.name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_arrays(path, {"generation": np.array(generation), **result})
+
+    def save_points(self) -> dict[int, Path]:
+        """Return the results that are kept for good, oldest first."""
+        paths = self.path.glob(f"generations/*/{self.result_path.name}")
+        return dict(sorted((int(p.parent.name), p) for p in paths if p.parent.name.isdecimal()))
 
     def loop_time_path(self, seed: int) -> Path:
         """It lies beside the folder if that is named after the seed, and otherwise in it."""

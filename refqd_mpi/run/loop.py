@@ -96,6 +96,8 @@ def drive(
             if row is not None:
                 with _writing(folder):
                     metrics.append(row)
+                    if algorithm.is_save_point(generation, generation == run.target):
+                        folder.write_save_point(generation, algorithm.result(evaluator, state))
                 progress.update(generation, row)
             # Every start takes at least one step, or a short time limit could requeue for ever.
             if generation >= run.target or (row is not None and should_stop()):

@@ -56,6 +56,9 @@ FREE_TO_CHANGE = frozenset(
     {
         "generations",
         "task.total_steps",
+        "framework.total_num_gens",
+        "framework.save_interval",
+        "framework.save_first_gen",
         "max_time",
         "timeout",
         "out",

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from typing import Literal, NamedTuple
 
 from refqd_mpi.common.files import replace_text
+from refqd_mpi.common.storage import FORMAT_VERSION
 from refqd_mpi.run.folder import RunFolder
-from refqd_mpi.run.storage import FORMAT_VERSION
 
 State = Literal["finished", "running", "queued", "failed", "stopped", "interrupted", "not started"]
 Queue = Callable[[], Collection[tuple[str, int]]]

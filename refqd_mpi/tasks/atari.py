@@ -12,9 +12,9 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from refqd_mpi.common.errors import Refusal, nearest
+from refqd_mpi.common.errors import Refusal, missing_extra, nearest
 from refqd_mpi.common.settings import AS_TUPLE, Count, Natural, Size2D
-from refqd_mpi.tasks.base import Film, HostTask, TaskSpec
+from refqd_mpi.tasks.base import Film, Games, HostTask, TaskSpec
 
 _SCREEN = (210, 160)
 _LARGEST_SEED = 2**31 - 1
@@ -26,9 +26,7 @@ Actions = Annotated[tuple[Natural, ...], AS_TUPLE]
 
 def _envpool() -> ModuleType:
     if not getattr(find_spec("envpool"), "origin", None):
-        raise Refusal(
-            "Atari tasks need their extra: pip install '.[atari]' in the project's folder"
-        )
+        raise Refusal(missing_extra("Atari tasks", "atari"))
     import envpool  # Imported late: it is optional, and takes seconds.
 
     return envpool
@@ -50,7 +48,6 @@ class Atari(HostTask):
     """The task's name is the game's in EnvPool."""
 
     family: ClassVar[str] = "Atari"
-    libraries: ClassVar[tuple[str, ...]] = ("envpool",)
     process_bytes: ClassVar[int] = 500_000_000
 
     episode_len: Count = Field(2000, le=1_000_000)
@@ -68,11 +65,6 @@ class Atari(HostTask):
         if any(size > most for size, most in zip(self.obs_shape, _SCREEN, strict=True)):
             raise ValueError(f"task.obs_shape must fit in the screen's {list(_SCREEN)}")
         offered = f"{self.name} has the actions 0 to {n_actions - 1}"
-        if not self.descriptor:
-            raise ValueError(
-                f"task.descriptor is needed: for each dimension, the actions whose share of the "
-                f"steps it is, such as [[1],[2,3]]. {offered}"
-            )
         for actions in self.descriptor:
             if not set() < set(actions) < set(range(n_actions)):
                 raise ValueError(
@@ -92,6 +84,18 @@ class Atari(HostTask):
             discrete_actions=True,
             observation_dtype=np.uint8,
         )
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        return ("envpool",)
+
+    def require_descriptor(self) -> None:
+        if not self.descriptor:
+            raise Refusal(
+                "task.descriptor is needed: for each dimension, the actions whose share of the "
+                f"steps it is, such as [[1],[2,3]]. {self.name} has the actions 0 to "
+                f"{self.spec.action_size - 1}"
+            )
 
     def start_key(self, seed: int) -> np.ndarray:
         """The game's seed is the run's own, so no two runs share one."""
@@ -131,13 +135,13 @@ class Atari(HostTask):
             **options,
         )
 
-    def describe(self, actions: np.ndarray) -> np.ndarray:
+    def describe(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         # As in RefQD, each step counts the action before it.
         counted = np.append(_NO_OP, actions[:-1])
         return np.array([np.isin(counted, kind).mean() for kind in self.descriptor], np.float32)
 
 
-class AtariGames:
+class AtariGames(Games):
     def __init__(self, pool: Any) -> None:
         self._pool = pool
 
@@ -147,7 +151,7 @@ class AtariGames:
 
     def step(self, games: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, ...]:
         frames, rewards, terminated, truncated, _ = self._pool.step(actions, games.astype(np.int32))
-        return frames.reshape(len(frames), -1), rewards, terminated | truncated
+        return frames.reshape(len(frames), -1), rewards, terminated, truncated
 
     def close(self) -> None:
         self._pool.close()

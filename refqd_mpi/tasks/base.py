@@ -1,7 +1,7 @@
 """What every task provides. A task is either JAX functions, or games that run on the host."""
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -11,6 +11,7 @@ from jax import Array
 from pydantic import Field
 
 from refqd_mpi.common import randomness
+from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.settings import Count, Integer, Settings
 
 
@@ -27,6 +28,7 @@ class TaskSpec:
     discrete_actions: bool = False
     observation_dtype: type = np.float32
     rewards_can_be_negative: bool = True
+    n_objectives: int = 1
 
     @property
     def observation_size(self) -> int:
@@ -35,6 +37,18 @@ class TaskSpec:
     @property
     def descriptor_size(self) -> int:
         return len(self.descriptor_low)
+
+    @property
+    def reward_shape(self) -> tuple[int, ...]:
+        return (self.n_objectives,) if self.n_objectives > 1 else ()
+
+    def layout(self) -> dict[str, np.ndarray]:
+        """Return what a stored policy must know of its task."""
+        return {
+            "observation_shape": np.array(self.observation_shape, np.int64),
+            "action_size": np.array(self.action_size, np.int64),
+            "actions_are_discrete": np.array(self.discrete_actions),
+        }
 
 
 class Film(NamedTuple):
@@ -51,8 +65,8 @@ class Task(Settings):
 
     family: ClassVar[str]
     """The first half of the name of the networks that suit it."""
-    libraries: ClassVar[tuple[str, ...]] = ()
-    """Optional packages whose versions its results depend on."""
+    holds_interpreter: ClassVar[bool] = False
+    """Whether its steps are Python, so that a second thread would only be in the way."""
     process_bytes: ClassVar[int] = 250_000_000
     """What a rank takes once it has loaded and compiled, apart from the run's arrays."""
 
@@ -72,6 +86,24 @@ class Task(Settings):
     def label(self) -> str:
         """The name, and whatever else makes it another task than its namesakes."""
         return self.name
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        """Further packages whose versions its results depend on."""
+        return ()
+
+    def require_descriptor(self) -> None:
+        if not self.spec.descriptor_size:
+            raise Refusal(
+                f"task={self.name} has no descriptor, which MAP-Elites needs; framework=GA does not"
+            )
+
+    def require_one_objective(self, who: str) -> None:
+        if self.spec.n_objectives > 1:
+            raise Refusal(
+                f"task={self.name} has {self.spec.n_objectives} objectives, and {who} maximises "
+                "one; use framework=GPI-PD"
+            )
 
     def start_key(self, seed: int) -> np.ndarray:
         """Return the (2,) uint32 key from which all of a run's episodes start, unless random."""
@@ -118,29 +150,54 @@ class JaxTask(Task):
         return None
 
 
-class Games(Protocol):
-    """Several games, each of which is played once."""
+class Games(ABC):
+    """Several games, each with its own seed."""
 
+    @abstractmethod
     def reset(self) -> np.ndarray:
         """Return the (games, observation size) first observations."""
 
+    @abstractmethod
     def step(self, games: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Step the (n,) unfinished `games`; return their observations, rewards and done flags."""
+        """Step (n,) unfinished `games`; return observations, rewards, terminated and truncated."""
 
+    @abstractmethod
     def close(self) -> None: ...
+
+    # These three are needed only where the task has a `state_size`.
+
+    def restart(self, game: int) -> np.ndarray:
+        """Reset one game with its seed, and return its observation."""
+        raise NotImplementedError
+
+    def save(self, game: int) -> np.ndarray:
+        raise NotImplementedError
+
+    def load(self, game: int, state: np.ndarray) -> None:
+        raise NotImplementedError
 
 
 class HostTask(Task):
-    """A task with discrete actions that runs outside JAX."""
+    """A task that runs outside JAX. Continuous actions lie in [-1, 1]."""
+
+    describes_observations: ClassVar[bool] = False
 
     @abstractmethod
     def games(self, start_keys: np.ndarray, threads: int) -> Games:
         """Return one game for each of the (games, 2) keys."""
 
+    def state_size(self) -> int:
+        """Return the bytes of a saved game."""
+        raise Refusal(
+            f"framework.env_transfer hands an environment's state to a child, and that of "
+            f"task={self.name} cannot be saved. It works on the JAX tasks, and on Gymnasium's "
+            "classic control, toy text and MuJoCo tasks"
+        )
+
     def film(self, start_key: np.ndarray, actions: np.ndarray) -> Film | None:
-        """Show the episode with these (steps,) actions; None if it cannot."""
+        """Show the episode with these (steps, ...) actions; None if it cannot."""
         return None
 
-    @abstractmethod
-    def describe(self, actions: np.ndarray) -> np.ndarray:
-        """Return the descriptor of an episode with these (steps,) actions."""
+    def describe(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Return an episode's descriptor. Unless `describes_observations`, those are blank."""
+        return np.zeros(0, np.float32)

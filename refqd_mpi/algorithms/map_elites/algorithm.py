@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refqd_mpi.algorithms.base import Forecast, Row
+from refqd_mpi.algorithms.base import Algorithm, Forecast, Row
 from refqd_mpi.algorithms.map_elites.archive import Archive, Entries
 from refqd_mpi.algorithms.map_elites.cells import Cells, cvt_centroids
 from refqd_mpi.algorithms.map_elites.emitters.base import EmitterSettings, Order
 from refqd_mpi.algorithms.map_elites.history import History
-from refqd_mpi.algorithms.map_elites.operators import STORED, random_genotype
+from refqd_mpi.algorithms.map_elites.operators import random_genotype
 from refqd_mpi.algorithms.map_elites.schedule import Schedule
 from refqd_mpi.common import randomness
 from refqd_mpi.common.memory import FLOAT, Need
-from refqd_mpi.common.spare_cores import Learning
 from refqd_mpi.common.timing import Stopwatch
 from refqd_mpi.common.trees import Arrays, Rows, Storable, from_arrays, to_arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.operators import STORED
 from refqd_mpi.evaluator.recipes import Brood, OperatorTable
 from refqd_mpi.evaluator.workload import Workload
 from refqd_mpi.policies.policy import Policy
@@ -47,7 +47,7 @@ class State(NamedTuple):
     """Failed episodes since this start, so that the first can be mentioned."""
 
 
-class MapElites:
+class MapElites(Algorithm[State]):
     """With `overlap`, each generation's training runs beside the next one's evaluation.
 
     That lag is part of the algorithm, and is the same on one rank as on many. The training
@@ -70,7 +70,6 @@ class MapElites:
         self._task, self._spec, self._policy, self._settings = task, task.spec, policy, emitter
         self._n_cells, self._n_cvt_samples, self._seed = n_cells, n_cvt_samples, seed
         self._emitter = emitter.build(task.spec, policy, seed)
-        self.learns: Learning = "never"
         if self._emitter.learns:
             self.learns = "meanwhile" if overlap else "in turn"
         self._depth, self._batch_size = emitter.repertoire_kwargs.depth, emitter.env_batch_size
@@ -251,6 +250,7 @@ class MapElites:
             "trunk": state.trunk,
             **self._emitter.result(state.emitter),
             **self._policy.layout(),
+            **self._spec.layout(),
         }
 
     def reduced_result(self, state: State) -> Arrays:

@@ -12,6 +12,7 @@ from refqd_mpi.common.settings import Count
 
 class MapElitesSettings(Framework):
     analysis: ClassVar[str] = "refqd_mpi.analysis.quality_diversity"
+    has_emitter: ClassVar[bool] = True
 
     n_centroids: Count = 1000
     n_init_cvt_samples: Count = 50_000
@@ -27,6 +28,8 @@ class MapElitesSettings(Framework):
 
     def algorithm(self, config: Any) -> MapElites:
         task, emitter, network, spec = config.task, config.emitter, config.network, config.task.spec
+        task.require_one_objective(f"framework={self.name}")
+        task.require_descriptor()
         emitter.check_task(task)
         if network.family != task.family:
             raise Refusal(

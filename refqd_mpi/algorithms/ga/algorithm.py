@@ -1,0 +1,256 @@
+"""The generations of the GA. Weights stay in the store: a child is a parent's slot and a seed."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from refqd_mpi.algorithms.base import Algorithm, Forecast, Row
+from refqd_mpi.algorithms.ga.matches import OUTCOME, TARGET, Matches, Terms
+from refqd_mpi.algorithms.ga.selection import merge, select
+from refqd_mpi.common import randomness
+from refqd_mpi.common.memory import FLOAT, Need
+from refqd_mpi.common.timing import Stopwatch
+from refqd_mpi.common.trees import Arrays, Rows, Storable
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.operators import seeded
+from refqd_mpi.evaluator.recipes import Brood, OperatorTable
+from refqd_mpi.evaluator.workload import Workload
+from refqd_mpi.policies.policy import Policy
+from refqd_mpi.policies.recurrent import Recurrent
+from refqd_mpi.tasks.base import Task
+
+if TYPE_CHECKING:
+    from refqd_mpi.algorithms.ga.settings import GASettings
+
+log = logging.getLogger(__name__)
+_PHASES = ("ask_time", "evaluate_time", "commit_time")
+_SUFFIXES = ("", "_discriminator")
+_ROW_BYTES = 170
+
+
+class State(NamedTuple):
+    """The agents as they were evaluated, before selection. Arrays are (slots, populations)."""
+
+    slots: np.ndarray
+    """In the store; -1 before the first generation."""
+    fitness: np.ndarray
+    """What selection goes by: inherited and merged. NaN where the evaluation failed."""
+    lineage_fitness: np.ndarray
+    lineage_steps: np.ndarray
+    """Both with all ancestors'."""
+    steps: np.ndarray
+    heritage: np.ndarray
+    """(slots, populations, bytes), which `Matches` reads."""
+    total_steps: int
+    total_time: float
+    target: Arrays
+
+
+class GeneticAlgorithm(Algorithm[State]):
+    result_name = "population.npz"
+    headline: Sequence[str] = ("fitnesses_max", "fitnesses_mean", "score")
+
+    def __init__(self, settings: "GASettings", task: Task, seed: int) -> None:
+        self._settings, self._task, self._seed, spec = settings, task, seed, task.spec
+        imitates, size = settings.target is not None, settings.population_size
+        self._shape = (size, 1 + imitates)
+        self._n_stored = size * (1 + (imitates and not settings.pop_merge))  # Twins share weights.
+        network = Recurrent(
+            spec.observation_size, settings.hidden_size, spec.action_size + imitates
+        )
+        self.terms = Terms(
+            network,
+            settings.eval_num_steps,
+            settings.env_transfer,
+            settings.mem_transfer,
+            imitates,
+            settings.pop_merge,
+        )
+        self.generations = settings.total_num_gens
+
+        def mutant(parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+            noise = settings.mutation_std * rng.standard_normal(network.n_weights, np.float32)
+            return parents.sum(axis=0) + noise  # The first generation's parent is all zeros.
+
+        inherited = self.terms.inherited
+        self._memory_bytes = FLOAT * (inherited.stop - inherited.start)
+        self.workload = Workload(
+            task=task,
+            policy=Policy.of(network),
+            operators=OperatorTable({"first": seeded(mutant, 0), "mutant": seeded(mutant, 1)}),
+            n_slots=2 * self._n_stored,
+            batch_size=size,
+            batch_setting="framework.population_size",
+            store_remedy="framework.population_size or framework.hidden_size",
+            player=partial(Matches, self.terms),
+            team_size=self._shape[1],
+            carry_bytes=OUTCOME.itemsize + self._memory_bytes,
+        )
+
+    def memory_needs(self) -> list[Need]:
+        spec, length = self._task.spec, self.terms.rules(self._task.episode_len).n_steps
+        watched = 3 * np.dtype(spec.observation_dtype).itemsize * spec.observation_size
+        remedy = "chunk_size, task.episode_len or framework.eval_num_steps"
+        return [
+            Need(
+                "a chunk's steps",
+                16 * length * (20 + watched * self.terms.imitates),
+                "rank",
+                remedy,
+            )
+        ]
+
+    def forecast(self, generations: int) -> Forecast:
+        network, interval = self.terms.network, self._settings.save_interval
+        agents = self._n_stored * FLOAT * (network.n_weights + network.hidden + 2 * network.inputs)
+        files = 4 + self._settings.save_first_gen + (generations // interval if interval else 0)
+        disk, children = files * agents + 3 * _ROW_BYTES * generations, np.prod(self._shape)
+        sent = children * self._memory_bytes // 2 + 16 * self._n_stored
+        return Forecast({"agent": network}, disk, 0, int(sent))
+
+    def check_inputs(self) -> None:
+        self._target()
+
+    def is_save_point(self, generation: int, is_last: bool) -> bool:
+        interval, first = self._settings.save_interval, self._settings.save_first_gen
+        is_due = is_last or (first and generation == 1) or (interval and generation % interval == 0)
+        return generation > 0 and bool(is_due)
+
+    def init(self, evaluator: Evaluator) -> tuple[State, Row]:
+        zeros, blank = np.zeros(self._shape, np.int64), np.full(self._shape, np.nan)
+        heritage = np.zeros((*self._shape, 0), np.uint8)
+        state = State(zeros - 1, blank, zeros * 1.0, zeros, zeros, heritage, 0, 0.0, self._target())
+        return state, self._row(evaluator, state, 0, blank, Stopwatch(_PHASES))
+
+    def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
+        settings, timed = self._settings, Stopwatch(_PHASES)
+        with timed("ask_time"):
+            parents, recipes, heritage = self._breed(state, generation)
+            start_key = randomness.key(self._seed, "start", generation)
+            context = {"heritage": heritage, "start_key": start_key, **state.target}
+            evaluator.submit(recipes, context, keep=True, own_starts=True)
+        with timed("evaluate_time"):
+            played = evaluator.collect()
+        with timed("commit_time"):
+            slots = self._slots(generation)
+            kept, children = np.unique(slots, return_index=True)
+            evaluator.commit(children, kept)
+
+        assert played.carries is not None
+        carries, steps = played.carries.reshape(*self._shape, -1), played.steps.reshape(self._shape)
+        outcome = carries[..., : OUTCOME.itemsize].copy().view(OUTCOME)[..., 0]
+        # A failure costs its own generation only. Inherited, it could end all selection.
+        earlier = state.lineage_fitness.ravel()[parents]
+        fitness = outcome["fitness"] + earlier * settings.fit_transfer
+        state = state._replace(
+            slots=slots,
+            fitness=merge(fitness) if settings.pop_merge else fitness,
+            lineage_fitness=earlier + np.nan_to_num(outcome["fitness"], posinf=0, neginf=0),
+            lineage_steps=state.lineage_steps.ravel()[parents] + steps,
+            steps=steps.astype(np.int64),
+            heritage=carries[..., OUTCOME.itemsize :],
+            total_steps=state.total_steps + int(steps.sum(dtype=np.int64)),
+            total_time=state.total_time + sum(timed.seconds.values()),
+        )
+        if np.isnan(state.fitness).any():
+            note = "some evaluations had values that are not finite and ranked last; see nonfinite"
+            log.warning(note, extra={"once": True})
+        return state, self._row(evaluator, state, generation, outcome["score"], timed)
+
+    def save(self, evaluator: Evaluator, state: State) -> Storable:
+        arrays = {k: np.asarray(v) for k, v in state._asdict().items() if k != "target"}
+        genotypes = Rows(evaluator.genotypes, _used(state.slots))
+        return {**arrays, "genotypes": genotypes, **state.target}
+
+    def restore(self, evaluator: Evaluator, arrays: Arrays) -> State:
+        evaluator.load(_used(arrays["slots"]), arrays["genotypes"])
+        evaluator.take_traffic()  # It belongs to no generation.
+        own = (np.array(arrays[name]) for name in State._fields[:-1])
+        target = {name: np.array(x) for name, x in arrays.items() if name.startswith(TARGET)}
+        return State._make([*(x if x.ndim else x.item() for x in own), target])
+
+    def result(self, evaluator: Evaluator, state: State) -> Storable:
+        inherited = self.terms.inherited
+        memories = np.zeros((*self._shape, inherited.stop), np.float32)
+        if state.heritage.size:
+            memories[..., inherited] = state.heritage[..., : self._memory_bytes].copy().view("<f4")
+        result = {**self.terms.network.layout("head"), **self._task.spec.layout()}
+        agents: dict[str, np.ndarray | Rows] = {}
+        for number, suffix in enumerate(_SUFFIXES[: self._shape[1]]):
+            agents[f"genotypes{suffix}"] = Rows(evaluator.genotypes, state.slots[:, number])
+            agents[f"memories{suffix}"] = memories[:, number]
+        return {**self.reduced_result(state), **result, **agents}
+
+    def reduced_result(self, state: State) -> Arrays:
+        return {
+            "task": np.array(self._task.label),
+            "fitnesses": state.fitness,
+            "steps": state.steps,
+            "total_num_env_steps": np.array(state.total_steps),
+        }
+
+    def _target(self) -> Arrays:
+        if not self.terms.imitates:
+            return {}
+        return {TARGET + k: v for k, v in self._settings.read_target(self._task).arrays.items()}
+
+    def _breed(self, state: State, generation: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the parents as flat indices, the recipes, and the survivors' heritage."""
+        (size, n_populations), merged = self._shape, self._settings.pop_merge
+        columns = np.arange(n_populations)
+        # Before the first evaluation all tie, so a slot's rank is its number.
+        parents, ranks = select(state.fitness, merged)
+        seeds = randomness.keys(self._seed, "mutation", generation, 2 * size).reshape(2, size, 2)
+        parents = parents * n_populations + columns
+        survivors, rows = np.unique(parents.ravel(), return_inverse=True)
+        brood = Brood("mutant", state.slots.ravel()[parents].reshape(-1, 1))
+        if generation == 1:
+            brood = Brood.without_parents("first", parents.size)
+        own_seeds = seeds[columns * (not merged), ranks].reshape(-1, 2)
+        recipes = self.workload.operators.recipes([brood], own_seeds)
+        recipes["aim"] = rows
+        return parents, recipes, state.heritage.reshape(parents.size, -1)[survivors]
+
+    def _slots(self, generation: int) -> np.ndarray:
+        """The store's two halves take turns, so that no child overwrites a parent."""
+        slots = generation % 2 * self._n_stored + np.arange(self._n_stored)
+        if self._settings.pop_merge:
+            return np.stack([slots, slots[::-1]], axis=1)
+        return slots.reshape(self._shape)
+
+    def _row(
+        self,
+        evaluator: Evaluator,
+        state: State,
+        generation: int,
+        scores: np.ndarray,
+        timed: Stopwatch,
+    ) -> Row:
+        row: Row = {"seed": self._seed, "gen": generation, "n_iters": generation}
+        row |= {"n_loops": generation, "n_evals": generation * state.fitness.size}
+        row["total_num_env_steps"] = state.total_steps
+        for number, suffix in enumerate(_SUFFIXES[: self._shape[1]]):
+            fitness, score = (
+                x[np.isfinite(x)] for x in (state.fitness[:, number], scores[:, number])
+            )
+            row |= {
+                f"fitnesses_mean{suffix}": float(fitness.mean()) if len(fitness) else None,
+                f"fitnesses_max{suffix}": float(fitness.max()) if len(fitness) else None,
+                f"score{'_target' * number}": float(score.mean()) if len(score) else None,
+                f"num_steps{suffix}": float(state.lineage_steps[:, number].mean()),
+            }
+        return row | {
+            "nonfinite": int(np.isnan(state.fitness).sum()) if generation else 0,
+            "elapsed_time": sum(timed.seconds.values()),
+            "total_time": state.total_time,
+            **timed.seconds,
+            **asdict(evaluator.take_traffic()),
+        }
+
+
+def _used(slots: np.ndarray) -> np.ndarray:
+    return np.unique(slots[slots >= 0])

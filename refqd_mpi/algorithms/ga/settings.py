@@ -1,0 +1,89 @@
+"""`framework=GA`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from refqd_mpi.algorithms.base import MAP_ELITES_ONLY, Framework
+from refqd_mpi.algorithms.ga.algorithm import GeneticAlgorithm
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.settings import Count, Natural, NonNegative
+from refqd_mpi.policies.stored import StoredPolicy, pick, read_result
+from refqd_mpi.tasks.base import HostTask, Task
+
+log = logging.getLogger(__name__)
+
+
+class GASettings(Framework):
+    analysis: ClassVar[str] = "refqd_mpi.analysis.genetic"
+    unused_settings: ClassVar[tuple[str, ...]] = (*MAP_ELITES_ONLY, "task.total_steps")
+
+    population_size: Count = 128
+    total_num_gens: Natural = 10
+    hidden_size: Count = 50
+    mutation_std: NonNegative = 0.01
+    eval_num_steps: Natural = Field(0, le=1_000_000)
+    env_transfer: bool = False
+    fit_transfer: bool = False
+    mem_transfer: bool = False
+    save_interval: Natural = 0
+    save_first_gen: bool = False
+    target: Annotated[str, Field(min_length=1)] | None = None
+    """A saved run to imitate. With one there is a second population, of discriminators."""
+    target_cell: Natural | None = None
+    pop_merge: bool = False
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.population_size % 2:
+            raise ValueError(
+                f"framework.population_size={self.population_size} is odd, and selection pairs "
+                "each agent of the worse half with one of the better"
+            )
+        if self.env_transfer and not self.eval_num_steps:
+            raise ValueError(
+                "framework.env_transfer goes on from episode to episode, so it needs a length: "
+                "set framework.eval_num_steps"
+            )
+        given = {"pop_merge": self.pop_merge, "target_cell": self.target_cell is not None}
+        for name in given:
+            if given[name] and self.target is None:
+                raise ValueError(
+                    f"framework.{name} needs two populations: set framework.target to a run to "
+                    "imitate"
+                )
+        return self
+
+    def algorithm(self, config: Any) -> GeneticAlgorithm:
+        task = config.task
+        if self.target is None:
+            task.require_one_objective(f"framework={self.name}")
+        if self.env_transfer and isinstance(task, HostTask):
+            task.state_size()
+        return GeneticAlgorithm(self, task, config.seed)
+
+    def read_target(self, task: Task) -> StoredPolicy:
+        assert self.target is not None
+        try:
+            policy = pick(read_result(Path(os.path.expanduser(self.target))), self.target_cell)
+        except Refusal as refusal:
+            raise Refusal(f"framework.target={self.target}: {refusal}") from None
+        theirs, ours = _spaces(policy.arrays), _spaces(task.spec.layout())
+        if theirs != ours:
+            raise Refusal(
+                f"framework.target={self.target} is a policy for {policy.arrays['task']}, with "
+                f"{theirs}, and task={task.name} has {ours}"
+            )
+        if policy.arrays["task"] != task.label:
+            note = "the target was trained on %s, and is to play %s"
+            log.warning(note, policy.arrays["task"], task.label, extra={"once": True})
+        return policy
+
+
+def _spaces(layout: Any) -> str:
+    kind = "discrete" if layout["actions_are_discrete"] else "continuous"
+    shape = layout["observation_shape"].tolist()
+    return f"observations of shape {shape} and {layout['action_size']} {kind} actions"

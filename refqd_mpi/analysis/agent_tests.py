@@ -1,0 +1,191 @@
+"""The GA's test mode: the better half of each save point plays whole episodes, unmutated."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refqd_mpi.algorithms.ga.matches import OUTCOME, Matches
+from refqd_mpi.algorithms.ga.selection import ranking
+from refqd_mpi.analysis.frameworks import Questions
+from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.analysis.tables import Cell, Table
+from refqd_mpi.common.errors import Failure, Refusal
+from refqd_mpi.common.storage import write_arrays
+from refqd_mpi.common.trees import Arrays
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.operators import STORED
+from refqd_mpi.evaluator.recipes import Brood, OperatorTable
+from refqd_mpi.evaluator.workload import Workload
+from refqd_mpi.run.folder import RunFolder
+
+_EPISODES = 2
+
+
+def keys_of_tests(tests: np.ndarray) -> np.ndarray:
+    """Test j seeds the environment and the sampling with 2**31 - 1 - j, in every run."""
+    return np.stack([np.zeros_like(tests), 2**31 - 1 - tests], axis=1).astype(np.uint32)
+
+
+def save_points(run: SavedRun) -> dict[int, str]:
+    """Return the files below the run, by generation."""
+    paths = RunFolder(run.path, "population.npz").save_points()
+    return {generation: str(path.relative_to(run.path)) for generation, path in paths.items()}
+
+
+def mean_returns(tested: Arrays) -> dict[str, float | None]:
+    """*Fittest* goes by training. *Best* goes by these very tests, and so flatters a little."""
+    scores, known = tested["scores"], np.isfinite(tested["scores"])
+    means = np.sum(scores, axis=1, where=known) / np.where(known.any(axis=1), known.sum(1), np.nan)
+    sound = means[np.isfinite(means)]
+    fittest = means[tested["slots"] == tested["fittest"]][0]
+    return {
+        "fittest": float(fittest) if np.isfinite(fittest) else None,
+        "best": float(sound.max()) if len(sound) else None,
+        "mean": float(sound.mean()) if len(sound) else None,
+    }
+
+
+def workload_of_tests(config: Any, n_steps: int) -> Workload:
+    """A generator is tested on the plain task."""
+    algorithm = config.framework.algorithm(config)
+    changes = {"env_transfer": False, "imitates": False, "merged": False, "own_starts": True}
+    terms = dataclasses.replace(algorithm.terms, n_steps=n_steps, **changes)
+    return dataclasses.replace(
+        algorithm.workload,
+        operators=OperatorTable({"agent": STORED}),
+        n_slots=config.framework.population_size // 2,
+        batch_size=1,
+        player=partial(Matches, terms),
+        team_size=1,
+    )
+
+
+@dataclass
+class _Sheet:
+    """One save point's tests. Episodes go test by test, over the agents."""
+
+    population: str
+    path: Path
+    arrays: dict[str, np.ndarray]
+    is_saved: bool = True
+
+    @property
+    def remaining(self) -> int:
+        return self.arrays["scores"].size - int(self.arrays["played"])
+
+    @property
+    def unfinished(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.unfinished")
+
+
+class AgentTests:
+    """An `Examination`. Two at once would write the same files, so it needs no lock."""
+
+    def __init__(self, runs: Sequence[SavedRun], folder: Path, questions: Questions) -> None:
+        for name in ("mode", "starts", "out"):
+            if getattr(questions, name) != Questions.model_fields[name].default:
+                raise Refusal(f"{name} means nothing to a GA run, such as {runs[0].path}")
+        self._runs, self._n_steps = runs, questions.test_num_steps
+        self._episodes = questions.episodes or _EPISODES
+        self._points = list(map(save_points, runs))
+        if not any(self._points):
+            raise Refusal(
+                f"{runs[0].path} has no save point yet; let it finish, or set "
+                "framework.save_interval"
+            )
+        self._sheets: list[list[_Sheet]] = []
+
+    def options(self, index: int) -> dict[str, Any]:
+        return {"n_steps": self._n_steps}
+
+    def result_bytes(self, index: int) -> int:
+        agents = self._runs[index].config["framework.population_size"] // 2
+        return 8 * agents * self._episodes * sum(map(len, self._points))
+
+    def begin(self, numerics: Sequence[str]) -> None:
+        self._sheets = [
+            [self._sheet(run, file, own) for file in points.values()]
+            for run, points, own in zip(self._runs, self._points, numerics, strict=True)
+        ]
+
+    @property
+    def played(self) -> int:
+        return sum(int(sheet.arrays["played"]) for own in self._sheets for sheet in own)
+
+    def remaining(self, index: int) -> int:
+        return sum(sheet.remaining for sheet in self._sheets[index])
+
+    def play(
+        self, index: int, evaluator: Evaluator, workload: Workload, batch_size: int
+    ) -> Iterator[None]:
+        run = self._runs[index]
+        for sheet in (sheet for sheet in self._sheets[index] if sheet.remaining):
+            population, slots = run.arrays(sheet.population), sheet.arrays["slots"]
+            evaluator.load(np.arange(len(slots)), population["genotypes"][slots])
+            first = 0 if run.config["framework.mem_transfer"] else population["recurrent_sizes"][1]
+            context = {"heritage": population["memories"][slots, first:].copy().view(np.uint8)}
+            while sheet.remaining:
+                upcoming = sheet.arrays["played"] + np.arange(min(batch_size, sheet.remaining))
+                tests, agents = np.divmod(upcoming, len(slots))
+                brood = Brood("agent", agents[:, None])
+                recipes = workload.operators.recipes([brood], keys_of_tests(tests))
+                recipes["aim"] = agents
+                carries = evaluator.evaluate(recipes, context, own_starts=True).carries
+                assert carries is not None
+                outcome = carries[:, : OUTCOME.itemsize].copy().view(OUTCOME)[:, 0]
+                sheet.arrays["scores"][agents, tests] = outcome["score"]
+                sheet.arrays["played"], sheet.is_saved = np.array(upcoming[-1] + 1), False
+                yield
+
+    def save(self) -> None:
+        for sheet in (sheet for own in self._sheets for sheet in own if not sheet.is_saved):
+            try:
+                write_arrays(sheet.unfinished if sheet.remaining else sheet.path, sheet.arrays)
+                if not sheet.remaining:
+                    sheet.unfinished.unlink(missing_ok=True)
+            except OSError as error:
+                raise Failure(f"cannot write {sheet.path}: {error.strerror or error}") from error
+            sheet.is_saved = True
+
+    def summary(self) -> str:
+        rows: list[list[Cell]] = [
+            [
+                run.name,
+                int(sheet.arrays["generation"]),
+                int(sheet.arrays["total_num_env_steps"]),
+                *mean_returns(sheet.arrays).values(),
+                int(np.isnan(sheet.arrays["scores"]).sum()),
+            ]
+            for run, sheets in zip(self._runs, self._sheets, strict=True)
+            for sheet in sheets
+        ]
+        titles = ["run", "generation", "training steps", "fittest", "best", "mean", "failed"]
+        name = next(sheet for own in self._sheets for sheet in own).path.name
+        return (
+            f"mean return over {self._episodes} tests, of the better half\n"
+            f"{Table(titles, rows).text()}\nin each run's generations/*/{name}"
+        )
+
+    def close(self) -> None:
+        pass
+
+    def _sheet(self, run: SavedRun, file: str, numerics: str) -> _Sheet:
+        cap = f"-{self._n_steps}steps" if self._n_steps else ""
+        path = (run.path / file).with_name(f"test-{self._episodes}{cap}.npz")
+        arrays = run.arrays(file, ["generation", "total_num_env_steps", "fitnesses"])
+        order = ranking(arrays.pop("fitnesses")[:, 0])
+        slots = np.sort(order[len(order) // 2 :])
+        arrays |= {"slots": slots, "fittest": order[-1], "numerics": np.array(numerics)}
+        arrays |= {"scores": np.full((len(slots), self._episodes), np.nan), "played": np.array(0)}
+        sheet = _Sheet(file, path, arrays)
+        for earlier in (sheet.unfinished, path):
+            if earlier.exists():
+                old = run.arrays(str(earlier.relative_to(run.path)), arrays, "delete it")
+                if earlier == path or old["numerics"] == numerics:
+                    sheet.arrays = {name: np.array(array) for name, array in old.items()}
+        return sheet

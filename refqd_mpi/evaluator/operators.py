@@ -1,0 +1,31 @@
+"""Operators that any algorithm can use."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from refqd_mpi.common.trees import Arrays
+from refqd_mpi.evaluator.recipes import Operator
+
+STORED = Operator(lambda parents, _recipes, _context: parents[:, 0], n_parents=1)
+"""The parent itself, to evaluate it again."""
+
+
+def from_table(name: str) -> Operator:
+    """The row of the context's `name` that the recipe aims at."""
+    return Operator(lambda _, recipes, context: context[name][recipes["aim"]], n_parents=0)
+
+
+def seeded(
+    child: Callable[[np.ndarray, np.random.Generator], np.ndarray], n_parents: int
+) -> Operator:
+    """One child from its (n_parents, weights) parents and a generator with its seed.
+
+    Use NumPy: it needs no compiling, and gives the same bits on more processors than XLA.
+    """
+
+    def build(parents: np.ndarray, recipes: np.ndarray, _: Arrays) -> list[np.ndarray]:
+        generators = (np.random.Generator(np.random.SFC64(seed)) for seed in recipes["seed"])
+        return list(map(child, parents, generators))
+
+    return Operator(build, n_parents)

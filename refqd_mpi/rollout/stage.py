@@ -1,0 +1,41 @@
+"""A task as one rank can play it, once the engine is settled."""
+
+from typing import NamedTuple
+
+from refqd_mpi.policies.agent import Agent
+from refqd_mpi.policies.policy import Policy
+from refqd_mpi.rollout.base import Player
+from refqd_mpi.rollout.engines import Engine
+from refqd_mpi.rollout.host import HostRollout
+from refqd_mpi.rollout.host_arena import HostArena
+from refqd_mpi.rollout.jax_arena import JaxArena
+from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.rollout.stint import Arena, Rules
+from refqd_mpi.tasks.base import HostTask, JaxTask, Task
+
+
+class Stage(NamedTuple):
+    task: Task
+    engine: Engine | None
+    """None for games that run outside JAX."""
+    chunk_size: int
+    on_gpu: bool = False
+    threads: int = 1
+    """Those that step such games."""
+
+    @property
+    def engine_name(self) -> str:
+        return self.engine.name if self.engine else "xla"
+
+    def rollout(self, policy: Policy, records: bool) -> Player:
+        """Return what plays one whole episode of each policy."""
+        if isinstance(self.task, HostTask):
+            return HostRollout(self.task, policy, self.chunk_size, self.on_gpu, self.threads)
+        assert isinstance(self.task, JaxTask) and self.engine
+        return Rollout(self.task, policy, self.engine, self.chunk_size, records)
+
+    def arena(self, agent: Agent, rules: Rules) -> Arena:
+        if isinstance(self.task, HostTask):
+            return HostArena(self.task, agent, rules, self.chunk_size, self.threads)
+        assert isinstance(self.task, JaxTask) and self.engine
+        return JaxArena(self.task, agent, rules, self.engine, self.chunk_size)

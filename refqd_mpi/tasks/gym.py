@@ -1,0 +1,143 @@
+"""Any environment of Gymnasium or MO-Gymnasium whose spaces are Box or Discrete.
+
+Towers et al., "Gymnasium" (2024). Felten et al., "A Toolkit for Reliable Benchmarking and Research
+in Multi-Objective Reinforcement Learning" (NeurIPS 2023).
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import warnings
+from importlib.util import find_spec
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from refqd_mpi.common.errors import Refusal, missing_extra, nearest
+from refqd_mpi.common.settings import Count
+from refqd_mpi.tasks.base import Film, HostTask, TaskSpec
+from refqd_mpi.tasks.gym_games import GymGames, Spaces
+from refqd_mpi.tasks.gym_states import saver_for
+
+_WITHOUT_A_LIMIT = 1000
+
+
+def registry(name: str) -> dict[str, Any]:
+    """Return Gymnasium's, after importing whatever might register `name`."""
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # It would swallow SIGTERM.
+    import gymnasium  # Imported late: robots do not need it.
+
+    module, _, own = name.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise Refusal(f"task={name}: cannot import {module}: {error}") from None
+    elif own not in gymnasium.registry and find_spec("mo_gymnasium"):
+        importlib.import_module("mo_gymnasium")
+    return gymnasium.registry
+
+
+def make(name: str, **options: Any) -> Any:
+    """Return a new environment, without a time limit: that is the rollout's."""
+    specification = registry(name)[name.rpartition(":")[2]]
+    import gymnasium
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About old versions and the spaces' precision.
+        return gymnasium.make(
+            specification, max_episode_steps=-1, disable_env_checker=True, **options
+        )
+
+
+class _Facts(NamedTuple):
+    spaces: Spaces
+    time_limit: int | None
+    n_objectives: int
+
+
+@functools.cache
+def _facts(name: str) -> _Facts:
+    known, own = registry(name), name.rpartition(":")[2]
+    if own not in known:
+        guess = nearest(own, known)
+        hints = [f"Did you mean {guess}?"] if guess else []
+        if not find_spec("mo_gymnasium"):
+            hints.append(missing_extra("Multi-objective tasks", "morl"))
+        raise Refusal(" ".join([f"unknown task {name!r}: Gymnasium has no such id.", *hints]))
+    try:
+        env = make(name)
+    except Exception as error:
+        raise Refusal(f"task={name} cannot be made: {error}") from None
+    with contextlib.closing(env):
+        rewards = (
+            env.get_wrapper_attr("reward_space") if env.has_wrapper_attr("reward_space") else None
+        )
+        n_objectives = rewards.shape[0] if rewards is not None and rewards.shape else 1
+        return _Facts(Spaces.of(env, name), known[own].max_episode_steps, n_objectives)
+
+
+class Gym(HostTask):
+    """The task's name is the id. `module:Id` first imports a module that registers it."""
+
+    family: ClassVar[str] = "QDaxBrax"
+    holds_interpreter: ClassVar[bool] = True
+
+    episode_len: Count = Field(_WITHOUT_A_LIMIT, le=1_000_000)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_own_time_limit(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"episode_len": _facts(values["name"]).time_limit or _WITHOUT_A_LIMIT, **values}
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        several = self.spec.n_objectives > 1 and find_spec("mo_gymnasium")
+        return ("gymnasium", "mo-gymnasium") if several else ("gymnasium",)
+
+    @property
+    def spec(self) -> TaskSpec:
+        spaces, _, n_objectives = _facts(self.name)
+        return TaskSpec(
+            observation_shape=spaces.observation_shape,
+            action_size=spaces.action_size,
+            descriptor_low=(),
+            descriptor_high=(),
+            qd_offset=0.0,
+            discrete_actions=spaces.discrete_actions,
+            observation_dtype=spaces.observation_dtype,
+            n_objectives=n_objectives,
+        )
+
+    def games(self, start_keys: np.ndarray, threads: int) -> GymGames:
+        return GymGames(functools.partial(make, self.name), _facts(self.name).spaces, start_keys)
+
+    def state_size(self) -> int:
+        with contextlib.closing(self.games(np.zeros((1, 2), np.uint32), 1)) as games:
+            games.reset()
+            return len(games.save(0)) if saver_for(games.envs[0]) else super().state_size()
+
+    def film(self, start_key: np.ndarray, actions: np.ndarray) -> Film | None:
+        from PIL import Image
+
+        with contextlib.closing(make(self.name)) as env:
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                return None
+            seconds = 1 / env.metadata.get("render_fps", 25)
+        maker = functools.partial(make, self.name, render_mode="rgb_array")
+        try:
+            games = GymGames(maker, _facts(self.name).spaces, start_key[None])
+            with contextlib.closing(games):
+                games.reset()
+                screens = [Image.fromarray(games.envs[0].render())]
+                for action in actions:
+                    games.step(np.zeros(1, int), action[None])
+                    screens.append(Image.fromarray(games.envs[0].render()))
+        except Exception as error:
+            raise Refusal(f"{self.name} cannot draw here: {error}") from None
+        return Film(len(screens), seconds, screens.__getitem__)

@@ -179,8 +179,9 @@ def assert_same_run(one, other):
     """The archives, the whole states and every metric but time and traffic agree bit for bit."""
 
     def contents(folder):
-        stored = arrays(Path(folder, "archive.npz")) | arrays(newest_checkpoint(folder))
-        stored |= arrays(Path(folder, "reduced.npz"))
+        results = [path for path in Path(folder).glob("*.npz") if "study" not in path.name]
+        assert len(results) == 2
+        stored = arrays(results[0]) | arrays(results[1]) | arrays(newest_checkpoint(folder))
         del stored["run"], stored["state/total_time"]
         return {name: (array.shape, array.tobytes()) for name, array in stored.items()}
 

@@ -1,0 +1,60 @@
+"""The GA on Acrobot-v1 beside `benchmarks.plain_ga`: steps a second, and bytes between ranks.
+
+The PyTorch baseline, which is how the published code computes, runs if PyTorch is installed.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import timeit
+from importlib.util import find_spec
+
+import gymnasium
+
+from benchmarks.jobs import run_job
+
+POPULATION, GENERATIONS, RANKS, ROUNDS = 256, 6, 2, 3
+
+
+def ours() -> tuple[float, float]:
+    words = [f"framework.population_size={POPULATION}", f"generations={GENERATIONS + 1}"]
+    _, first, *rows = run_job(RANKS, "framework=GA", *words).rows  # The first one compiles.
+    steps, seconds = (
+        float(rows[-1][k]) - float(first[k]) for k in ("total_num_env_steps", "total_time")
+    )
+    sent = sum(int(value) for row in rows for name, value in row.items() if "bytes" in name)
+    return steps / seconds, sent / GENERATIONS
+
+
+def plain(library: str) -> tuple[float, float]:
+    program = [sys.executable, "-m", "benchmarks.plain_ga", library, POPULATION, GENERATIONS]
+    output = subprocess.check_output(
+        list(map(str, ["mpirun", "-n", RANKS, *program])), env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
+    steps, seconds, sent = map(float, output.split())
+    return steps / seconds, sent / GENERATIONS
+
+
+def environment_alone() -> tuple[float, float]:
+    env = gymnasium.make("Acrobot-v1").unwrapped
+    env.reset(seed=0)
+    return RANKS * 20_000 / timeit.timeit(lambda: env.step(1), number=20_000), 0
+
+
+def main() -> None:
+    contenders = {"refqd_mpi": ours, "the environment alone": environment_alone}
+    contenders |= {name: lambda n=name: plain(n) for name in ("numpy", "torch") if find_spec(name)}  # type: ignore[misc]
+    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
+    rates, sent = (
+        {k: statistics.median(r[k][i] for r in rounds) for k in contenders} for i in (0, 1)
+    )
+    for name in contenders:
+        print(
+            f"{name}: {rates[name]:,.0f} steps/s (ours is {rates['refqd_mpi'] / rates[name]:.2f} times), "
+            f"{sent[name]:,.0f} bytes a generation ({sent[name] / sent['refqd_mpi']:.1f} times ours)"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -156,7 +156,7 @@ def test_a_failed_agent_ranks_last_and_spoils_no_lineage(train, tmp_path, task):
         *tiny(task, "fit_transfer=true mutation_std=0.5 save_interval=1", *poison),
         f"out={tmp_path}",
     )
-    assert 0 < column(tmp_path, "nonfinite").sum() and column(tmp_path, "nonfinite").max() < 10
+    assert column(tmp_path, "nonfinite").sum() > 0 and column(tmp_path, "nonfinite").max() < 10
     assert np.isfinite(column(tmp_path, "fitnesses_mean")[1:]).all()
     assert np.isfinite(arrays(tmp_path / "population.npz")["memories"]).all()
 

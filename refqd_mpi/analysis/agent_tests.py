@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refqd_mpi.algorithms.ga.matches import OUTCOME, Matches
+from refqd_mpi.algorithms.ga.matches import OUTCOME, TARGET, Matches
 from refqd_mpi.algorithms.ga.selection import ranking
 from refqd_mpi.analysis.frameworks import Questions
 from refqd_mpi.analysis.saved import SavedRun
@@ -129,6 +129,8 @@ class AgentTests:
             evaluator.load(np.arange(len(slots)), population["genotypes"][slots])
             first = 0 if run.config["framework.mem_transfer"] else population["recurrent_sizes"][1]
             context = {"heritage": population["memories"][slots, first:].copy().view(np.uint8)}
+            if "target_weight" in population:
+                context[f"{TARGET}head"] = population["target_weight"]
             while sheet.remaining:
                 upcoming = sheet.arrays["played"] + np.arange(min(batch_size, sheet.remaining))
                 tests, agents = np.divmod(upcoming, len(slots))

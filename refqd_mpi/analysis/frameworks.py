@@ -82,6 +82,8 @@ class Analysis(Protocol):
     METRIC: str
     """The column of metrics.csv that sums up a run."""
     CHOICES: tuple[str, ...]
+    BUDGET: tuple[str, str]
+    """The column that measures what a run has spent, and its title."""
 
     def columns(self, metric: str) -> Mapping[str, str]:
         """Return the columns that report a metric, by their titles."""

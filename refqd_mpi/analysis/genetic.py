@@ -19,6 +19,7 @@ from refqd_mpi.rollout.stint import Entrants
 
 METRIC = "fitnesses_max"
 CHOICES = ("generation",)
+BUDGET = ("n_evals", "evaluations")
 examination, examination_workload = agent_tests.AgentTests, agent_tests.workload_of_tests
 
 
@@ -78,5 +79,6 @@ def perform(run: SavedRun, config: Any, choice: Choice, replay: Replay) -> tuple
     agent = dataclasses.replace(agent, in_lanes=replay.stage.engine_name == "simd")
     trunk, head, memory = (policy.arrays[part] for part in ("trunk", "head", "memory"))
     stint, shown = replay.show_agent(agent, Entrants(trunk, head[None], key, memory[None], key))
-    print(f"{name}: return {stint.rewards.sum():.7g}, {stint.steps[0]} steps")
+    total = ",".join(f"{x:.7g}" for x in stint.rewards[0].sum(axis=0).ravel())
+    print(f"{name}: return {total}, {stint.steps[0]} steps")
     return name, shown

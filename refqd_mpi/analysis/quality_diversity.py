@@ -11,6 +11,7 @@ from refqd_mpi.analysis.study import Studies
 
 METRIC = "qd_score"
 CHOICES = ("cell", "descriptor")
+BUDGET = ("n_evals", "evaluations")
 perform, examination, examination_workload = elites.perform, ArchiveStudy, study_workload
 _MEASURED = ("qd_score", "coverage", "max_fitness", "min_fitness", "mean_fitness")
 

@@ -40,12 +40,12 @@ def build_report(
     titles = [f"{title}{end}" for title in standings for end in ends]
     rows: list[list[Cell]] = []
     for group in groups:
-        budget = int(group.finished[0].column("n_evals")[-1]) if group.finished else None
+        budget = int(group.finished[0].column(analysis.BUDGET[0])[-1]) if group.finished else None
         rows.append([group.task, group.method, len(group.finished), budget])
         for by_group in standings.values():
             found = by_group.get(group[:2])
             rows[-1] += _cells(found, for_reading) if found else [None] * len(ends)
-    return Table(["task", "method", "seeds", "evaluations", *titles], rows)
+    return Table(["task", "method", "seeds", analysis.BUDGET[1], *titles], rows)
 
 
 def study_summary(study: Study) -> Table:

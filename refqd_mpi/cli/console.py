@@ -48,7 +48,7 @@ def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[R
     start = f"resuming at generation {run.checkpoint.generation}" if run.checkpoint else "new run"
     print(f"{method.name} on {workload.task.label}, seed {run.settings.seed}: {start}")
     print(f"folder: {run.folder.path}")
-    print(f"{workload.batch_size} children a generation, in {plural(n_chunks, 'chunk')}\n")
+    print(f"{workload.batch_size} {workload.batch_noun}, in {plural(n_chunks, 'chunk')}\n")
     print(_table(numerics["engine"], placements, resources), end="\n\n", flush=True)
 
     if len(resources) > n_chunks:

@@ -52,6 +52,7 @@ def _figures(
     metric, styles = metric or analysis.METRIC, line_styles(group.method for group in groups)
     for task, found in itertools.groupby(groups, lambda group: group.task):
         rivals = list(found)
-        yield f"{task}-{metric}", learning_curves(rivals, metric, analysis.columns(metric), styles)
+        columns = analysis.columns(metric)
+        yield f"{task}-{metric}", learning_curves(rivals, metric, columns, styles, analysis.BUDGET)
         yield f"{task}-time", time_split(rivals)
         yield from ((f"{task}-{name}", own) for name, own in analysis.figures(rivals, studies))

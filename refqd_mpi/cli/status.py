@@ -14,6 +14,7 @@ from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.text import format_table
 from refqd_mpi.common.timing import format_duration
 from refqd_mpi.run.folder import run_folders
+from refqd_mpi.run.progress import headline_number
 from refqd_mpi.run.standing import Queue, standing_of
 
 
@@ -51,7 +52,7 @@ def _describe(folder: Path, catalog: Catalog, queue: Queue) -> tuple[str, ...]:
         return ("unreadable", "", "", "", str(error))
     name = run.algorithm.headline[0]
     try:
-        score = f"{name} {float(standing.last_row[name]):,.1f}"
+        score = f"{name} {headline_number(float(standing.last_row[name]))}"
     except (KeyError, TypeError, ValueError):
         score = ""
     done = "-" if standing.generation is None else standing.generation

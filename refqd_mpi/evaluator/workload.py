@@ -31,6 +31,7 @@ class Workload:
     batch_setting: str
     store_remedy: str
     """For messages: the setting that is the batch size, and what makes the store smaller."""
+    batch_noun: str = "children a generation"
     records_transitions: bool = False
     store_on_device: bool = False
     """Whether rank 0 keeps a copy of the store on its GPU, if it has one."""

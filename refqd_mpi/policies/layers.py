@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,6 +20,14 @@ def linear(x: Array) -> Array:
 
 def affine(x: Array, kernel: Array, bias: Array) -> Array:
     return jnp.dot(x, kernel) + bias
+
+
+def orthogonal(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Saxe, McClelland and Ganguli (ICLR 2014). The last axis is the outputs'."""
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    q *= np.sign(np.diag(r))
+    return (q if rows >= columns else q.T).reshape(shape)
 
 
 class Layers(ABC):
@@ -67,3 +76,28 @@ class Layers(ABC):
             start = middle + shape[-1]
             params[name] = {"kernel": kernel, "bias": weights[..., middle:start]}
         return params
+
+
+@dataclass(frozen=True)
+class Vector(Layers):
+    """A genotype that is no network: one layer without inputs, which is all bias."""
+
+    size: int
+    low: float = 0.0
+    high: float = 1.0
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (0, self.size)
+
+    def kernel_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"layer0": self.widths}
+
+    def init(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.uniform(self.low, self.high, self.size).astype(np.float32)
+
+    def apply(self, params: Params, x: Array, dense: Callable[..., Array] = affine) -> Array:
+        return dense(x, **params["layer0"])
+
+    def layout(self, prefix: str) -> dict[str, np.ndarray]:
+        return {}

@@ -1,5 +1,6 @@
 """One policy out of a run's result. The result's own arrays say what network it is."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,15 +12,26 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.storage import Damaged, read_arrays
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.agent import Agent, FeedForward
+from refqd_mpi.policies.conditioned import PreferenceAgent
 from refqd_mpi.policies.convnet import ConvNet, Convolution
 from refqd_mpi.policies.layers import Layers, linear
 from refqd_mpi.policies.mlp import MLP
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.policies.recurrent import Recurrent, RecurrentAgent
 
-RESULTS = ("archive.npz", "population.npz")
+RESULTS = ("archive.npz", "population.npz", "front.npz")
 _ACTIVATIONS = {f.__name__: f for f in (jnp.tanh, jax.nn.relu, jax.nn.leaky_relu, linear)}
-_LAYOUT = ("task", "trunk", "head", "recurrent", "frame", "convolutions", "observation", "action")
+_LAYOUT = (
+    "task",
+    "trunk",
+    "head",
+    "recurrent",
+    "frame",
+    "convolutions",
+    "observation",
+    "action",
+    "q_",
+)
 
 
 class StoredPolicy(NamedTuple):
@@ -29,6 +41,8 @@ class StoredPolicy(NamedTuple):
     @property
     def agent(self) -> Agent:
         arrays, discrete = self.arrays, bool(self.arrays["actions_are_discrete"])
+        if "q_sizes" in arrays:
+            return PreferenceAgent.of(arrays)
         if "recurrent_sizes" in arrays:
             network = Recurrent(*arrays["recurrent_sizes"].tolist())
             return RecurrentAgent(network, int(arrays["action_size"]), discrete)
@@ -53,18 +67,41 @@ def read_result(path: Path) -> dict[str, np.ndarray]:
     return result
 
 
-def pick(result: Arrays, index: int | None = None) -> StoredPolicy:
-    """Return the elite of a cell or the agent in a slot; by default the fittest."""
+def pick(
+    result: Arrays, index: int | None = None, weight: Sequence[float] | None = None
+) -> StoredPolicy:
+    """Return the elite of a cell, the agent in a slot, or the policy for a preference.
+
+    By default that is the fittest, or the preference that weighs all objectives alike.
+    """
+    nothing = np.zeros(0, np.float32)
+    own = {"trunk": nothing, "memory": nothing}
+    own |= {name: np.array(array) for name, array in result.items() if name.startswith(_LAYOUT)}
+    if "q_objectives" in result:
+        if index is not None:
+            raise Refusal("its policies are chosen by a weight, and it has no cells")
+        return StoredPolicy(own | {"head": preference(weight, int(result["q_objectives"]))})
+    if weight is not None:
+        raise Refusal("it has one objective, so it takes no weight")
     fitnesses = result["fitnesses"].reshape(len(result["fitnesses"]), -1)[:, 0]
-    if index is None:
-        index = fittest(fitnesses)
+    index = fittest(fitnesses) if index is None else index
     if not (0 <= index < len(fitnesses) and np.isfinite(fitnesses[index])):
         raise Refusal(f"there is no policy at place {index} of its {len(fitnesses)}")
-    nothing = np.zeros(0, np.float32)
-    own = {"trunk": nothing} | {k: np.array(v) for k, v in result.items() if k.startswith(_LAYOUT)}
-    own["head"] = np.array(result["genotypes"][index])
-    own["memory"] = np.array(result["memories"][index]) if "memories" in result else nothing
-    return StoredPolicy(own)
+    if "memories" in result:
+        own["memory"] = np.array(result["memories"][index])
+    return StoredPolicy(own | {"head": np.array(result["genotypes"][index])})
+
+
+def preference(weight: Sequence[float] | None, n_objectives: int) -> np.ndarray:
+    """Return it scaled to a sum of 1."""
+    values = np.ones(n_objectives) if weight is None else np.array(weight, float).ravel()
+    if len(values) != n_objectives:
+        raise Refusal(
+            f"weight has {len(values)} values, and the task has {n_objectives} objectives"
+        )
+    if not (values.min() >= 0 and 0 < values.sum() < np.inf):
+        raise Refusal(f"weight={values.tolist()} should have no negative value, and not be all 0")
+    return (values / values.sum()).astype(np.float32)
 
 
 def fittest(fitnesses: np.ndarray) -> int:

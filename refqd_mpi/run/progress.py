@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from tqdm import tqdm
 
@@ -11,6 +12,10 @@ from refqd_mpi.common.timing import format_duration
 
 _SECONDS_BETWEEN_LINES = 10.0
 _BAR = "{n_fmt}/{total_fmt} |{bar}| {desc}"
+
+
+def headline_number(value: Any) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.{1 if abs(value) >= 10 else 3}f}"
 
 
 class Progress:
@@ -26,6 +31,7 @@ class Progress:
         self._target, self._headline, self._unit = target, headline, unit
         self._printed_at = -_SECONDS_BETWEEN_LINES
         self._first: tuple[int, float] | None = None
+        self._latest: Row = {}
         self._bar = None
         if width is not None:
             self._bar = tqdm(
@@ -39,7 +45,8 @@ class Progress:
 
     def update(self, generation: int, row: Row) -> None:
         now = time.monotonic()
-        parts = [f"{name} {row[name]:,.1f}" for name in self._headline if row[name] is not None]
+        self._latest |= {name: row[name] for name in self._headline if row[name] is not None}
+        parts = [f"{name} {headline_number(value)}" for name, value in self._latest.items()]
         if self._first is None:
             if generation > 0:  # The rate leaves out generations that compile.
                 self._first = (generation, now)

@@ -20,6 +20,7 @@ class Standing(NamedTuple):
     state: State
     generation: int | None
     last_row: dict[str, str]
+    """With each blank filled by the latest value before it."""
     seconds_left: float | None
     """Of work, at the pace of the last generations."""
     detail: str
@@ -55,7 +56,8 @@ def standing_of(folder: RunFolder, target: int, queue: Queue) -> Standing:
         detail = f"see {folder.log_path.name}" if folder.log_path.exists() else "killed"
     resumes_from = generation if state == "running" else saved
     left = None if state == "finished" else _seconds_left(rows, target - (resumes_from or 0))
-    return Standing(state, generation, rows[-1] if rows else {}, left, detail)
+    latest = {name: value for row in rows for name, value in row.items() if value}
+    return Standing(state, generation, latest, left, detail)
 
 
 def _rows(folder: RunFolder) -> list[dict[str, str]]:

@@ -42,6 +42,10 @@ class TaskSpec:
     def reward_shape(self) -> tuple[int, ...]:
         return (self.n_objectives,) if self.n_objectives > 1 else ()
 
+    @property
+    def sees_images(self) -> bool:
+        return self.observation_dtype is np.uint8
+
     def layout(self) -> dict[str, np.ndarray]:
         """Return what a stored policy must know of its task."""
         return {
@@ -197,6 +201,14 @@ class HostTask(Task):
     def film(self, start_key: np.ndarray, actions: np.ndarray) -> Film | None:
         """Show the episode with these (steps, ...) actions; None if it cannot."""
         return None
+
+    def termination(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray] | None:
+        """Return what tells from (n, size) observations and the next ones that episodes end."""
+        return None
+
+    def true_front(self, discount: float) -> np.ndarray:
+        """Return the (points, objectives) Pareto front; no points if it is unknown."""
+        return np.zeros((0, self.spec.n_objectives))
 
     def describe(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Return an episode's descriptor. Unless `describes_observations`, those are blank."""

@@ -10,16 +10,17 @@ import importlib
 import os
 import warnings
 from importlib.util import find_spec
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from refqd_mpi.common.errors import Refusal, missing_extra, nearest
-from refqd_mpi.common.settings import Count
+from refqd_mpi.common.settings import Count, Size2D
 from refqd_mpi.tasks.base import Film, HostTask, TaskSpec
 from refqd_mpi.tasks.gym_games import GymGames, Spaces
 from refqd_mpi.tasks.gym_states import saver_for
+from refqd_mpi.tasks.terminations import Termination, termination_of
 
 _WITHOUT_A_LIMIT = 1000
 
@@ -59,6 +60,7 @@ class _Facts(NamedTuple):
     spaces: Spaces
     time_limit: int | None
     n_objectives: int
+    termination: Termination | None
 
 
 @functools.cache
@@ -79,7 +81,12 @@ def _facts(name: str) -> _Facts:
             env.get_wrapper_attr("reward_space") if env.has_wrapper_attr("reward_space") else None
         )
         n_objectives = rewards.shape[0] if rewards is not None and rewards.shape else 1
-        return _Facts(Spaces.of(env, name), known[own].max_episode_steps, n_objectives)
+        return _Facts(
+            Spaces.of(env, name),
+            known[own].max_episode_steps,
+            n_objectives,
+            termination_of(env.unwrapped),
+        )
 
 
 class Gym(HostTask):
@@ -89,11 +96,20 @@ class Gym(HostTask):
     holds_interpreter: ClassVar[bool] = True
 
     episode_len: Count = Field(_WITHOUT_A_LIMIT, le=1_000_000)
+    obs_shape: Size2D | None = None
+    """The height and width that images are resized to."""
 
     @model_validator(mode="before")
     @classmethod
     def _with_its_own_time_limit(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {"episode_len": _facts(values["name"]).time_limit or _WITHOUT_A_LIMIT, **values}
+
+    @model_validator(mode="after")
+    def _has_images_to_resize(self) -> Self:
+        space = _facts(self.name).spaces.observation
+        if self.obs_shape and not (self.spec.sees_images and space.shape[2:] in ((), (3,))):
+            raise ValueError(f"task.obs_shape resizes grey or RGB images, and {self.name} has none")
+        return self
 
     @property
     def libraries(self) -> tuple[str, ...]:
@@ -102,7 +118,7 @@ class Gym(HostTask):
 
     @property
     def spec(self) -> TaskSpec:
-        spaces, _, n_objectives = _facts(self.name)
+        spaces, n_objectives = self._spaces(), _facts(self.name).n_objectives
         return TaskSpec(
             observation_shape=spaces.observation_shape,
             action_size=spaces.action_size,
@@ -115,12 +131,20 @@ class Gym(HostTask):
         )
 
     def games(self, start_keys: np.ndarray, threads: int) -> GymGames:
-        return GymGames(functools.partial(make, self.name), _facts(self.name).spaces, start_keys)
+        return GymGames(functools.partial(make, self.name), self._spaces(), start_keys)
 
     def state_size(self) -> int:
         with contextlib.closing(self.games(np.zeros((1, 2), np.uint32), 1)) as games:
             games.reset()
             return len(games.save(0)) if saver_for(games.envs[0]) else super().state_size()
+
+    def termination(self) -> Termination | None:
+        return _facts(self.name).termination
+
+    def true_front(self, discount: float) -> np.ndarray:
+        with contextlib.closing(self.games(np.zeros((1, 2), np.uint32), 1)) as games:
+            front = getattr(games.envs[0].unwrapped, "pareto_front", None)
+            return np.array(front(discount), float) if front else super().true_front(discount)
 
     def film(self, start_key: np.ndarray, actions: np.ndarray) -> Film | None:
         from PIL import Image
@@ -131,7 +155,7 @@ class Gym(HostTask):
             seconds = 1 / env.metadata.get("render_fps", 25)
         maker = functools.partial(make, self.name, render_mode="rgb_array")
         try:
-            games = GymGames(maker, _facts(self.name).spaces, start_key[None])
+            games = GymGames(maker, self._spaces(), start_key[None])
             with contextlib.closing(games):
                 games.reset()
                 screens = [Image.fromarray(games.envs[0].render())]
@@ -141,3 +165,6 @@ class Gym(HostTask):
         except Exception as error:
             raise Refusal(f"{self.name} cannot draw here: {error}") from None
         return Film(len(screens), seconds, screens.__getitem__)
+
+    def _spaces(self) -> Spaces:
+        return _facts(self.name).spaces._replace(resized=self.obs_shape)

@@ -17,13 +17,14 @@ class Spaces(NamedTuple):
 
     observation: Any
     action: Any
+    resized: tuple[int, int] | None = None
 
     @staticmethod
     def of(env: Any, name: str) -> "Spaces":
         from gymnasium.spaces import Box, Discrete
 
         spaces = Spaces(env.observation_space, env.action_space)
-        for kind, space in spaces._asdict().items():
+        for kind, space in zip(("observation", "action"), spaces, strict=False):
             if not isinstance(space, Box | Discrete):
                 raise Refusal(
                     f"task={name} has a {type(space).__name__} {kind} space; only Box and "
@@ -39,6 +40,8 @@ class Spaces(NamedTuple):
     @property
     def observation_shape(self) -> tuple[int, ...]:
         space = self.observation
+        if self.resized:
+            return (*self.resized, *space.shape[2:])
         return (int(space.n),) if hasattr(space, "n") else tuple(space.shape) or (1,)
 
     @property
@@ -59,6 +62,11 @@ class Spaces(NamedTuple):
         if hasattr(space, "n"):
             places = np.array(observations)[:, None] - space.start
             return (places == np.arange(space.n)).astype(np.float32)
+        if self.resized:
+            from PIL import Image
+
+            size, method = self.resized[::-1], Image.Resampling.BOX
+            observations = [Image.fromarray(x).resize(size, method) for x in observations]
         return np.array(observations, self.observation_dtype).reshape(len(observations), -1)
 
     def taken(self, actions: np.ndarray) -> Any:

@@ -179,6 +179,8 @@ class GeneticAlgorithm(Algorithm[State]):
         if state.heritage.size:
             memories[..., inherited] = state.heritage[..., : self._memory_bytes].copy().view("<f4")
         result = {**self.terms.network.layout("head"), **self._task.spec.layout()}
+        if self._task.spec.n_objectives > 1:
+            result["target_weight"] = state.target[f"{TARGET}head"]
         agents: dict[str, np.ndarray | Rows] = {}
         for number, suffix in enumerate(_SUFFIXES[: self._shape[1]]):
             agents[f"genotypes{suffix}"] = Rows(evaluator.genotypes, state.slots[:, number])

@@ -99,6 +99,8 @@ class Matches:
         def play(arena: Arena, who: slice, trunk: np.ndarray, heads: Any, known: Any) -> Stint:
             places = np.ascontiguousarray(heritage["place"][who])
             stint = arena.play(Entrants(trunk, heads, starts[who], known, seeds[who], places))
+            if stint.rewards.ndim == 3:  # Several objectives count as the target prefers.
+                stint = stint._replace(rewards=(stint.rewards * target["head"]).sum(axis=2))
             heritage["place"][who], steps[who] = stint.places, stint.steps
             outcome["score"][who] = self._scores(stint, heritage["score"][who])
             return stint

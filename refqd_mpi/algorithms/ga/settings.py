@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from refqd_mpi.algorithms.base import MAP_ELITES_ONLY, Framework
 from refqd_mpi.algorithms.ga.algorithm import GeneticAlgorithm
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.settings import Count, Natural, NonNegative
+from refqd_mpi.common.settings import AS_TUPLE, Count, Natural, NonNegative
 from refqd_mpi.policies.stored import StoredPolicy, pick, read_result
 from refqd_mpi.tasks.base import HostTask, Task
 
@@ -34,6 +34,7 @@ class GASettings(Framework):
     target: Annotated[str, Field(min_length=1)] | None = None
     """A saved run to imitate. With one there is a second population, of discriminators."""
     target_cell: Natural | None = None
+    target_weight: Annotated[tuple[float, ...], AS_TUPLE] | None = None
     pop_merge: bool = False
 
     @model_validator(mode="after")
@@ -48,9 +49,8 @@ class GASettings(Framework):
                 "framework.env_transfer goes on from episode to episode, so it needs a length: "
                 "set framework.eval_num_steps"
             )
-        given = {"pop_merge": self.pop_merge, "target_cell": self.target_cell is not None}
-        for name in given:
-            if given[name] and self.target is None:
+        for name in ("pop_merge", "target_cell", "target_weight"):
+            if self.target is None and str(getattr(self, name)) not in ("False", "None"):
                 raise ValueError(
                     f"framework.{name} needs two populations: set framework.target to a run to "
                     "imitate"
@@ -68,7 +68,8 @@ class GASettings(Framework):
     def read_target(self, task: Task) -> StoredPolicy:
         assert self.target is not None
         try:
-            policy = pick(read_result(Path(os.path.expanduser(self.target))), self.target_cell)
+            result = read_result(Path(os.path.expanduser(self.target)))
+            policy = pick(result, self.target_cell, self.target_weight)
         except Refusal as refusal:
             raise Refusal(f"framework.target={self.target}: {refusal}") from None
         theirs, ours = _spaces(policy.arrays), _spaces(task.spec.layout())
@@ -76,6 +77,10 @@ class GASettings(Framework):
             raise Refusal(
                 f"framework.target={self.target} is a policy for {policy.arrays['task']}, with "
                 f"{theirs}, and task={task.name} has {ours}"
+            )
+        if policy.arrays.get("q_objectives", 1) != task.spec.n_objectives:
+            raise Refusal(
+                f"framework.target={self.target} has other objectives than task={task.name}"
             )
         if policy.arrays["task"] != task.label:
             note = "the target was trained on %s, and is to play %s"

@@ -11,7 +11,6 @@ from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.common.text import plural
 
-_AXES = {"n_evals": "evaluations", "total_time": "wall time (s)"}
 _SUMS = ("total_time", "elapsed_time")
 _HATCHES = ("", "///", "...", "xxx", "\\\\\\", "---")
 
@@ -35,15 +34,20 @@ def quartile_curve(runs: Sequence[SavedRun], x: str, y: str) -> tuple[np.ndarray
 
 
 def learning_curves(
-    groups: Sequence[Group], metric: str, columns: Mapping[str, str], styles: Mapping[str, Any]
+    groups: Sequence[Group],
+    metric: str,
+    columns: Mapping[str, str],
+    styles: Mapping[str, Any],
+    budget: tuple[str, str],
 ) -> Figure:
+    xs = [budget, ("total_time", "wall time (s)")]
     title = f"{groups[0].task}: median and quartiles over seeds"
     shared = "row" if set(columns) == set(columns.values()) else "all"  # Unless all are one metric.
-    figure, grid = panels(len(columns), len(_AXES), title, sharex="col", sharey=shared)
+    figure, grid = panels(len(columns), len(xs), title, sharex="col", sharey=shared)
     legend = {}
     for row, (kind, column) in zip(grid, columns.items(), strict=True):
         row[0].set_ylabel(kind if kind == column else f"{metric}, {kind}")
-        for axes, (x, name) in zip(row, _AXES.items(), strict=True):
+        for axes, (x, name) in zip(row, xs, strict=True):
             for group in groups:
                 runs, style = group.finished or group.runs, styles[group.method]
                 line = _band(axes, *quartile_curve(runs, x, column), style)

@@ -1,0 +1,292 @@
+"""GPI's outer loop. A generation is a few hundred steps, whatever the length of an iteration."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import jax
+import numpy as np
+
+from refqd_mpi.algorithms.base import Algorithm, Forecast, Row
+from refqd_mpi.algorithms.gpi import fronts, scoring
+from refqd_mpi.algorithms.gpi.linear_support import Known, distinct, queue
+from refqd_mpi.algorithms.gpi.settings import GPISettings
+from refqd_mpi.algorithms.gpi.training import Trainer, Training
+from refqd_mpi.common import randomness
+from refqd_mpi.common.errors import Failure
+from refqd_mpi.common.memory import FLOAT, Need
+from refqd_mpi.common.timing import Stopwatch
+from refqd_mpi.common.trees import Arrays, Storable
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.workload import Workload
+from refqd_mpi.learners.gpi import Steps
+from refqd_mpi.policies.conditioned import ConditionedQ, PreferenceAgent
+from refqd_mpi.policies.layers import Layers, Vector
+from refqd_mpi.policies.policy import Policy
+from refqd_mpi.tasks.base import HostTask
+
+log = logging.getLogger(__name__)
+_PHASES = ("act_time", "train_time", "model_time", "support_time")
+_LOOK_AHEAD = 4
+_ROW_BYTES = 150
+_SAVED = ("true_front", "history", "history_steps", "total_time", "evaluations", "is_exhausted")
+
+
+@dataclass
+class State:
+    training: Training
+    known: Known
+    true_front: np.ndarray
+    """(points, objectives); empty if the task knows none."""
+    history: np.ndarray
+    """(measurements, weights, objectives): the values of the evenly spread weights."""
+    history_steps: np.ndarray
+    total_time: float = 0.0
+    evaluations: int = 0
+    """Episodes that were played to choose and to add weights."""
+    is_exhausted: bool = False
+    """Whether OLS has no weight left to train."""
+
+
+class GPI(Algorithm[State]):
+    result_name = "front.npz"
+    headline: Sequence[str] = ("hypervolume", "cardinality", "n_steps")
+
+    def __init__(self, settings: GPISettings, task: HostTask, seed: int) -> None:
+        self._settings, self._task, self._seed, spec = settings, task, seed, task.spec
+        network = ConditionedQ(
+            spec.observation_shape,
+            spec.sees_images,
+            spec.action_size,
+            spec.n_objectives,
+            settings.net_arch,
+            settings.layer_norm,
+            settings.drop_rate,
+        )
+        self._agent = PreferenceAgent(network, settings.num_nets, settings.use_gpi)
+        self._trainer = Trainer(settings, task, self._agent, seed)
+        length, between = settings.steps_per_generation, settings.eval_mo_freq
+        self.period = -(-between // length)
+        self.generations = math.ceil(math.ceil(task.total_steps / between) * between / length)
+        self.workload = Workload(
+            task=task,
+            policy=Policy(network, Vector(spec.n_objectives)),
+            operators=scoring.OPERATORS,
+            n_slots=1,
+            batch_size=settings.num_eval_weights_for_front * settings.num_eval_episodes_for_front,
+            batch_setting="framework.num_eval_weights_for_front",
+            store_remedy="nothing",
+            batch_noun="episodes a measurement",
+            player=partial(scoring.PreferencePlayer, self._agent, settings.gamma),
+            carry_bytes=8 * spec.n_objectives,
+        )
+
+    def memory_needs(self) -> list[Need]:
+        settings, q = self._settings, self._agent.network
+        imagined = settings.dynamics_buffer_size + settings.dynamics_rollout_batch_size
+        rows = 2 * settings.buffer_size + 3 * imagined * settings.dyna  # Made, then copied.
+        images = 12 * settings.batch_size * q.widths[0] * q.image
+        return [
+            Need(
+                "the replay buffers",
+                rows * self._row_bytes(),
+                "root",
+                "framework.buffer_size or task.obs_shape",
+            ),
+            Need(
+                "the learner",
+                7 * self._network_bytes() + FLOAT * images,
+                "root",
+                "framework.net_arch or task.obs_shape",
+            ),
+        ]
+
+    def forecast(self, generations: int) -> Forecast:
+        settings, dyna = self._settings, self._trainer.dyna
+        networks: dict[str, Layers] = {"each Q-network": self._agent.network}
+        if dyna:
+            networks["each model"] = dyna.ensemble.network
+        rows = min(settings.buffer_size, generations * settings.steps_per_generation)
+        rows += settings.dynamics_buffer_size * settings.dyna
+        models = (
+            FLOAT * settings.dynamics_ensemble_size * dyna.ensemble.network.n_weights if dyna else 0
+        )
+        checkpoint = (
+            rows * self._row_bytes()
+            + FLOAT * settings.buffer_size
+            + 4 * self._network_bytes()
+            + models
+        )
+        disk = 2 * checkpoint + self._network_bytes() + 3 * _ROW_BYTES * generations
+        return Forecast(networks, disk, 0, self._network_bytes() // self.period)
+
+    def budget_note(self) -> str | None:
+        spent = self.generations * self._settings.steps_per_generation
+        if spent == self._task.total_steps:
+            return None
+        return f"the run will take {spent:,} steps, so as to end with a measurement of its front"
+
+    def init(self, evaluator: Evaluator) -> tuple[State, Row]:
+        if not self._settings.ref_point:
+            log.warning("hypervolume stays blank without a framework.ref_point, such as [0,-25]")
+        weights, true_front = self._weights(), self._task.true_front(self._settings.gamma)
+        history = (np.zeros((0, *weights.shape)), np.zeros(0, np.int64))
+        state = State(self._trainer.init(), Known.nothing(weights.shape[1]), true_front, *history)
+        return state, self._row(evaluator, state, 0, Stopwatch(_PHASES))
+
+    def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
+        settings, now, timed = self._settings, state.training, Stopwatch(_PHASES)
+        rng = randomness.generator(self._seed, "steps", generation)
+        for _ in range(settings.steps_per_generation):
+            if now.steps % settings.timesteps_per_iter == 0 and not state.is_exhausted:
+                with timed("support_time"):
+                    self._begin_iteration(evaluator, state, rng)
+            if state.is_exhausted:
+                break
+            self._trainer.step(now, rng, timed)
+            if now.steps % settings.timesteps_per_iter == 0:
+                with timed("support_time"):
+                    self._end_iteration(evaluator, state)
+        if not all(np.isfinite(x).all() for x in jax.tree.leaves(now.learnt.nets.params)):
+            raise Failure(
+                f"the Q-networks are no longer finite at step {now.steps:,}; start a new run with "
+                "a lower framework.learning_rate, or with framework.max_grad_norm"
+            )
+        state.total_time += sum(timed.seconds.values())
+        return state, self._row(evaluator, state, generation, timed)
+
+    def save(self, evaluator: Evaluator, state: State) -> Storable:
+        known = {f"known/{name}": rows for name, rows in state.known._asdict().items()}
+        own = {name: np.asarray(getattr(state, name)) for name in _SAVED}
+        return self._trainer.save(state.training) | known | own
+
+    def restore(self, evaluator: Evaluator, arrays: Arrays) -> State:
+        known = Known(*(np.array(arrays[f"known/{name}"]) for name in Known._fields))
+        own = {k: np.array(arrays[k]) if arrays[k].ndim else arrays[k].item() for k in _SAVED}
+        return State(self._trainer.restore(arrays), known, **own)  # type: ignore[arg-type]
+
+    def result(self, evaluator: Evaluator, state: State) -> Storable:
+        """The front is always that of the saved policy, measured now if need be."""
+        now = state.training
+        if now.steps in state.history_steps[-1:]:
+            values = state.history[-1]
+        else:
+            values = self._score(evaluator, now, self._weights(), "front").values
+            evaluator.take_traffic()  # It belongs to no generation.
+        return {
+            **self.reduced_result(state),
+            "values": values,
+            "front": fronts.pareto_front(values),
+            "n_steps": np.array(now.steps),
+            "start_keys": self._starts(now, "front"),
+            "support": now.support,
+            "trunk": self._agent.trunk(now.learnt.nets.params, now.support),
+            **self._agent.layout(),
+            **self._task.spec.layout(),
+        }
+
+    def reduced_result(self, state: State) -> Arrays:
+        return {
+            "task": np.array(self._task.label),
+            "weights": self._weights(),
+            "history_values": state.history,
+            "history_steps": state.history_steps,
+            "true_front": state.true_front,
+            "ref_point": np.array(self._settings.ref_point, float),
+            "gamma": np.array(self._settings.gamma),
+        }
+
+    def _begin_iteration(
+        self, evaluator: Evaluator, state: State, rng: np.random.Generator
+    ) -> None:
+        now, known = state.training, state.known
+        by_gpi = self._settings.weight_selection_algo == "gpi-ls"
+
+        def evaluate(corners: np.ndarray) -> np.ndarray:
+            scores = self._score(evaluator, now, corners, "corners", known.weights)
+            state.evaluations += scores.episodes
+            return scores.values
+
+        waiting = queue(known, evaluate if by_gpi else None, rng)
+        if not len(waiting):
+            log.warning("OLS has no weight left after %d steps, so training ends there", now.steps)
+            state.is_exhausted = True
+            return
+        ahead = waiting[1 : 1 + _LOOK_AHEAD * by_gpi]
+        self._trainer.begin(
+            now, distinct(np.vstack([known.weights, ahead, waiting[0]])), waiting[0], rng
+        )
+
+    def _end_iteration(self, evaluator: Evaluator, state: State) -> None:
+        now = state.training
+        by_gpi = self._settings.weight_selection_algo == "gpi-ls"
+        weights = now.support if by_gpi else now.weight[None]
+        scores = self._score(evaluator, now, weights, "support")
+        state.evaluations += scores.episodes
+        for value, weight in zip(scores.values, weights, strict=True):
+            state.known = state.known.add(value, weight)
+
+    def _score(
+        self,
+        evaluator: Evaluator,
+        now: Training,
+        weights: np.ndarray,
+        purpose: str,
+        gpi_support: np.ndarray | None = None,
+    ) -> scoring.Scores:
+        """Play the agent as it is or, given a support, with GPI over that."""
+        support = now.support if gpi_support is None else gpi_support
+        trunk = self._agent.trunk(now.learnt.nets.params, support)
+        use_gpi = self._settings.use_gpi or gpi_support is not None
+        return scoring.score(evaluator, trunk, use_gpi, weights, self._starts(now, purpose))
+
+    def _starts(self, now: Training, purpose: str) -> np.ndarray:
+        count = self._settings.num_eval_episodes_for_front
+        return randomness.keys(self._seed, purpose, now.steps, count)
+
+    def _weights(self) -> np.ndarray:
+        count = self._settings.num_eval_weights_for_front
+        return fronts.even_weights(self._task.spec.n_objectives, count)
+
+    def _row(self, evaluator: Evaluator, state: State, generation: int, timed: Stopwatch) -> Row:
+        settings, now, apart = self._settings, state.training, Stopwatch(["front_time"])
+        length, between = settings.steps_per_generation, settings.eval_mo_freq
+        metrics, failures = dict[str, float | None].fromkeys(fronts.METRICS), 0
+        if generation and generation * length // between > (generation - 1) * length // between:
+            with apart("front_time"):
+                values, _, failures = self._score(evaluator, now, self._weights(), "front")
+                probes = fronts.even_weights(values.shape[1], settings.num_eval_weights_for_eval)
+                reference = np.array(settings.ref_point, float)
+                metrics = fronts.measure(
+                    self._weights(), values, probes, state.true_front, reference
+                )
+            state.history = np.concatenate([state.history, values[None]])
+            state.history_steps = np.append(state.history_steps, now.steps)
+        failures, now.failures = failures + now.failures, 0
+        return {
+            "seed": self._seed,
+            "n_iters": generation,
+            "n_loops": generation,
+            "n_steps": now.steps,
+            "n_evals": now.episodes + state.evaluations,
+            "iteration": -(-now.steps // settings.timesteps_per_iter),
+            **metrics,
+            "support_size": len(now.support),
+            "epsilon": settings.epsilon(now.steps),
+            "loss": None if np.isnan(now.loss) else now.loss,
+            "model_error": None if np.isnan(now.model_error) else now.model_error,
+            "imagined_steps": now.n_imagined,
+            "nonfinite": failures,
+            "total_time": state.total_time,
+            **timed.seconds,
+            **apart.seconds,
+            **asdict(evaluator.take_traffic()),
+        }
+
+    def _row_bytes(self) -> int:
+        return sum(field.nbytes for field in Steps.blank(1, self._agent.network))
+
+    def _network_bytes(self) -> int:
+        return FLOAT * self._agent.network.n_weights * self._settings.num_nets

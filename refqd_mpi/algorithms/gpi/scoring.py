@@ -1,0 +1,78 @@
+"""Preferences as a population for the evaluator, scored by their discounted vector returns."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from refqd_mpi.common.trees import Arrays
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.operators import from_table
+from refqd_mpi.evaluator.recipes import Brood, OperatorTable
+from refqd_mpi.policies.conditioned import PreferenceAgent
+from refqd_mpi.rollout.base import Episodes
+from refqd_mpi.rollout.stage import Stage
+from refqd_mpi.rollout.stint import Entrants, Rules, Stint
+
+OPERATORS = OperatorTable({"preference": from_table("preferences")})
+
+
+def discounted(stint: Stint, gamma: float) -> np.ndarray:
+    """Return (n, objectives), with NaN for an episode that failed."""
+    returns = (stint.rewards * gamma ** np.arange(stint.rewards.shape[1])[:, None]).sum(axis=1)
+    return np.where(stint.finite[:, None], returns, np.nan)
+
+
+class PreferencePlayer:
+    """A `Player` whose genotypes are preferences, and whose carries are float64 returns."""
+
+    def __init__(self, agent: PreferenceAgent, gamma: float, stage: Stage) -> None:
+        self.spec, self.chunk_size = stage.task.spec, stage.chunk_size
+        self.engine_name, self._gamma, rules = (
+            stage.engine_name,
+            gamma,
+            Rules(stage.task.episode_len),
+        )
+        self._arenas = {
+            use_gpi: stage.arena(dataclasses.replace(agent, use_gpi=use_gpi), rules)
+            for use_gpi in (False, True)
+        }
+
+    def play(
+        self,
+        genotypes: np.ndarray,
+        context: Arrays,
+        transitions: bool,
+        start_keys: np.ndarray | None,
+        aims: np.ndarray | None,
+    ) -> Episodes:
+        assert start_keys is not None
+        arena = self._arenas[bool(context["use_gpi"])]
+        stint = arena.play(Entrants(context["trunk"], genotypes, start_keys))
+        returns = discounted(stint, self._gamma)
+        fitness = np.where(stint.finite, (genotypes * returns).sum(axis=1), -np.inf)
+        return Episodes(fitness, returns[:, :0], stint.steps, [], returns.view(np.uint8))
+
+
+class Scores(NamedTuple):
+    values: np.ndarray
+    """(weights, objectives) means over the episodes that did not fail; NaN if all did."""
+    episodes: int
+    failures: int
+
+
+def score(
+    evaluator: Evaluator, trunk: np.ndarray, use_gpi: bool, weights: np.ndarray, starts: np.ndarray
+) -> Scores:
+    """Play each weight from each of the (episodes, 2) starts."""
+    count = len(weights) * len(starts)
+    brood, seeds = Brood.without_parents("preference", count), np.tile(starts, (len(weights), 1))
+    recipes = OPERATORS.recipes([brood], seeds)
+    recipes["aim"] //= len(starts)
+    context = {"trunk": trunk, "use_gpi": np.array(use_gpi), "preferences": weights}
+    carries = evaluator.evaluate(recipes, context, own_starts=True).carries
+    assert carries is not None
+    returns = carries.view(np.float64).reshape(len(weights), len(starts), -1)
+    sound = np.isfinite(returns).all(axis=2, keepdims=True)
+    counts = np.where(sound.any(axis=1), sound.sum(axis=1), np.nan)
+    return Scores(returns.sum(axis=1, where=sound) / counts, count, int((~sound).sum()))

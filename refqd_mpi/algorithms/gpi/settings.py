@@ -1,0 +1,124 @@
+"""`framework=GPI-PD` and `GPI-LS`. The names are those of MORL-Baselines."""
+
+from importlib.util import find_spec
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from refqd_mpi.algorithms.base import MAP_ELITES_ONLY, Algorithm, Framework
+from refqd_mpi.common.errors import Refusal, missing_extra
+from refqd_mpi.common.settings import (
+    AS_TUPLE,
+    Count,
+    Fraction,
+    LayerSizes,
+    Natural,
+    NonNegative,
+    Positive,
+)
+from refqd_mpi.policies.conditioned import SMALLEST_IMAGE
+
+
+class GPISettings(Framework):
+    analysis: ClassVar[str] = "refqd_mpi.analysis.multi_objective"
+    unused_settings: ClassVar[tuple[str, ...]] = MAP_ELITES_ONLY
+
+    steps_per_generation: Count = 250
+    timesteps_per_iter: Count = 10_000
+    weight_selection_algo: Literal["gpi-ls", "ols"] = "gpi-ls"
+
+    net_arch: LayerSizes = Field((256,) * 4, min_length=1)
+    num_nets: Count = Field(2, le=32)
+    drop_rate: Fraction = Field(0.01, lt=1)
+    layer_norm: bool = True
+    use_gpi: bool = True
+    initial_epsilon: Fraction = 0.01
+    final_epsilon: Fraction = 0.01
+    epsilon_decay_steps: Count | None = None
+
+    learning_rate: NonNegative = 3e-4
+    gamma: Fraction = 0.99
+    batch_size: Count = Field(128, le=4096)
+    tau: Fraction = 1.0
+    target_net_update_freq: Count = 1000
+    max_grad_norm: Positive | None = None
+    buffer_size: Count = 1_000_000
+    learning_starts: Natural = 100
+    gradient_updates: Count = 20
+    warmup_steps: Natural = 5000
+    per: bool = True
+    gpi_pd: bool = True
+    alpha_per: Fraction = 0.6
+    min_priority: Positive = 0.01
+
+    dyna: bool = True
+    dynamics_net_arch: LayerSizes = (256,) * 3
+    dynamics_ensemble_size: Count = Field(5, le=100)
+    dynamics_num_elites: Count = 2
+    dynamics_normalize_inputs: bool = False
+    dynamics_train_freq: Count = 250
+    dynamics_rollout_starts: Natural = 5000
+    dynamics_rollout_freq: Count = 250
+    dynamics_rollout_batch_size: Count = Field(25_000, le=10_000_000)
+    dynamics_rollout_len: Count = Field(1, le=1000)
+    dynamics_uncertainty_threshold: NonNegative = 1.5
+    dynamics_buffer_size: Count = 100_000
+    real_ratio: Fraction = 0.5
+
+    eval_mo_freq: Count = 10_000
+    num_eval_weights_for_front: Count = Field(100, ge=2, le=1000)
+    num_eval_episodes_for_front: Count = Field(5, le=10_000)
+    num_eval_weights_for_eval: Count = Field(50, ge=2, le=1000)
+    ref_point: Annotated[tuple[float, ...], AS_TUPLE] = ()
+
+    @property
+    def real_batch_size(self) -> int:
+        return int(self.batch_size * self.real_ratio + 1e-9)
+
+    def epsilon(self, step: int) -> float:
+        if self.epsilon_decay_steps is None:
+            return self.initial_epsilon
+        share = min(max(step - self.learning_starts, 0) / self.epsilon_decay_steps, 1)
+        return self.initial_epsilon + share * (self.final_epsilon - self.initial_epsilon)
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.gpi_pd and not self.per:
+            raise ValueError(
+                "framework.gpi_pd sets the replay's priorities, so it needs framework.per=true; "
+                "turn off both or neither"
+            )
+        if self.dynamics_num_elites > self.dynamics_ensemble_size:
+            raise ValueError(
+                "framework.dynamics_num_elites is above framework.dynamics_ensemble_size"
+            )
+        if self.dyna and self.real_batch_size == 0:
+            raise ValueError("framework.real_ratio leaves no real step in a batch; raise it")
+        return self
+
+    def algorithm(self, config: Any) -> Algorithm[Any]:
+        task, spec, who = config.task, config.task.spec, f"framework={self.name}"
+        if not find_spec("moocore"):
+            raise Refusal(missing_extra("GPI-PD and GPI-LS", "morl"))
+        if spec.n_objectives == 1:
+            raise Refusal(f"{who} needs several objectives, and task={task.name} has one")
+        if not spec.discrete_actions:
+            raise Refusal(f"{who} needs discrete actions, and task={task.name} has continuous ones")
+        if len(self.ref_point) not in (0, spec.n_objectives):
+            raise Refusal(
+                f"framework.ref_point has {len(self.ref_point)} values, and task={task.name} has "
+                f"{spec.n_objectives} objectives"
+            )
+        if spec.sees_images and self.dyna:
+            raise Refusal(
+                f"the model cannot predict task={task.name}'s images; set framework.dyna=false"
+            )
+        shape = spec.observation_shape
+        if spec.sees_images and (len(shape) > 3 or min(shape[:2]) < SMALLEST_IMAGE):
+            raise Refusal(
+                f"task={task.name} has images of shape {list(shape)}; {who} needs height and width "
+                f"first, and at least {SMALLEST_IMAGE} each"
+            )
+        from refqd_mpi.algorithms.gpi.algorithm import GPI  # Which imports these settings.
+
+        return GPI(self, task, config.seed)

@@ -1,0 +1,93 @@
+"""Imagined steps, from a model that is fitted to the real ones.
+
+Sutton, "Dyna, an Integrated Architecture for Learning, Planning, and Reacting" (1991).
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from refqd_mpi.learners.ensemble import Ensemble, Model, uncertainty
+from refqd_mpi.learners.gpi import Preferences, Steps
+from refqd_mpi.policies.conditioned import PreferenceAgent
+from refqd_mpi.tasks.terminations import Termination
+
+_BLOCK = 512
+
+
+class Dyna:
+    """The model predicts the reward and the observation's change.
+
+    Without a `termination` it also predicts the done flag, as a last output.
+    """
+
+    def __init__(
+        self,
+        agent: PreferenceAgent,
+        termination: Termination | None,
+        hidden_sizes: tuple[int, ...],
+        **options: Any,
+    ) -> None:
+        self._agent, self._termination, q = agent, termination, agent.network
+        size = q.widths[0] - q.n_objectives
+        outputs = q.n_objectives + size + (termination is None)
+        self.ensemble = Ensemble((size + q.n_actions, *hidden_sizes, outputs), **options)
+        self._step = jax.jit(self._predicted)
+
+    def fit(self, model: Model, real: Steps, rng: np.random.Generator) -> tuple[Model, float]:
+        actions = np.eye(self._agent.network.n_actions, dtype=np.float32)[real.action]
+        targets = [real.reward, real.next_observation - real.observation]
+        targets += [real.done[:, None]] * (self._termination is None)
+        inputs = np.hstack([real.observation, actions])
+        return self.ensemble.fit(model, inputs, np.hstack(targets), rng)
+
+    def imagine(
+        self,
+        model: Model,
+        nets: Any,
+        wanted: Preferences,
+        starts: np.ndarray,
+        length: int,
+        limit: float,
+        rng: np.random.Generator,
+    ) -> Steps:
+        """Act greedily from (n, size) `starts`; return the steps of uncertainty below `limit`."""
+        kept, observations, m = [], starts, self._agent.network.n_objectives
+        for _ in range(length):
+            count, size = observations.shape
+            blocks = np.resize(observations, (-(-count // _BLOCK), _BLOCK, size))
+            seeds = rng.integers(2**32, size=len(blocks), dtype=np.uint32)
+            parts = [
+                self._step(model, nets, wanted, *pair) for pair in zip(blocks, seeds, strict=True)
+            ]
+            actions, outputs, flags, doubt = (
+                np.concatenate(x)[:count] for x in zip(*parts, strict=True)
+            )
+            later = observations + outputs[:, m : m + size]
+            done = self._termination(observations, later) if self._termination else flags > 0.5
+            steps = Steps(observations, actions, outputs[:, :m], later, done.astype(np.float32))
+            kept.append(steps.at(doubt < limit))
+            if not len(observations := later[~done]):
+                break
+        return Steps(*map(np.concatenate, zip(*kept, strict=True)))
+
+    def _predicted(
+        self, model: Model, nets: Any, wanted: Preferences, observations: Array, seed: Array
+    ) -> tuple[Array, ...]:
+        """Return the actions, a sample of the outputs, the last one's mean, and the uncertainty."""
+        utilities = self._agent.utilities(nets, wanted.support, wanted.current, observations, seed)
+        actions = utilities.argmax(axis=1)
+        inputs = jnp.hstack([observations, jax.nn.one_hot(actions, utilities.shape[1])])
+        means, log_variances = self.ensemble.predict(model, inputs)
+        first, second = jax.random.split(jax.random.key(seed))
+        chosen = (jax.random.choice(first, model.elites, (_BLOCK,)), jnp.arange(_BLOCK))
+        spread = jnp.exp(log_variances[chosen] / 2) * jax.random.normal(second, means.shape[1:])
+        return (
+            actions,
+            means[chosen] + spread,
+            means[chosen][:, -1],
+            uncertainty(means, log_variances),
+        )

@@ -1,0 +1,252 @@
+"""Q-learning for all preferences at once, with replay that is prioritised by GPI's error."""
+
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from refqd_mpi.common import noise
+from refqd_mpi.learners import priorities
+from refqd_mpi.learners.adam import Trained
+from refqd_mpi.policies.conditioned import ConditionedQ, utility
+from refqd_mpi.policies.layers import Params
+
+_ENVELOPE = 5
+_FIRST_PRIORITY = 1e-5
+_BLOCK = 256
+
+
+class Steps(NamedTuple):
+    """Transitions, with any leading axes. `done` is 1 where the task itself ended the episode."""
+
+    observation: Any
+    action: Any
+    reward: Any
+    next_observation: Any
+    done: Any
+
+    @staticmethod
+    def blank(count: int, network: ConditionedQ) -> "Steps":
+        seen = ((count, network.widths[0] - network.n_objectives), "u1" if network.image else "f4")
+        rewards = np.zeros((count, network.n_objectives), np.float32)
+        actions, done = np.zeros(count, np.int32), np.zeros(count, np.float32)
+        return Steps(np.zeros(*seen), actions, rewards, np.zeros(*seen), done)
+
+    def at(self, where: Any) -> "Steps":
+        return Steps(*(field[where] for field in self))
+
+
+class Learnt(NamedTuple):
+    nets: Trained
+    """Of a list of networks."""
+    tree: priorities.Tree
+    highest_priority: Array
+
+
+class Preferences(NamedTuple):
+    current: Array
+    support: Array
+    """Padded by `padded_support`."""
+    n_support: Array
+
+
+class Tuning(Protocol):
+    @property
+    def learning_rate(self) -> float: ...
+    @property
+    def gamma(self) -> float: ...
+    @property
+    def batch_size(self) -> int: ...
+    @property
+    def real_batch_size(self) -> int: ...
+    @property
+    def tau(self) -> float: ...
+    @property
+    def max_grad_norm(self) -> float | None: ...
+    @property
+    def per(self) -> bool: ...
+    @property
+    def gpi_pd(self) -> bool: ...
+    @property
+    def alpha_per(self) -> float: ...
+    @property
+    def min_priority(self) -> float: ...
+
+
+def huber(errors: Array, kappa: float) -> Array:
+    """As published: the usual one's gradient, with a jump in value at `kappa`."""
+    return jnp.where(errors < kappa, errors**2 / 2, kappa * errors)
+
+
+def best_of(vectors: Array, scores: Array, axis: int) -> Array:
+    """Return the (..., objectives) vectors whose `scores` are highest along an axis."""
+    places = jnp.expand_dims(scores.argmax(axis=axis), (axis, -1))
+    return jnp.take_along_axis(vectors, places, axis=axis).squeeze(axis)
+
+
+def pessimistic(each: list[Array], preferences: Array) -> Array:
+    """Return, entry by entry, the whole vector of that network whose utility is lowest."""
+    lowest = each[0]
+    for values in each[1:]:
+        is_lower = utility(values, preferences) < utility(lowest, preferences)
+        lowest = jnp.where(is_lower[..., None], values, lowest)
+    return lowest
+
+
+class GPILearner:
+    """`store` and `train` reuse the memory of the arrays that they replace."""
+
+    def __init__(self, network: ConditionedQ, tuning: Tuning) -> None:
+        self._q, self._tuning = network, tuning
+        self.store = jax.jit(self._store, donate_argnums=(0, 1))
+        self.train = jax.jit(self._train, donate_argnums=0)
+        self.sample = jax.jit(priorities.sample, static_argnums=2)
+        self._build, self._errors = jax.jit(priorities.build), jax.jit(self.scalar_errors)
+
+    def start(self, nets: list[Params], capacity: int) -> Learnt:
+        tree = self._build(np.zeros(capacity, np.float32))
+        return jax.tree.map(
+            jnp.array, Learnt(Trained.start(nets), tree, jnp.float32(_FIRST_PRIORITY))
+        )
+
+    def reprioritise(
+        self, learnt: Learnt, real: Steps, count: int, wanted: Preferences, rng: np.random.Generator
+    ) -> Learnt:
+        """Give the first `count` steps the priorities that they have under a new preference."""
+        values, rows = np.zeros(len(real.done), np.float32), jax.device_get(real)
+        for start in range(0, count, _BLOCK):
+            block = np.arange(start, start + _BLOCK).clip(max=count - 1)
+            seed = rng.integers(2**32, dtype=np.uint32)
+            values[block] = self._errors(learnt.nets, rows.at(block), wanted, seed)
+        highest = jnp.maximum(learnt.highest_priority, values.max())
+        return Learnt(learnt.nets, self._build(values), highest)
+
+    def target(
+        self, nets: list[Params], steps: Steps, wanted: Array, offered: Array, seed: Array
+    ) -> Array:
+        """Return (batch, objectives): the best that the `offered` preferences' policies promise.
+
+        `wanted` is (batch, objectives), and `offered` (batch or 1, any, objectives).
+        """
+        q, wanted = self._q, wanted[:, None, None]
+        each = [
+            q.values(
+                net, q.embed(net, steps.next_observation)[:, None], offered, noise.fold(seed, i)
+            )
+            for i, net in enumerate(nets)
+        ]
+        values = pessimistic(each, wanted).reshape(len(wanted), -1, q.n_objectives)
+        return self._backup(steps, best_of(values, utility(values, wanted[:, 0]), axis=1))
+
+    def scalar_errors(self, nets: Trained, steps: Steps, wanted: Preferences, seed: Array) -> Array:
+        """Here, as published, the objectives' errors may cancel. In an update they cannot."""
+        q, first, current = self._q, nets.params[0], wanted.current
+        seeds = noise.bits(seed, (3,))
+        if self._tuning.gpi_pd:
+            rows = jnp.broadcast_to(current, steps.reward.shape)
+            target = self.target(nets.target, steps, rows, wanted.support[None], seeds[0])
+        else:
+            chooser, judge = (
+                q.values(net, q.embed(net, steps.next_observation), current, own)
+                for net, own in ((first, seeds[0]), (nets.target[0], seeds[1]))
+            )
+            target = self._backup(steps, best_of(judge, utility(chooser, current), axis=1))
+        error = target - self._taken(first, steps, current, seeds[2])
+        return self._priority(jnp.abs(utility(error, current)))
+
+    def update(
+        self, nets: Trained, batch: Steps, n_real: int, wanted: Preferences, seed: Array
+    ) -> tuple[Trained, Array, Array]:
+        """Take one gradient step; return the loss and the first `n_real` rows' priorities too."""
+        tuning, size, seeds = self._tuning, len(batch.done), noise.bits(seed, (5,))
+        current = jnp.broadcast_to(wanted.current, batch.reward.shape)
+        drawn = wanted.support[noise.below(seeds[0], (size,), wanted.n_support)]
+        twice, rows = (
+            jax.tree.map(lambda x: jnp.concatenate([x, x]), batch),
+            jnp.vstack([current, drawn]),
+        )
+        target = self.target(nets.target, twice, rows, rows[:, None], seeds[1])
+
+        def loss(params: list[Params]) -> tuple[Array, Array]:
+            own = (noise.fold(seeds[2], i) for i in range(len(params)))
+            taken = jnp.stack([self._taken(net, twice, rows, next(own)) for net in params])
+            return huber(jnp.abs(taken - target), tuning.min_priority).mean(), taken
+
+        (value, taken), gradient = jax.value_and_grad(loss, has_aux=True)(nets.params)
+        if tuning.max_grad_norm is not None:
+            clip = optax.clip_by_global_norm(tuning.max_grad_norm)
+            gradient = [clip.update(own, optax.EmptyState())[0] for own in gradient]
+        aim = target[:n_real]
+        if tuning.gpi_pd:
+            offered, real = self._envelope(wanted, seeds[3])[None], batch.at(slice(n_real))
+            aim = self.target(nets.target, real, current[:n_real], offered, seeds[4])
+        errors = utility(jnp.abs(taken[:, :n_real] - aim).max(axis=0), wanted.current)
+        return nets.descend(gradient, tuning.learning_rate), value, self._priority(errors)
+
+    def _store(
+        self, real: Steps, tree: priorities.Tree, priority: Array, index: Array, step: Steps
+    ) -> tuple[Steps, priorities.Tree]:
+        real = jax.tree.map(lambda rows, row: rows.at[index].set(row), real, step)
+        return real, priorities.write(tree, index[None], priority[None])
+
+    def _train(
+        self,
+        learnt: Learnt,
+        real: Steps,
+        imagined: Steps | None,
+        n_imagined: Array,
+        wanted: Preferences,
+        n_updates: Array,
+        copies_target: Array,
+        seed: Array,
+    ) -> tuple[Learnt, Array]:
+        """One environment step's updates, with their sampling and priorities; also the last loss."""
+        tuning = self._tuning
+        n_real = tuning.batch_size if imagined is None else tuning.real_batch_size
+
+        def update(number: Array, carry: tuple[Learnt, Array]) -> tuple[Learnt, Array]:
+            (nets, tree, highest), seeds = carry[0], noise.bits(noise.fold(seed, number), (3,))
+            indices = priorities.sample(tree, seeds[0], n_real)
+            batch = real.at(indices)
+            if imagined is not None:
+                others = imagined.at(
+                    noise.below(seeds[1], (tuning.batch_size - n_real,), n_imagined)
+                )
+                batch = jax.tree.map(lambda *parts: jnp.concatenate(parts), batch, others)
+            nets, loss, new = self.update(nets, batch, n_real, wanted, seeds[2])
+            if tuning.per:  # Otherwise all keep the first priority, and sampling is uniform.
+                tree, highest = (
+                    priorities.write(tree, indices, new),
+                    jnp.maximum(highest, new.max()),
+                )
+            return Learnt(nets, tree, highest), loss
+
+        learnt, loss = jax.lax.fori_loop(0, n_updates, update, (learnt, jnp.float32(0)))
+        follow = partial(Trained.copy_target, due=copies_target)
+        nets = follow(learnt.nets) if tuning.tau == 1 else learnt.nets.follow(tuning.tau)
+        return learnt._replace(nets=nets), loss
+
+    def _envelope(self, wanted: Preferences, seed: Array) -> Array:
+        """Return all of a small support, or else the current preference and four others."""
+        length = len(wanted.support)
+        chance = jnp.where(
+            jnp.arange(length) < wanted.n_support, noise.uniform(seed, (length,)), -1
+        )
+        drawn = jnp.vstack(
+            [wanted.current, wanted.support[jax.lax.top_k(chance, _ENVELOPE - 1)[1]]]
+        )
+        return jnp.where(wanted.n_support <= _ENVELOPE, wanted.support[:_ENVELOPE], drawn)
+
+    def _taken(self, net: Params, steps: Steps, preferences: Array, seed: Array) -> Array:
+        values = self._q.values(net, self._q.embed(net, steps.observation), preferences, seed)
+        return (values * jax.nn.one_hot(steps.action, self._q.n_actions)[..., None]).sum(axis=1)
+
+    def _backup(self, steps: Steps, later: Array) -> Array:
+        return steps.reward + self._tuning.gamma * (1 - steps.done[:, None]) * later
+
+    def _priority(self, errors: Array) -> Array:
+        return jnp.maximum(errors, self._tuning.min_priority) ** self._tuning.alpha_per

@@ -50,9 +50,10 @@ def main() -> None:
         {k: statistics.median(r[k][i] for r in rounds) for k in contenders} for i in (0, 1)
     )
     for name in contenders:
+        speed, traffic = rates["refqd_mpi"] / rates[name], sent[name] / sent["refqd_mpi"]
         print(
-            f"{name}: {rates[name]:,.0f} steps/s (ours is {rates['refqd_mpi'] / rates[name]:.2f} times), "
-            f"{sent[name]:,.0f} bytes a generation ({sent[name] / sent['refqd_mpi']:.1f} times ours)"
+            f"{name}: {rates[name]:,.0f} steps/s (ours is {speed:.2f} times that), "
+            f"{sent[name]:,.0f} bytes a generation ({traffic:.1f} times ours)"
         )
 
 

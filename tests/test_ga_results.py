@@ -26,6 +26,7 @@ def plain_test(saved, slot, test, cap=60):
         observation, _, *ends, _ = env.step(agent.act(observation, env.action_space, noise))
         if any(ends):
             return steps
+    raise AssertionError("the time limit did not end it")
 
 
 @pytest.mark.parametrize(("cap", "name"), [(0, "test-3.npz"), (11, "test-3-11steps.npz")])

@@ -37,8 +37,8 @@ def test_a_saved_state_goes_on_as_if_unbroken(name):
     unbroken.reset(), other.reset()
     for time, action in enumerate(actions_for(task.spec, 8)):
         if time == 3:
-            assert len(state := unbroken.save(0)) == task.state_size()
-            other.load(0, state)
+            assert len(unbroken.save(0)) == task.state_size()
+            other.load(0, unbroken.save(0))
         expected = unbroken.step(ONE, action)
         if time >= 3:
             for ours, theirs in zip(other.step(ONE, action), expected, strict=True):

@@ -204,7 +204,7 @@ class GPILearner:
         copies_target: Array,
         seed: Array,
     ) -> tuple[Learnt, Array]:
-        """One environment step's updates, with their sampling and priorities; also the last loss."""
+        """One environment step's updates, with their sampling and priorities; also a loss."""
         tuning = self._tuning
         n_real = tuning.batch_size if imagined is None else tuning.real_batch_size
 

@@ -1,4 +1,4 @@
-"""The GA as its description reads: one agent at a time, in float64, each with a real environment."""
+"""The GA by its description: one agent at a time, in float64, each with a real environment."""
 
 import copy
 from dataclasses import dataclass, field
@@ -44,7 +44,7 @@ class Agent:
 
 
 def match(config, actor, holder, seed, key):
-    """Return the reward, the last finished episode's, and the (observation, ended) that followed."""
+    """Return the reward, the last finished episode's, and each step's (observation, ended)."""
     ga, env = config.framework, gymnasium.make(config.task.name, config.task.episode_len)
     holder.episode = holder.episode if ga.env_transfer and holder.episode else [seed]
     observation, running = env.reset(seed=holder.episode[0])[0], 0.0

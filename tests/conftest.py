@@ -33,9 +33,6 @@ def kernel_cache(tmp_path_factory):
     shared = tmp_path_factory.getbasetemp()
     shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
     os.environ["REFQD_MPI_CACHE"] = str(shared / "cache")
-    # Many runs in this process compile the same programs. The jobs that it starts do not share it.
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(scope="session", autouse=True)

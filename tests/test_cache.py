@@ -4,7 +4,7 @@ from refqd_mpi.common.cache import cached
 from refqd_mpi.rollout import engines
 from refqd_mpi.simd import Processor
 from refqd_mpi.tasks import robots
-from tests.support.jobs import configure
+from tests.support.jobs import assert_same_run, configure, run_job, small, snapshot
 
 
 @pytest.fixture
@@ -45,3 +45,17 @@ def test_kernels_are_keyed_by_robot_versions_and_processor(folder, catalog, monk
     host = Processor.host()
     monkeypatch.setattr(Processor, "host", lambda: Processor(host.triple, host.name, "-avx"))
     assert compiles()
+
+
+@pytest.mark.slow
+def test_xlas_programs_are_reused_and_mended_and_change_no_bit(folder, tmp_path):
+    words = [*small("PGA-ME"), "generations=3"]
+    run_job(*words, f"out={tmp_path / 'cold'}")
+    made = snapshot(folder / "xla")
+    damaged = max(made, key=lambda path: len(made[path]))
+    damaged.write_bytes(made[damaged][:1000])
+    sound = {path: path.stat().st_mtime_ns for path in made if path != damaged}
+    assert run_job(*words, f"out={tmp_path / 'warm'}").stderr == ""
+    assert sound and sound == {path: path.stat().st_mtime_ns for path in sound}
+    assert damaged.stat().st_size > 1000
+    assert_same_run(tmp_path / "cold", tmp_path / "warm")

@@ -15,7 +15,7 @@ BAD_INPUT = {
     "task=walker_uni": "unknown task 'walker_uni'. Did you mean walker2d_uni?",
     "emitter=ref-pga-me": "Did you mean Ref-PGA-ME?",
     "emitter=../task/ant_uni": "unknown emitter",
-    "framework=NSGA": "The frameworks are ME",
+    "framework=NSGA": "The frameworks are GA, GPI-LS, GPI-PD, ME",
     "generation=5": "unknown setting 'generation'. Did you mean generations?",
     "--seed=3": "Did you mean seed?",
     "taks=ant_uni": "Did you mean task?",
@@ -54,7 +54,8 @@ BAD_INPUT = {
     "network=Atari-Share": "does not suit task=walker2d_uni",
     "task=Pong": "Did you mean Pong-v5?",
     "task=Brekout-v5 emitter=ME": "Did you mean Breakout-v5?",
-    "task=Ant-v5 emitter=ME": "EnvPool has no such Atari game",
+    "task=Anthill-v5 emitter=ME": "EnvPool has no such Atari game",
+    "task=CartPole-v1 emitter=ME": "has no descriptor",
     "task=Breakout-v5 emitter=ME": "task.descriptor is needed",
     "task=Pong-v5 emitter=ME task.descriptor=[[6]]": "has the actions 0 to 5",
     "task=Pong-v5 emitter=ME task.descriptor=[1,2]": "task.descriptor should be a list",
@@ -155,12 +156,18 @@ def test_the_defaults_are_the_papers():
     assert {key: settings[key] for key in paper} == paper
 
 
-def test_the_manual_lists_every_setting_and_no_other():
-    offered = set()
-    for task, emitter in itertools.product(("ant_uni", "Pong-v5"), Catalog().choices("emitter")):
-        offered |= set(settable_fields(compose([f"task={task}", f"emitter={emitter}"], Catalog())))
-    first_cells = re.findall(
-        r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
-    )
-    listed = {name for cell in first_cells for name in re.findall(r"`(.*?)`", cell)}
-    assert listed == offered | {"framework", "task", "emitter", "network", "config"}
+@pytest.mark.parametrize(("page", "framework"), [("settings", ""), ("ga", "GA"), ("gpi", "GPI-PD")])
+def test_the_manual_lists_every_setting_and_no_other(page, framework):
+    def fields(*words):
+        return set(settable_fields(compose(words, Catalog())))
+
+    if framework:
+        offered = {key for key in fields(f"framework={framework}") if key.startswith("framework.")}
+    else:
+        pairs = itertools.product(("ant_uni", "Pong-v5"), Catalog().choices("emitter"))
+        offered = {"framework", "task", "emitter", "network", "config"}.union(
+            *(fields(f"task={task}", f"emitter={emitter}") for task, emitter in pairs)
+        )
+    text = (ROOT / f"docs/{page}.md").read_text().partition("## Results")[0]
+    first_cells = re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)
+    assert {name for cell in first_cells for name in re.findall(r"`(.*?)`", cell)} == offered

@@ -48,7 +48,7 @@ def test_a_cold_start_makes_no_noise_and_a_warm_one_needs_no_brax(tmp_path):
         *("generation", "generation", "finished:"),
     ]
     assert os.listdir(work) == ["run"]
-    assert len(os.listdir(tmp_path / "cache")) == 1
+    assert len(list((tmp_path / "cache").glob("halfcheetah*"))) == 1
     _, modules = imported_by(*words, "generations=2", "out=run", **options)
     assert "jax" in modules and not modules & {"brax", "mujoco"}
 

@@ -19,7 +19,6 @@ from tests.support.jobs import (
     arrays,
     assert_same_run,
     column,
-    compiled_once,
     count_rows,
     finish,
     newest_checkpoint,
@@ -238,7 +237,7 @@ def test_20_kills_at_random_moments_on_changing_ranks_end_in_the_unbroken_run(go
     for ranks, env in layouts:
         goal = count_rows(out) + rng.randrange(1, 8)
         with started(
-            *words, "generations=1e6", ranks=ranks, env=env | compiled_once(tmp_path)
+            *words, "generations=1e6", ranks=ranks, env=env
         ) as job:
             if rng.random() < 0.25:  # While it starts, locks or restores.
                 time.sleep(rng.uniform(0, 4))

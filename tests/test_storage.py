@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from refqd_mpi.common import storage
 from refqd_mpi.common.storage import Damaged, read_arrays, write_arrays
 from refqd_mpi.common.trees import Rows
-from refqd_mpi.run import storage
 from tests.support.jobs import arrays
 
 

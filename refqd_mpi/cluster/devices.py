@@ -8,6 +8,7 @@ from jaxlib import xla_client
 
 from refqd_mpi.cluster.environment import XLA_THREADS
 from refqd_mpi.cluster.placement import Placement
+from refqd_mpi.cluster.programs import keep_programs
 from refqd_mpi.common.errors import Failure
 
 # Without these, two processes may pick different GPU algorithms and so get different bits.
@@ -43,11 +44,12 @@ def start_jax(placement: Placement) -> Devices:
     if placement.gpus and found[0].platform != "gpu":
         raise Failure(f"JAX found no GPU behind CUDA_VISIBLE_DEVICES={','.join(placement.gpus)}")
     accelerator = found[0] if placement.gpus else None
-    if placement.plays_on_gpu:
-        return Devices(list(found), None, accelerator)
-    others = (cpu_device(threads=1) for _ in range(placement.threads - 1))
-    spare = cpu_device(placement.learner_threads) if placement.learner_threads > 1 else None
-    return Devices([jax.local_devices(backend="cpu")[0], *others], spare, accelerator)
+    cpus, spare = jax.local_devices(backend="cpu")[:1], None
+    if not placement.plays_on_gpu:
+        cpus += [cpu_device(threads=1) for _ in range(placement.threads - 1)]
+        spare = cpu_device(placement.learner_threads) if placement.learner_threads > 1 else None
+    keep_programs(dict.fromkeys(cpus, 1) | ({spare: placement.learner_threads} if spare else {}))
+    return Devices(list(found) if placement.plays_on_gpu else cpus, spare, accelerator)
 
 
 def cpu_device(threads: int) -> Any:

@@ -19,28 +19,38 @@ def cache_folder() -> Path:
 
 
 def cached(label: str, identity: Sequence[str], make: Callable[[], bytes]) -> bytes:
-    """Return what `make` gives, from the cache if it was stored under the same `identity`.
+    """Return what `make` gives, from the cache if it was stored under the same `identity`."""
+    if (data := read(label, identity)) is None:
+        write(label, identity, data := make())
+    return data
 
-    An entry starts with a checksum, and a damaged one is made again.
-    """
-    digest = hashlib.sha256(json.dumps(list(identity)).encode()).hexdigest()
-    path = cache_folder() / f"{label}-{digest[:32]}"
+
+def read(label: str, identity: Sequence[str]) -> bytes | None:
+    """An entry starts with a checksum, and a damaged one counts as missing."""
     try:
-        stored = path.read_bytes()
+        stored = _path(label, identity).read_bytes()
     except OSError:
-        stored = b""
-    if stored[:32] == hashlib.sha256(stored[32:]).digest():
-        return stored[32:]
-    data = make()
+        return None
+    return stored[32:] if stored[:32] == hashlib.sha256(stored[32:]).digest() else None
+
+
+def write(label: str, identity: Sequence[str], data: bytes) -> None:
+    path = _path(label, identity)
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(exist_ok=True)
         with replacing(path) as file:
             file.write(hashlib.sha256(data).digest() + data)
     except OSError as error:
         log.warning(
             "cannot write to the cache %s (%s), so the next start will compile again; "
             "set REFQD_MPI_CACHE to another folder",
-            path.parent,
+            cache_folder(),
             error.strerror,
+            extra={"once": True},
         )
-    return data
+
+
+def _path(label: str, identity: Sequence[str]) -> Path:
+    digest = hashlib.sha256(json.dumps(list(identity)).encode()).hexdigest()
+    return cache_folder() / f"{label}-{digest[:32]}"

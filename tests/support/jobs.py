@@ -63,14 +63,6 @@ def small(emitter, task="toy"):
     return words
 
 
-def compiled_once(folder):
-    """Return the variables that spare many starts of one job most of XLA's compiling."""
-    return {
-        "JAX_COMPILATION_CACHE_DIR": str(folder / "xla"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
-    }
-
-
 def replace(words, *changes):
     """Return `words` with these settings added, or put in place of their namesakes."""
     return list({word.partition("=")[0]: word for word in (*words, *changes)}.values())

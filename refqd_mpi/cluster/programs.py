@@ -1,0 +1,42 @@
+"""Keeps the programs that XLA compiles for CPUs in the disk cache.
+
+JAX's own store would not do. A job that is killed in mid-write leaves an entry that is never
+mended, and its key leaves out the thread count, by which XLA splits sums.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import llvmlite.binding as llvm
+from jax._src import compilation_cache
+
+from refqd_mpi.common import cache
+
+_WORTH_KEEPING_SECONDS = 0.02
+
+
+class _Store:
+    def __init__(self, threads: int) -> None:
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # Some platforms give only a name, which implies its features.
+            features = ""
+        self._identity = [str(threads), llvm.get_host_cpu_name(), features]
+
+    def get(self, key: str) -> bytes | None:
+        return cache.read("xla/program", [key, *self._identity])
+
+    def put(self, key: str, program: bytes) -> None:
+        cache.write("xla/program", [key, *self._identity], program)
+
+
+def keep_programs(threads_by_device: Mapping[Any, int]) -> None:
+    """From now on, cache what is compiled for these CPU devices, and for no others."""
+    stores = {device.client: _Store(threads) for device, threads in threads_by_device.items()}
+    # JAX has no public way to replace the store. A release without this name just compiles anew.
+    if hasattr(compilation_cache, "_get_cache"):
+        compilation_cache._get_cache = stores.get  # type: ignore[assignment]
+        jax.config.update("jax_compilation_cache_dir", str(cache.cache_folder()))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_KEEPING_SECONDS)
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")

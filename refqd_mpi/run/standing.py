@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from typing import Literal, NamedTuple
 
 from refqd_mpi.common.files import replace_text
+from refqd_mpi.common.storage import FORMAT_VERSION
 from refqd_mpi.run.folder import RunFolder
-from refqd_mpi.run.storage import FORMAT_VERSION
 
 State = Literal["finished", "running", "queued", "failed", "stopped", "interrupted", "not started"]
 Queue = Callable[[], Collection[tuple[str, int]]]
@@ -20,6 +20,7 @@ class Standing(NamedTuple):
     state: State
     generation: int | None
     last_row: dict[str, str]
+    """With each blank filled by the latest value before it."""
     seconds_left: float | None
     """Of work, at the pace of the last generations."""
     detail: str
@@ -55,7 +56,8 @@ def standing_of(folder: RunFolder, target: int, queue: Queue) -> Standing:
         detail = f"see {folder.log_path.name}" if folder.log_path.exists() else "killed"
     resumes_from = generation if state == "running" else saved
     left = None if state == "finished" else _seconds_left(rows, target - (resumes_from or 0))
-    return Standing(state, generation, rows[-1] if rows else {}, left, detail)
+    latest = {name: value for row in rows for name, value in row.items() if value}
+    return Standing(state, generation, latest, left, detail)
 
 
 def _rows(folder: RunFolder) -> list[dict[str, str]]:

@@ -63,14 +63,6 @@ def small(emitter, task="toy"):
     return words
 
 
-def compiled_once(folder):
-    """Return the variables that spare many starts of one job most of XLA's compiling."""
-    return {
-        "JAX_COMPILATION_CACHE_DIR": str(folder / "xla"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
-    }
-
-
 def replace(words, *changes):
     """Return `words` with these settings added, or put in place of their namesakes."""
     return list({word.partition("=")[0]: word for word in (*words, *changes)}.values())
@@ -179,8 +171,9 @@ def assert_same_run(one, other):
     """The archives, the whole states and every metric but time and traffic agree bit for bit."""
 
     def contents(folder):
-        stored = arrays(Path(folder, "archive.npz")) | arrays(newest_checkpoint(folder))
-        stored |= arrays(Path(folder, "reduced.npz"))
+        results = [path for path in Path(folder).glob("*.npz") if "study" not in path.name]
+        assert len(results) == 2
+        stored = arrays(results[0]) | arrays(results[1]) | arrays(newest_checkpoint(folder))
         del stored["run"], stored["state/total_time"]
         return {name: (array.shape, array.tobytes()) for name, array in stored.items()}
 

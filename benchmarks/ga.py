@@ -44,7 +44,7 @@ def environment_alone() -> tuple[float, float]:
 
 def main() -> None:
     contenders = {"refqd_mpi": ours, "the environment alone": environment_alone}
-    contenders |= {name: lambda n=name: plain(n) for name in ("numpy", "torch") if find_spec(name)}  # type: ignore[misc]
+    contenders |= {name: lambda n=name: plain(n) for name in ("numpy", "torch") if find_spec(name)}
     rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
     rates, sent = (
         {k: statistics.median(r[k][i] for r in rounds) for k in contenders} for i in (0, 1)

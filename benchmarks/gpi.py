@@ -33,7 +33,10 @@ def contenders(sizes: tuple[int, ...]) -> dict[str, Callable[[], Any]]:
     settings = GPISettings(name="", net_arch=sizes, learning_starts=STEPS, warmup_steps=0, **shared)
     network = ConditionedQ((2,), False, 4, 2, sizes, drop_rate=settings.drop_rate)
     trainer = Trainer(
-        settings, Gym(name="deep-sea-treasure-v0"), PreferenceAgent(network, 2, True), 1
+        settings,
+        Gym.model_validate({"name": "deep-sea-treasure-v0"}),
+        PreferenceAgent(network, 2, True),
+        1,
     )
     now, timed = trainer.init(), Stopwatch(["act_time", "train_time"])
     trainer.begin(now, support, support[3], rng)

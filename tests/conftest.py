@@ -14,7 +14,6 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("RESUME", None)
 
 import hypothesis  # noqa: E402
-import jax  # noqa: E402
 import pytest  # noqa: E402
 
 from refqd_mpi.cli.catalog import COMMANDS, Catalog  # noqa: E402

@@ -17,8 +17,8 @@ from tests.support.jobs import (
     run_job,
 )
 
-_TINY = """steps_per_generation=20 timesteps_per_iter=50 eval_mo_freq=60 net_arch=[8,8] drop_rate=0.1
-    batch_size=8 buffer_size=70 learning_starts=10 gradient_updates=2 warmup_steps=30
+_TINY = """steps_per_generation=20 timesteps_per_iter=50 eval_mo_freq=60 net_arch=[8,8]
+    drop_rate=0.1 batch_size=8 buffer_size=70 learning_starts=10 gradient_updates=2 warmup_steps=30
     target_net_update_freq=7 initial_epsilon=0.5 epsilon_decay_steps=99 dynamics_net_arch=[8]
     dynamics_train_freq=35 dynamics_rollout_starts=40 dynamics_rollout_freq=15
     dynamics_rollout_batch_size=33 dynamics_buffer_size=50 dynamics_uncertainty_threshold=1e9

@@ -187,7 +187,7 @@ def test_an_update_equals_one_row_at_a_time(problem, gpi_pd):
     expected, gradient = jax.jit(
         jax.value_and_grad(lambda p: 0.01 * jnp.abs(taken(p) - targets).mean())
     )(nets.params)
-    assert loss == pytest.approx(expected, rel=1e-4)
+    assert loss == pytest.approx(float(expected), rel=1e-4)
     for ours, theirs in zip(*map(jax.tree.leaves, (after.adam.mu, gradient)), strict=True):
         np.testing.assert_allclose(ours, 0.1 * theirs, atol=1e-8)
 

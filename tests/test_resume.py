@@ -236,9 +236,7 @@ def test_20_kills_at_random_moments_on_changing_ranks_end_in_the_unbroken_run(go
     layouts = [(2, {}), (None, {}), (3, TWO_NODES), (1, {}), (2, TWO_NODES)] * 4
     for ranks, env in layouts:
         goal = count_rows(out) + rng.randrange(1, 8)
-        with started(
-            *words, "generations=1e6", ranks=ranks, env=env
-        ) as job:
+        with started(*words, "generations=1e6", ranks=ranks, env=env) as job:
             if rng.random() < 0.25:  # While it starts, locks or restores.
                 time.sleep(rng.uniform(0, 4))
             else:

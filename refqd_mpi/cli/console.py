@@ -63,8 +63,8 @@ def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[R
             workload.batch_setting,
         )
     if workload.task.holds_interpreter and (threads := placements[0].threads) > 1 < n_chunks:
-        note = "%s steps in Python, so a rank uses one of its %d cores; start a rank for each"
-        log.warning(note, workload.task.name, threads)
+        idle = "%s steps in Python, so a rank uses one of its %d cores; start a rank for each"
+        log.warning(idle, workload.task.name, threads, extra={"once": True})
     on_budget = run.settings.generations is None and run.settings.typ == "main"
     if on_budget and (note := run.algorithm.budget_note()):
         log.warning("%s", note)

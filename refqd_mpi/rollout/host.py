@@ -52,7 +52,7 @@ class HostRollout:
 
         fitness = stint.rewards.sum(axis=1).astype(np.float32)
         descriptors = np.zeros((n, self.spec.descriptor_size), np.float32)
-        for game in np.flatnonzero(stint.finite):
+        for game in np.flatnonzero(stint.finite).tolist():
             played = (game, slice(stint.steps[game]))
             descriptors[game] = self._task.describe(record["observation"][played], actions[played])
         sound = stint.finite & np.isfinite(fitness) & np.isfinite(descriptors).all(axis=1)

@@ -93,7 +93,7 @@ class HostArena:
                     done[live] = over
                     seating.replace(done)
             if rules.goes_on:
-                for game in np.flatnonzero(finite):
+                for game in np.flatnonzero(finite).tolist():
                     place = (1, ages[game], observations[game], games.save(game))
                     stint.places.view(self._place)[game] = place
         return stint

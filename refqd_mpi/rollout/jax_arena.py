@@ -147,7 +147,7 @@ class JaxArena:
         for new, like, axis in zip(leaves, likes, self._axes(otherwise), strict=True):
             old = jax.random.key_data(like) if _is_key(like) else like
             mask = where.reshape(-1, *[1] * (new.ndim - 1))
-            leaf = jnp.where(*(jnp.moveaxis(x, 0, axis) for x in (mask, new)), old)
+            leaf = jnp.where(jnp.moveaxis(mask, 0, axis), jnp.moveaxis(new, 0, axis), old)
             chosen.append(jax.random.wrap_key_data(leaf) if _is_key(like) else leaf)
         return jax.tree.unflatten(structure, chosen)
 

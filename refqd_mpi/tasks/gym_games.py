@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.tasks.base import Games
@@ -31,7 +32,7 @@ class Spaces(NamedTuple):
                     "Discrete are supported"
                 )
         action = spaces.action
-        if isinstance(action, Box) and not (action.is_bounded() and action.dtype.kind == "f"):  # type: ignore[union-attr]
+        if isinstance(action, Box) and not (action.is_bounded() and action.dtype.kind == "f"):
             raise Refusal(
                 f"task={name} has the action space {action}; a Box must be bounded floats"
             )
@@ -95,7 +96,7 @@ class GymGames(Games):
         self._callers_randomness, self.envs = random.getstate(), []
         with self._own_randomness():
             for generator in self._generators:
-                np.random.set_bit_generator(generator)
+                set_bit_generator(generator)
                 self.envs.append(make())
 
     def reset(self) -> np.ndarray:
@@ -103,7 +104,7 @@ class GymGames(Games):
 
     def restart(self, game: int) -> np.ndarray:
         with self._own_randomness():
-            np.random.set_bit_generator(self._generators[game])
+            set_bit_generator(self._generators[game])
             random.seed(self._seeds[game])
             return self._spaces.observed([self.envs[game].reset(seed=self._seeds[game])[0]])[0]
 
@@ -111,7 +112,7 @@ class GymGames(Games):
         outcomes, self._calls = [], self._calls + 1
         with self._own_randomness():
             for game, action in zip(games.tolist(), self._spaces.taken(actions), strict=True):
-                np.random.set_bit_generator(self._generators[game])
+                set_bit_generator(self._generators[game])
                 outcomes.append(self.envs[game].step(action))
         observations, rewards, terminated, truncated, _ = zip(*outcomes, strict=True)
         return (
@@ -134,9 +135,9 @@ class GymGames(Games):
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:
-        numpys = np.random.get_bit_generator()
+        numpys = get_bit_generator()
         random.seed(self._seeds[0] + (self._calls << 64))
         try:
             yield
         finally:
-            np.random.set_bit_generator(numpys)
+            set_bit_generator(numpys)

@@ -73,6 +73,6 @@ def score(
     carries = evaluator.evaluate(recipes, context, own_starts=True).carries
     assert carries is not None
     returns = carries.view(np.float64).reshape(len(weights), len(starts), -1)
-    sound = np.isfinite(returns).all(axis=2, keepdims=True)
+    sound = np.asarray(np.isfinite(returns).all(axis=2, keepdims=True))
     counts = np.where(sound.any(axis=1), sound.sum(axis=1), np.nan)
     return Scores(returns.sum(axis=1, where=sound) / counts, count, int((~sound).sum()))

@@ -1,8 +1,43 @@
 """A distributed population evaluator for quality-diversity research, on JAX and MPI.
 
-What is public, and stays working, is the command line with its settings and the files of
-a run folder. The modules of this package are internal and may change in any release.
+What is public, and stays working, is the names in `__all__`, the command line with its settings,
+and the files of a run folder. The modules of this package are internal and may change in any release.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from refqd_mpi.definitions import BraxTask, Emitter, FunctionTask, GymTask, JaxTask
+    from refqd_mpi.library.evaluator import Evaluator, Scores
+    from refqd_mpi.library.policy import Policy
+    from refqd_mpi.library.run import Run, load
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = [
+    "BraxTask",
+    "Emitter",
+    "Evaluator",
+    "FunctionTask",
+    "GymTask",
+    "JaxTask",
+    "Policy",
+    "Run",
+    "Scores",
+    "__version__",
+    "load",
+]
+
+_HOMES = {
+    **dict.fromkeys(("BraxTask", "Emitter", "FunctionTask", "GymTask", "JaxTask"), "definitions"),
+    **dict.fromkeys(("Evaluator", "Scores"), "library.evaluator"),
+    **dict.fromkeys(("Run", "load"), "library.run"),
+    "Policy": "library.policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `--help` need not wait for JAX."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -13,7 +13,7 @@ from tests.support.jobs import ROOT, configure
 
 BAD_INPUT = {
     "task=walker_uni": "unknown task 'walker_uni'. Did you mean walker2d_uni?",
-    "emitter=ref-pga-me": "Did you mean Ref-PGA-ME?",
+    "emitter=RefPGA": "Did you mean Ref-PGA-ME?",
     "emitter=../task/ant_uni": "unknown emitter",
     "framework=NSGA": "The frameworks are GA, GPI-LS, GPI-PD, ME",
     "generation=5": "unknown setting 'generation'. Did you mean generations?",

@@ -174,7 +174,7 @@ def problem():
 def test_an_update_equals_one_row_at_a_time(problem, gpi_pd):
     nets, steps, wanted, support = problem
     learner, weight = GPILearner(Q, GPISettings(name="", gpi_pd=gpi_pd)), support[1]
-    after, loss, new = jax.jit(learner.update, static_argnums=2)(nets, steps, 4, wanted, SEED)
+    after, loss, new = jax.jit(learner.update, static_argnums=2)(nets, steps, 4, wanted, 0.1, SEED)
     drawn = support[noise.below(noise.bits(SEED, (5,))[0], (6,), wanted.n_support)]
     rows = [(steps.at(i % 6), w) for i, w in enumerate([*[weight] * 6, *drawn])]
     targets = np.array([plain_target(nets.target, step, w, [w]) for step, w in rows])

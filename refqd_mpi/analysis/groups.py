@@ -69,18 +69,20 @@ def _note_shortfalls(groups: Sequence[Group]) -> None:
 
 
 def _is_of_the_task(key: str) -> bool:
-    return key.startswith("task.") or key == "framework.n_centroids"
+    return key.startswith("task.") or key in ("framework.n_centroids", "framework.grid_shape")
 
 
 def _task_traits(run: SavedRun) -> Traits:
     versions = run.runtime["numerics"]["versions"]
     traits = {key: value for key, value in run.config.items() if _is_of_the_task(key)}
-    return _traits(run.config["task.name"], traits | {p: versions.get(p) for p in _PHYSICS})
+    sources = (*_PHYSICS, run.config["task.name"])  # A user's own task has a version too.
+    return _traits(run.config["task.name"], traits | {p: versions.get(p) for p in sources})
 
 
 def _method_traits(run: SavedRun) -> Traits:
     traits = {key: value for key, value in run.config.items() if not _is_of_the_task(key)}
     name = run.config.get("emitter.name", run.config["framework.name"])
+    traits["source"] = run.runtime["numerics"]["versions"].get(name)
     return _traits(name, traits | {"length": run.runtime["target_generations"]})
 
 

@@ -19,6 +19,7 @@ from refqd_mpi.rollout.stage import Stage
 from refqd_mpi.rollout.stint import Entrants, Rules, Stint
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import Film, HostTask, JaxTask, Task
+from refqd_mpi.tasks.functions import VectorTask
 
 Shown = Film | str | None
 """A film or a page; None if the task cannot make that."""
@@ -55,6 +56,8 @@ class Replay:
         genotypes = np.array(archive["genotypes"][cell])[None]
         context = {"trunk": archive["trunk"], "start_key": start}
         played = player.play(genotypes, context, isinstance(task, HostTask), None, None)
+        if isinstance(task, VectorTask):
+            return played, task.film(genotypes[0])
         if isinstance(task, HostTask):
             return played, task.film(start, played.transitions[0]["action"])
         assert isinstance(player, Rollout)

@@ -1,9 +1,12 @@
 """The commands, and the choices that the config files offer."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+from refqd_mpi.common.own_code import find, is_import_path
+from refqd_mpi.definitions import BraxTask, Emitter, FunctionTask, GymTask, JaxTask
 
 
 class Command(NamedTuple):
@@ -26,6 +29,15 @@ COMMANDS: Mapping[str, Command] = {
 GROUPS = ("framework", "task", "emitter", "network")
 
 
+_DEFINITIONS = {"task": (FunctionTask, JaxTask, BraxTask, GymTask), "emitter": (Emitter,)}
+
+
+class Choice(NamedTuple):
+    name: str
+    file: str
+    """Its own, or the template that stands for it."""
+
+
 class Catalog:
     def __init__(self, folder: Path | None = None) -> None:
         package = Path(__file__).resolve().parents[1]
@@ -36,13 +48,28 @@ class Catalog:
     def choices(self, group: str) -> list[str]:
         return sorted(path.stem for path in (self.folder / group).glob("*.yaml"))
 
-    def file_for(self, group: str, name: str) -> str | None:
-        """Return the choice that `name` is, or else the template that stands for it."""
-        if name in self.choices(group):
-            return name
-        if group != "task" or not re.fullmatch(r"[\w.:/-]+-v\d+", name):
+    def find(self, group: str, name: str) -> Choice | None:
+        """Take any letter case, and - for _."""
+        if spelt := spelling(name, self.choices(group)):
+            return Choice(spelt, spelt)
+        if group in _DEFINITIONS and is_import_path(name):
+            kinds = _DEFINITIONS[group]
+            own = find(name, *kinds)
+            return Choice(name, next(f"own/{k.__name__}" for k in kinds if isinstance(own, k)))
+        if group != "task" or not re.fullmatch(r"[\w.:/-]+[-_][vV]\d+", name):
             return None
-        from refqd_mpi.tasks.gym import registry  # Imported late, for the sake of --help.
+        # Imported late, for the sake of --help.
+        from refqd_mpi.tasks.atari import game_names
+        from refqd_mpi.tasks.gym import registry
 
-        is_atari = re.fullmatch(r"\w+-v5", name) and name not in registry(name)
-        return "GAME-v5" if is_atari else "GYMNASIUM-ID"
+        module, colon, own = name.rpartition(":")
+        spelt = spelling(own, registry(name))
+        if not spelt and re.fullmatch(r"\w+[-_][vV]5", name):
+            return Choice(spelling(name, game_names()) or name, "GAME-v5")
+        return Choice(module + colon + (spelt or own), "GYMNASIUM-ID")
+
+
+def spelling(name: str, known: Iterable[str]) -> str | None:
+    """Return the known name that differs at most in letter case, and in - for _."""
+    matches = [k for k in known if k.lower().replace("_", "-") == name.lower().replace("_", "-")]
+    return name if name in matches else next(iter(matches), None)

@@ -17,7 +17,7 @@ from typing import Any
 import pydantic
 from pydantic.fields import FieldInfo
 
-from refqd_mpi.cli.catalog import GROUPS, Catalog
+from refqd_mpi.cli.catalog import GROUPS, Catalog, Choice, spelling
 from refqd_mpi.cli.refqd_habits import meaningless
 from refqd_mpi.cli.words import is_text, parse_value, split_words, unquote
 from refqd_mpi.common.errors import Refusal, nearest
@@ -138,7 +138,7 @@ def _read_file(name: str, typed: Mapping[str, str]) -> dict[str, Entry]:
             if (
                 group in typed
                 and group in entries
-                and unquote(typed[group]) != entries[group].value
+                and not spelling(unquote(typed[group]), [str(entries[group].value)])
             ):
                 raise Refusal(
                     f"{path} spells out every setting of {group}={entries[group].value}, which "
@@ -163,12 +163,14 @@ def _assign(tree: Tree, key: str, value: Any) -> None:
     tree[name] = value
 
 
-def _choice(group: str, name: str, catalog: Catalog) -> str:
+def _choice(group: str, name: str, catalog: Catalog) -> Choice:
     known = catalog.choices(group)
-    if catalog.file_for(group, name):
-        return name
+    if found := catalog.find(group, name):
+        return found
     guess = nearest(name, known)
     hint = f" Did you mean {guess}?" if guess else ""
+    if ".py" in name:
+        hint = " Name your own by its import path, as in my_file:name."
     if "," in name:
         hint = " For one run per name, use the command sweep."
     raise Refusal(f"unknown {group} {name!r}.{hint} The {group}s are {', '.join(known)}")
@@ -185,13 +187,16 @@ def _unknown_key(key: str, fields: Mapping[str, FieldInfo], tree: Tree) -> Refus
     return Refusal(f"unknown setting {key!r}{owner}. {hint}")
 
 
-def _compose_parts(choices: Mapping[str, str], catalog: Catalog) -> Tree:
-    files = {group: f"{group}={catalog.file_for(group, name)}" for group, name in choices.items()}
+def _compose_parts(choices: Mapping[str, Choice], catalog: Catalog) -> Tree:
+    files = {group: f"{group}={choice.file}" for group, choice in choices.items()}
     tree = _compose_files(catalog.folder, *(files[g] for g in ("framework", "task") if g in files))
     framework = _class_of(tree, "framework")
     for group in ("emitter", "network"):
         if group in choices and not framework.has_emitter:
             raise Refusal(f"framework={tree['framework']['name']} has no {group}; leave it out")
+    suitable = _class_of(tree, "task").default_emitter
+    if framework.has_emitter and suitable:
+        files.setdefault("emitter", f"emitter={suitable}")
     if framework.has_emitter and "network" not in choices:
         tree = _compose_files(catalog.folder, *files.values())
         task, emitter = _class_of(tree, "task"), _class_of(tree, "emitter")
@@ -200,8 +205,8 @@ def _compose_parts(choices: Mapping[str, str], catalog: Catalog) -> Tree:
         suits = network in catalog.choices("network")
         files["network"] = f"network={network if suits else f'{task.family}-Normal'}"
     tree = copy.deepcopy(_compose_files(catalog.folder, *files.values()))
-    for group, name in choices.items():
-        tree[group]["name"] = name  # Where the file is a template.
+    for group, choice in choices.items():
+        tree[group]["name"] = choice.name  # Where the file is a template.
     # A task's file may hold tuned settings for another framework.
     own = (*framework.model_fields, "_target_")
     tree["framework"] = {key: value for key, value in tree["framework"].items() if key in own}

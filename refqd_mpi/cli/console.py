@@ -77,10 +77,11 @@ def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[R
     if len(numerics["processors"]) > 1:
         log.warning("the hosts' processors differ, so the bits may depend on the ranks' places")
     began = run.checkpoint.numerics if run.checkpoint else numerics
-    if changed := [key for key in ("processors", "versions") if began[key] != numerics[key]]:
+    old, new = began["versions"], numerics["versions"]
+    changed = ["the processor"] * (began["processors"] != numerics["processors"])
+    if changed := changed + [name for name in old | new if old.get(name) != new.get(name)]:
         log.warning(
-            "the %s differ from the checkpoint's, so from here the bits may differ from an "
-            "unbroken run's",
+            "since the checkpoint, %s changed, so from here the run may differ from an unbroken one",
             " and ".join(changed),
         )
 

@@ -3,15 +3,28 @@
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 import psutil
 
+from refqd_mpi.cli.config import Tree, validate
 from refqd_mpi.cluster.resources import Resources, survey
 from refqd_mpi.cluster.world import World
+from refqd_mpi.common.errors import Failure, Refusal
 
 
 def survey_all(world: World) -> list[Resources]:
     return [Resources(**found) for found in world.all_gather_json(asdict(survey()))]
+
+
+def validate_on_this_rank(tree: Tree) -> Any:
+    """Rank 0 has accepted it. If another rank cannot, the others must not wait for it."""
+    try:
+        config = validate(tree)
+        config.framework.algorithm(config)
+    except Refusal as refusal:
+        raise Failure(str(refusal)) from None
+    return config
 
 
 def stop_check(world: World, max_time: float | None) -> Callable[[], bool]:

@@ -11,11 +11,12 @@ from typing import Any
 from refqd_mpi import __version__
 from refqd_mpi.cluster.placement import automatic_device
 from refqd_mpi.cluster.resources import Resources, check_gpu_memory, check_memory
-from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.errors import Refusal, missing_extra
 from refqd_mpi.common.memory import Need
+from refqd_mpi.common.own_code import is_import_path, source_digest
 from refqd_mpi.run.folder import RunFolder
 from refqd_mpi.run.loop import Run
-from refqd_mpi.tasks.base import HostTask, Task
+from refqd_mpi.tasks.base import JaxTask, Task
 
 LIBRARIES = (
     "jax",
@@ -69,6 +70,12 @@ def default_folder(config: Any, root: Path = Path("logs")) -> Path:
     return root.joinpath(*parts, config.code, config.run, str(config.seed))
 
 
+def own_parts(config: Any) -> list[str]:
+    """Return the import paths of the user's own task and emitter."""
+    names = (getattr(config, group).name for group in ("task", "emitter") if hasattr(config, group))
+    return list(filter(is_import_path, names))
+
+
 def settle_numerics(
     task: Task,
     resources: Sequence[Resources],
@@ -79,7 +86,7 @@ def settle_numerics(
 ) -> dict[str, Any]:
     """Fill in those of the three that are None."""
     device = device or ("cpu" if engine == "simd" else automatic_device(resources))
-    engine = engine or ("xla" if device == "gpu" or isinstance(task, HostTask) else "simd")
+    engine = engine or ("xla" if device == "gpu" or not isinstance(task, JaxTask) else "simd")
     if engine == "simd" and device == "gpu" and is_new:
         raise Refusal("engine=simd runs on CPUs: use device=cpu or device=learner_gpu")
     chunk_size = chunk_size or (_GPU_CHUNK if device == "gpu" else _CPU_CHUNK)
@@ -98,7 +105,7 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
         return None if given == "auto" else given
 
     if run.settings.wandb and not getattr(find_spec("wandb"), "origin", None):
-        raise Refusal("wandb=true needs its extra: pip install '.[wandb]' in the project's folder")
+        raise Refusal(missing_extra("Runs with wandb=true", "wandb"))
     if not checkpoint:
         run.algorithm.check_inputs()
     task = run.algorithm.workload.task
@@ -106,7 +113,8 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
         **settle_numerics(task, resources, not checkpoint, *map(wanted, _MUST_STAY)),
         "processors": sorted({own.processor for own in resources}),
         "versions": {"refqd_mpi": __version__}
-        | {name: version(name) for name in (*LIBRARIES, *task.libraries)},
+        | {name: version(name) for name in (*LIBRARIES, *task.libraries)}
+        | {name: source_digest(name) for name in own_parts(run.settings)},
     }
     plan = Plan(run, numerics)
     plan.check_numerics()

@@ -12,9 +12,8 @@ from typing import Any, Literal
 from refqd_mpi.analysis.frameworks import Analysis, Examination, Questions
 from refqd_mpi.analysis.saved import SavedRun, find_runs
 from refqd_mpi.cli.catalog import Catalog
-from refqd_mpi.cli.config import validate
 from refqd_mpi.cli.console import log
-from refqd_mpi.cli.job import stop_check, survey_all
+from refqd_mpi.cli.job import stop_check, survey_all, validate_on_this_rank
 from refqd_mpi.cli.plan import settle_numerics
 from refqd_mpi.cli.reading import analysis_of, places_and_settings, tree_of
 from refqd_mpi.cluster.devices import start_jax
@@ -73,7 +72,7 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
 
 
 def _workload(tree: dict[str, Any], options: dict[str, Any]) -> Workload:
-    config = validate(tree)
+    config = validate_on_this_rank(tree)
     analysis = importlib.import_module(config.framework.analysis)
     return analysis.examination_workload(config, **options)
 

@@ -11,7 +11,7 @@ from refqd_mpi.cli import console
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.config import Tree, compose_runs, validate
 from refqd_mpi.cli.forecast import print_forecast
-from refqd_mpi.cli.job import stop_check, survey_all
+from refqd_mpi.cli.job import stop_check, survey_all, validate_on_this_rank
 from refqd_mpi.cli.plan import Plan, plan_run, run_of
 from refqd_mpi.cli.refqd_habits import resume_from_environment
 from refqd_mpi.cluster.devices import start_jax
@@ -62,7 +62,7 @@ def _runs_to_start(
 
 def _train(world: World, root: "_Root", tree: Tree) -> Exit:
     """Every rank comes through here. Only rank 0 calls the methods of `root`."""
-    config = validate(tree)
+    config = validate_on_this_rank(tree)
     orders = world.decide(lambda: root.prepare(config))
     if orders is None:
         return Exit.FINISHED

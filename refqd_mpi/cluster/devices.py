@@ -4,6 +4,7 @@ import os
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend.backend
 from jaxlib import xla_client
 
 from refqd_mpi.cluster.environment import XLA_THREADS
@@ -29,6 +30,7 @@ def start_jax(placement: Placement) -> Devices:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Ranks may share a GPU.
         os.environ["XLA_FLAGS"] = f"{_REPEATABLE_GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+        jax.extend.backend.clear_backends()  # In case a user's module has started the CPU's.
     jax.config.update("jax_platforms", "cuda,cpu" if placement.gpus else "cpu")
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     # Fixed here, so that no variable in one node's environment can change a result.
@@ -54,9 +56,11 @@ def start_jax(placement: Placement) -> Devices:
 
 def cpu_device(threads: int) -> Any:
     """Return a CPU device with a thread pool of its own. JAX's own CPU devices all share one."""
+    before = os.environ.get(XLA_THREADS)
     os.environ[XLA_THREADS] = str(threads)
     try:
         client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
         return client.local_devices()[0]
     finally:
-        os.environ[XLA_THREADS] = "1"
+        del os.environ[XLA_THREADS]
+        os.environ.update({XLA_THREADS: before} if before else {})

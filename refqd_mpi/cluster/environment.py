@@ -11,5 +11,8 @@ def prepare_environment() -> None:
     # count. So each computation has one thread, and a rank runs several side by side.
     for name in (XLA_THREADS, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[name] = "1"
+    # A user's own module may start JAX as it is imported, before the ranks have their GPUs.
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1", JAX_ENABLE_X64="0")
+    os.environ["JAX_CPU_ENABLE_ASYNC_DISPATCH"] = "0"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("OMPI_MCA_osc", "sm")  # Its other components print harmless errors.

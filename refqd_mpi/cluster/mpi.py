@@ -25,7 +25,7 @@ def load_mpi() -> ModuleType:
     except (ImportError, RuntimeError) as error:
         raise Refusal(
             "no MPI library was found. Load your cluster's MPI module, or install the "
-            "'mpich' extra: pip install '.[mpich]' in the project's folder"
+            "'mpich' extra: pip install 'refqd_mpi[mpich]'"
         ) from error
     return MPI
 

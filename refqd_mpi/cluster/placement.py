@@ -83,5 +83,5 @@ def _require_gpu(choice: DeviceChoice, rank: int, own: Resources) -> None:
     if not own.has_cuda:
         raise Refusal(
             f"device={choice}, but JAX on {own.host} has no CUDA support. Install the 'cuda' "
-            "extra: pip install '.[cuda]' in the project's folder"
+            "extra: pip install 'refqd_mpi[cuda]'"
         )

@@ -28,4 +28,4 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 
 
 def missing_extra(what: str, extra: str) -> str:
-    return f"{what} need the extra: pip install '.[{extra}]' in the project's folder"
+    return f"{what} need the extra: pip install 'refqd_mpi[{extra}]'"

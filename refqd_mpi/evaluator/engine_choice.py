@@ -21,7 +21,7 @@ def agree_on_rollout(
     if isinstance(task, JaxTask):
         engine = agree_on_engine(world, task, wanted)
     elif wanted == "simd":
-        _note_fallback(world, task, "games that run outside JAX")
+        _note_fallback(world, task, "games that run outside JAX, or functions of a vector")
     # On a CPU, a rank's cores each play a chunk of their own.
     threads = max(1, placement.threads // len(placement.gpus)) if placement.plays_on_gpu else 1
     return workload.player_on(Stage(task, engine, chunk_size, placement.plays_on_gpu, threads))

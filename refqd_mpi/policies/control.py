@@ -1,5 +1,6 @@
 """Policies for continuous control. They end in tanh, so actions lie in [-1, 1]."""
 
+import math
 from typing import ClassVar
 
 import jax
@@ -19,7 +20,7 @@ class ControlNetwork(Network):
     mlp_hidden_layer_sizes: LayerSizes = (256, 256)
 
     def policy(self, observation_shape: tuple[int, ...], action_size: int) -> Policy:
-        trunk = (*observation_shape, *self._trunk_layers())
+        trunk = (math.prod(observation_shape), *self._trunk_layers())
         head = (trunk[-1], *self.mlp_hidden_layer_sizes, action_size)
         return Policy(MLP(trunk, jnp.tanh, jnp.tanh), MLP(head, jnp.tanh, jnp.tanh))
 
@@ -33,7 +34,7 @@ class ReluNetwork(ControlNetwork):
     mlp_hidden_layer_sizes: LayerSizes = (128, 128)
 
     def policy(self, observation_shape: tuple[int, ...], action_size: int) -> Policy:
-        head = (*observation_shape, *self.mlp_hidden_layer_sizes, action_size)
+        head = (math.prod(observation_shape), *self.mlp_hidden_layer_sizes, action_size)
         return Policy(MLP(head[:1], jax.nn.relu, jnp.tanh), MLP(head, jax.nn.relu, jnp.tanh))
 
 

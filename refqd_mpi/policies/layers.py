@@ -83,8 +83,6 @@ class Vector(Layers):
     """A genotype that is no network: one layer without inputs, which is all bias."""
 
     size: int
-    low: float = 0.0
-    high: float = 1.0
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -94,7 +92,7 @@ class Vector(Layers):
         return {"layer0": self.widths}
 
     def init(self, rng: np.random.Generator) -> np.ndarray:
-        return rng.uniform(self.low, self.high, self.size).astype(np.float32)
+        return rng.random(self.size, np.float32)
 
     def apply(self, params: Params, x: Array, dense: Callable[..., Array] = affine) -> Array:
         return dense(x, **params["layer0"])

@@ -62,7 +62,7 @@ def read_result(path: Path) -> dict[str, np.ndarray]:
         result = read_arrays(path)
     except Damaged as error:
         raise Refusal(f"{path} is damaged or missing ({error})") from None
-    if "action_size" not in result:
+    if "action_size" not in result or not result["observation_shape"].all():
         raise Refusal(f"{path} holds no policy")
     return result
 

@@ -6,18 +6,20 @@ from refqd_mpi.policies.agent import Agent
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.base import Player
 from refqd_mpi.rollout.engines import Engine
+from refqd_mpi.rollout.function import FunctionRollout
 from refqd_mpi.rollout.host import HostRollout
 from refqd_mpi.rollout.host_arena import HostArena
 from refqd_mpi.rollout.jax_arena import JaxArena
 from refqd_mpi.rollout.rollout import Rollout
 from refqd_mpi.rollout.stint import Arena, Rules
 from refqd_mpi.tasks.base import HostTask, JaxTask, Task
+from refqd_mpi.tasks.functions import VectorTask
 
 
 class Stage(NamedTuple):
     task: Task
     engine: Engine | None
-    """None for games that run outside JAX."""
+    """None unless it is a `JaxTask`."""
     chunk_size: int
     on_gpu: bool = False
     threads: int = 1
@@ -29,6 +31,8 @@ class Stage(NamedTuple):
 
     def rollout(self, policy: Policy, records: bool) -> Player:
         """Return what plays one whole episode of each policy."""
+        if isinstance(self.task, VectorTask):
+            return FunctionRollout(self.task, self.chunk_size)
         if isinstance(self.task, HostTask):
             return HostRollout(self.task, policy, self.chunk_size, self.on_gpu, self.threads)
         assert isinstance(self.task, JaxTask) and self.engine

@@ -20,6 +20,12 @@ _COMPARISONS = frozenset({"lt", "le", "eq"})
 class Unsupported(Exception):
     """The function cannot become a kernel. The message names what stands in the way."""
 
+    place: str | None = None
+    """The file and line of the user's own code, if that led to it."""
+
+    def __str__(self) -> str:
+        return super().__str__() + (f" ({self.place})" if self.place else "")
+
 
 class Node(NamedTuple):
     """One scalar.

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from refqd_mpi.common.own_code import users_line
 from refqd_mpi.simd.graph import MAX_NODES, Graph, Ids, Node, Unsupported, each
 from refqd_mpi.simd.scalars import BOOL, U32
 
@@ -52,7 +53,12 @@ class Interpreter:
             return values[atom]
 
         for equation in jaxpr.eqns:
-            results = self._step(equation, [read(atom) for atom in equation.invars])
+            try:
+                results = self._step(equation, [read(atom) for atom in equation.invars])
+            except Unsupported as error:
+                frames = getattr(equation.source_info.traceback, "frames", ())
+                error.place = error.place or users_line((f.file_name, f.line_num) for f in frames)
+                raise
             values.update(zip(equation.outvars, map(np.asarray, results), strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 

@@ -32,11 +32,14 @@ def _envpool() -> ModuleType:
     return envpool
 
 
+def game_names() -> list[str]:
+    specs = _envpool().registration.registry.specs
+    return [name for name, (module, *_) in specs.items() if module == "envpool.atari"]
+
+
 @functools.cache
 def _count_actions(game: str) -> int:
-    envpool = _envpool()
-    specs = envpool.registration.registry.specs
-    games = [name for name, (module, *_) in specs.items() if module == "envpool.atari"]
+    envpool, games = _envpool(), game_names()
     if game not in games:
         guess = nearest(game, games)
         hint = f"Did you mean {guess}?" if guess else f"Its games are {', '.join(games)}"

@@ -1,4 +1,4 @@
-"""What every task provides. A task is either JAX functions, or games that run on the host."""
+"""What every task provides. Most are either JAX functions, or games that run on the host."""
 
 import math
 from abc import ABC, abstractmethod
@@ -29,6 +29,8 @@ class TaskSpec:
     observation_dtype: type = np.float32
     rewards_can_be_negative: bool = True
     n_objectives: int = 1
+    genotype_bounds: tuple[float, float] | None = None
+    """Where a genotype is no policy but a function's argument, of `action_size` values."""
 
     @property
     def observation_size(self) -> int:
@@ -55,6 +57,15 @@ class TaskSpec:
         }
 
 
+def descriptor_fields(definition: Any) -> dict[str, Any]:
+    """Return the part of a `TaskSpec` that every definition of a user's has."""
+    return {
+        "descriptor_low": tuple(float(low) for low, _ in definition.descriptor_bounds),
+        "descriptor_high": tuple(float(high) for _, high in definition.descriptor_bounds),
+        "qd_offset": float(definition.qd_offset),
+    }
+
+
 class Film(NamedTuple):
     """An episode's pictures, which are drawn only when asked for."""
 
@@ -69,8 +80,8 @@ class Task(Settings):
 
     family: ClassVar[str]
     """The first half of the name of the networks that suit it."""
-    holds_interpreter: ClassVar[bool] = False
-    """Whether its steps are Python, so that a second thread would only be in the way."""
+    default_emitter: ClassVar[str | None] = None
+    """Where the framework's own would not suit it."""
     process_bytes: ClassVar[int] = 250_000_000
     """What a rank takes once it has loaded and compiled, apart from the run's arrays."""
 
@@ -92,6 +103,15 @@ class Task(Settings):
         return self.name
 
     @property
+    def holds_interpreter(self) -> bool:
+        """Whether its steps are Python, so that a second thread would only be in the way."""
+        return False
+
+    def layout(self) -> dict[str, np.ndarray]:
+        """Return what a stored policy must know of it."""
+        return self.spec.layout()
+
+    @property
     def libraries(self) -> tuple[str, ...]:
         """Further packages whose versions its results depend on."""
         return ()
@@ -99,7 +119,8 @@ class Task(Settings):
     def require_descriptor(self) -> None:
         if not self.spec.descriptor_size:
             raise Refusal(
-                f"task={self.name} has no descriptor, which MAP-Elites needs; framework=GA does not"
+                f"task={self.name} has no descriptor, which MAP-Elites needs; give it one with "
+                "refqd_mpi.GymTask, or use framework=GA"
             )
 
     def require_one_objective(self, who: str) -> None:
@@ -129,10 +150,10 @@ class Step(NamedTuple):
 class Dynamics(Protocol):
     """Pure JAX functions of one environment."""
 
-    def reset(self, key: Array) -> tuple[Any, Array]:
+    def reset(self, key: Array, /) -> tuple[Any, Array]:
         """Return a first state, which may be any tree of arrays, and its observation."""
 
-    def step(self, state: Any, action: Array) -> Step: ...
+    def step(self, state: Any, action: Array, /) -> Step: ...
 
 
 class JaxTask(Task):

@@ -1,4 +1,4 @@
-"""Draws a robot of capsules and spheres, with no display and no OpenGL."""
+"""Draws a robot as capsules, with no display and no OpenGL."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 
 _SIZE, _OVERSAMPLING = np.array([640, 400]), 2
 _PIXELS_PER_METRE = 130 * _OVERSAMPLING
-_SPHERE, _CAPSULE = 2, 3
+_SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _BOX = 2, 3, 4, 5, 6
 _TILT = np.radians(22)
 # The camera looks along y, a little downwards. Its rows are rightwards, downwards and away.
 _CAMERA = np.array(
@@ -53,13 +53,21 @@ def _shapes(
     """Return each geom's (2, 3) ends in the world, its radius and its colour."""
     shapes = []
     for geom in map(model.geom, range(model.ngeom)):
-        if geom.type[0] in (_SPHERE, _CAPSULE):
-            reach = geom.size[1] * (geom.type[0] == _CAPSULE)
-            ends = _turn(geom.quat, np.array([[0, 0, -reach], [0, 0, reach]])) + geom.pos
+        if _SPHERE <= geom.type[0] <= _BOX:
+            reach, radius = _as_capsule(geom.type[0], geom.size)
+            ends = _turn(geom.quat, np.array([-reach, reach])) + geom.pos
             if (link := geom.bodyid[0] - 1) >= 0:
                 ends = _turn(rotations[link], ends) + positions[link]
-            shapes.append((ends, geom.size[0], _ROBOT if link >= 0 else _WALL))
+            shapes.append((ends, radius, _ROBOT if link >= 0 else _WALL))
     return shapes
+
+
+def _as_capsule(kind: int, size: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return the way from the centre to one end, and the radius."""
+    if kind in (_ELLIPSOID, _BOX):
+        radius = float(np.median(size))
+        return np.eye(3)[size.argmax()] * (size.max() - radius), radius
+    return np.array([0, 0, size[1] * (kind in (_CAPSULE, _CYLINDER))]), size[0]
 
 
 def _turn(quaternion: np.ndarray, points: np.ndarray) -> np.ndarray:

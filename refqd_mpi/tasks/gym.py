@@ -16,7 +16,9 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from refqd_mpi.common.errors import Refusal, missing_extra, nearest
+from refqd_mpi.common.own_code import blaming, find, is_import_path
 from refqd_mpi.common.settings import Count, Size2D
+from refqd_mpi.definitions import GymTask
 from refqd_mpi.tasks.base import Film, HostTask, TaskSpec
 from refqd_mpi.tasks.gym_games import GymGames, Spaces
 from refqd_mpi.tasks.gym_states import saver_for
@@ -39,21 +41,32 @@ def registry(name: str) -> dict[str, Any]:
             importlib.import_module(module)
         except Exception as error:
             raise Refusal(f"task={name}: cannot import {module}: {error}") from None
-    elif own not in gymnasium.registry and find_spec("mo_gymnasium"):
+    elif own and own not in gymnasium.registry and find_spec("mo_gymnasium"):
         importlib.import_module("mo_gymnasium")
     return gymnasium.registry
 
 
 def make(name: str, **options: Any) -> Any:
     """Return a new environment, without a time limit: that is the rollout's."""
-    specification = registry(name)[name.rpartition(":")[2]]
+    source = _source(name)
+    known = registry(source if isinstance(source, str) else "")
     import gymnasium
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About old versions and the spaces' precision.
+        if not isinstance(source, str):
+            return source(**options)
         return gymnasium.make(
-            specification, max_episode_steps=-1, disable_env_checker=True, **options
+            known[source.rpartition(":")[2]],
+            max_episode_steps=-1,
+            disable_env_checker=True,
+            **options,
         )
+
+
+def _source(name: str) -> Any:
+    """Return an id, or what makes the environment."""
+    return find(name, GymTask).env if is_import_path(name) else name
 
 
 class _Facts(NamedTuple):
@@ -63,19 +76,26 @@ class _Facts(NamedTuple):
     termination: Termination | None
 
 
-@functools.cache
-def _facts(name: str) -> _Facts:
-    known, own = registry(name), name.rpartition(":")[2]
+def _time_limit(name: str) -> int | None:
+    """Refuses an unknown id."""
+    limit = find(name, GymTask).episode_len if is_import_path(name) else None
+    if not isinstance(source := _source(name), str):
+        return limit
+    known, own = registry(source), source.rpartition(":")[2]
     if own not in known:
         guess = nearest(own, known)
         hints = [f"Did you mean {guess}?"] if guess else []
         if not find_spec("mo_gymnasium"):
             hints.append(missing_extra("Multi-objective tasks", "morl"))
-        raise Refusal(" ".join([f"unknown task {name!r}: Gymnasium has no such id.", *hints]))
-    try:
+        raise Refusal(" ".join([f"unknown task {source!r}: Gymnasium has no such id.", *hints]))
+    return limit or known[own].max_episode_steps
+
+
+@functools.cache
+def _facts(name: str) -> _Facts:
+    time_limit = _time_limit(name)
+    with blaming(f"task={name} cannot be made"):
         env = make(name)
-    except Exception as error:
-        raise Refusal(f"task={name} cannot be made: {error}") from None
     with contextlib.closing(env):
         rewards = (
             env.get_wrapper_attr("reward_space") if env.has_wrapper_attr("reward_space") else None
@@ -83,7 +103,7 @@ def _facts(name: str) -> _Facts:
         n_objectives = rewards.shape[0] if rewards is not None and rewards.shape else 1
         return _Facts(
             Spaces.of(env, name),
-            known[own].max_episode_steps,
+            time_limit,
             n_objectives,
             termination_of(env.unwrapped),
         )
@@ -93,7 +113,7 @@ class Gym(HostTask):
     """The task's name is the id. `module:Id` first imports a module that registers it."""
 
     family: ClassVar[str] = "QDaxBrax"
-    holds_interpreter: ClassVar[bool] = True
+    default_emitter: ClassVar[str] = "ME"
 
     episode_len: Count = Field(_WITHOUT_A_LIMIT, le=1_000_000)
     obs_shape: Size2D | None = None
@@ -110,6 +130,13 @@ class Gym(HostTask):
         if self.obs_shape and not (self.spec.sees_images and space.shape[2:] in ((), (3,))):
             raise ValueError(f"task.obs_shape resizes grey or RGB images, and {self.name} has none")
         return self
+
+    @property
+    def holds_interpreter(self) -> bool:
+        return True
+
+    def layout(self) -> dict[str, np.ndarray]:
+        return super().layout() | self._spaces().layout()
 
     @property
     def libraries(self) -> tuple[str, ...]:

@@ -70,13 +70,31 @@ class Spaces(NamedTuple):
             observations = [Image.fromarray(x).resize(size, method) for x in observations]
         return np.array(observations, self.observation_dtype).reshape(len(observations), -1)
 
+    def as_given(self, observed: np.ndarray) -> np.ndarray:
+        """Undo `observed`, but for any resizing."""
+        if hasattr(self.observation, "n"):
+            return observed.argmax(axis=1) + self.observation.start
+        return observed.reshape(-1, *self.observation_shape)
+
+    def layout(self) -> dict[str, np.ndarray]:
+        """Return what it takes to do without the spaces, and only plain arrays."""
+        spaces = {"observation": self.observation, "action": self.action}
+        starts = {f"{k}_start": np.array(x.start) for k, x in spaces.items() if hasattr(x, "n")}
+        if self.discrete_actions:
+            return starts
+        return starts | {"action_low": self.action.low, "action_high": self.action.high}
+
     def taken(self, actions: np.ndarray) -> Any:
         space = self.action
         if self.discrete_actions:
             return (actions + space.start).tolist()
-        low, high = space.low.astype(float), space.high.astype(float)
-        scaled = (high + low) / 2 + actions.reshape(-1, *space.shape) * (high - low) / 2
-        return scaled.clip(low, high).astype(space.dtype)
+        return to_bounds(actions, space.low, space.high)
+
+
+def to_bounds(actions: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Scale (n, size) actions in [-1, 1] to a Box's bounds, shape and type."""
+    middle, reach = (high.astype(float) + low) / 2, (high.astype(float) - low) / 2
+    return (middle + actions.reshape(-1, *low.shape) * reach).clip(low, high).astype(low.dtype)
 
 
 def seed_of(key: np.ndarray) -> int:

@@ -183,18 +183,25 @@ class Robot:
         return jnp.stack([kicks.vel, kicks.ang])
 
     def film(self, physics: Any) -> Film:
-        from refqd_mpi.tasks.drawing import draw_robot
-
-        model, links = self._env.sys.mj_model, physics.x
-        return Film(
-            len(links.pos),
-            float(self._env.dt),
-            lambda step: draw_robot(model, links.pos[step], links.rot[step]),
-        )
+        return film_of(self._env, physics)
 
     def page(self, physics: Any) -> str:
-        from brax.io import html
+        return page_of(self._env, physics)
 
-        steps = [jax.tree.map(lambda x, t=t: x[t], physics) for t in range(len(physics.q))]
-        system = self._env.sys.tree_replace({"opt.timestep": self._env.dt})
-        return str(html.render(system, steps, height="100vh", colab=False))
+
+def film_of(env: Any, physics: Any) -> Film:
+    """Show a Brax environment's states, whose arrays have the time first."""
+    from refqd_mpi.tasks.drawing import draw_robot
+
+    model, links = env.sys.mj_model, physics.x
+    return Film(
+        len(links.pos), float(env.dt), lambda t: draw_robot(model, links.pos[t], links.rot[t])
+    )
+
+
+def page_of(env: Any, physics: Any) -> str:
+    from brax.io import html
+
+    steps = [jax.tree.map(lambda x, t=t: x[t], physics) for t in range(len(physics.q))]
+    system = env.sys.tree_replace({"opt.timestep": env.dt})
+    return str(html.render(system, steps, height="100vh", colab=False))

@@ -178,7 +178,7 @@ class GeneticAlgorithm(Algorithm[State]):
         memories = np.zeros((*self._shape, inherited.stop), np.float32)
         if state.heritage.size:
             memories[..., inherited] = state.heritage[..., : self._memory_bytes].copy().view("<f4")
-        result = {**self.terms.network.layout("head"), **self._task.spec.layout()}
+        result = {**self.terms.network.layout("head"), **self._task.layout()}
         if self._task.spec.n_objectives > 1:
             result["target_weight"] = state.target[f"{TARGET}head"]
         agents: dict[str, np.ndarray | Rows] = {}

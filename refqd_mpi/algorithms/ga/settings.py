@@ -59,6 +59,10 @@ class GASettings(Framework):
 
     def algorithm(self, config: Any) -> GeneticAlgorithm:
         task = config.task
+        if task.spec.genotype_bounds:
+            raise Refusal(
+                f"framework={self.name} evolves agents, and task={task.name} is a function"
+            )
         if self.target is None:
             task.require_one_objective(f"framework={self.name}")
         if self.env_transfer and isinstance(task, HostTask):

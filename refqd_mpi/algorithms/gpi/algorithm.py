@@ -184,7 +184,7 @@ class GPI(Algorithm[State]):
             "support": now.support,
             "trunk": self._agent.trunk(now.learnt.nets.params, now.support),
             **self._agent.layout(),
-            **self._task.spec.layout(),
+            **self._task.layout(),
         }
 
     def reduced_result(self, state: State) -> Arrays:

@@ -9,10 +9,10 @@ import numpy as np
 
 from refqd_mpi.algorithms.base import Algorithm, Forecast, Row
 from refqd_mpi.algorithms.map_elites.archive import Archive, Entries
-from refqd_mpi.algorithms.map_elites.cells import Cells, cvt_centroids
+from refqd_mpi.algorithms.map_elites.cells import Cells, Tessellation
 from refqd_mpi.algorithms.map_elites.emitters.base import EmitterSettings, Order
 from refqd_mpi.algorithms.map_elites.history import History
-from refqd_mpi.algorithms.map_elites.operators import random_genotype
+from refqd_mpi.algorithms.map_elites.operators import random_genotype, within
 from refqd_mpi.algorithms.map_elites.schedule import Schedule
 from refqd_mpi.common import randomness
 from refqd_mpi.common.memory import FLOAT, Need
@@ -62,13 +62,13 @@ class MapElites(Algorithm[State]):
         task: Task,
         policy: Policy,
         emitter: EmitterSettings,
-        n_cells: int,
-        n_cvt_samples: int,
+        tessellation: Tessellation,
         seed: int,
         overlap: bool,
     ) -> None:
         self._task, self._spec, self._policy, self._settings = task, task.spec, policy, emitter
-        self._n_cells, self._n_cvt_samples, self._seed = n_cells, n_cvt_samples, seed
+        self._tessellation, self._seed = tessellation, seed
+        self._n_cells = n_cells = tessellation.n_cells
         self._emitter = emitter.build(task.spec, policy, seed)
         if self._emitter.learns:
             self.learns = "meanwhile" if overlap else "in turn"
@@ -85,6 +85,8 @@ class MapElites(Algorithm[State]):
         self.loop_length, self.period = self.schedule.loop_length, self.schedule.period
         sharing = "" if emitter.shares_trunk else ", or share a trunk with one of the Ref emitters"
         operators = {"random": random_genotype(policy), "stored": STORED, **self._emitter.operators}
+        if self._spec.genotype_bounds:
+            operators = within(*self._spec.genotype_bounds, operators)
         self.workload = Workload(
             task=task,
             policy=policy,
@@ -99,7 +101,7 @@ class MapElites(Algorithm[State]):
         )
 
     def memory_needs(self) -> list[Need]:
-        samples = self._n_cvt_samples * 8 * (3 * self._spec.descriptor_size + 30)
+        samples = self._tessellation.n_samples * 8 * (3 * self._spec.descriptor_size + 30)
         return [
             Need("the tessellation", samples, "root", "framework.n_init_cvt_samples"),
             *self._emitter.memory_needs(),
@@ -128,8 +130,7 @@ class MapElites(Algorithm[State]):
 
     def init(self, evaluator: Evaluator) -> tuple[State, Row]:
         spec, rng = self._spec, randomness.generator(self._seed, "cells")
-        bounds = (spec.descriptor_low, spec.descriptor_high)
-        cells = Cells(cvt_centroids(self._n_cells, self._n_cvt_samples, *bounds, rng))
+        cells = Cells(self._tessellation.centroids(spec.descriptor_low, spec.descriptor_high, rng))
         archive = Archive.empty(self._n_cells, self._depth, spec.descriptor_size)
         first = self._recipes(self._ask(archive, None, 0), "children", 0)[:1]
         (first_child,) = self.workload.operators.build(first, evaluator.genotypes, {})
@@ -250,7 +251,7 @@ class MapElites(Algorithm[State]):
             "trunk": state.trunk,
             **self._emitter.result(state.emitter),
             **self._policy.layout(),
-            **self._spec.layout(),
+            **self._task.layout(),
         }
 
     def reduced_result(self, state: State) -> Arrays:

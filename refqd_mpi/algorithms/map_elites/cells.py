@@ -1,10 +1,11 @@
-"""The cells of the descriptor space: a centroidal Voronoi tessellation.
+"""The cells of the descriptor space: a centroidal Voronoi tessellation, or a grid.
 
 Vassiliades, Chatzilygeroudis and Mouret, "Using Centroidal Voronoi Tessellations to Scale Up
 the Multi-dimensional Archive of Phenotypic Elites Algorithm" (IEEE TEVC 2018).
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,21 @@ class Cells:
     def locate(self, descriptors: np.ndarray) -> np.ndarray:
         """Return the (n,) cells whose centroids are nearest to (n, size) finite descriptors."""
         return np.asarray(self._tree.query(descriptors)[1], np.int64)
+
+
+class Tessellation(NamedTuple):
+    n_cells: int
+    n_samples: int
+    grid_shape: tuple[int, ...] | None = None
+
+    def centroids(
+        self, low: Sequence[float], high: Sequence[float], rng: np.random.Generator
+    ) -> np.ndarray:
+        """A grid's cells are those nearest to their centres. The last dimension varies fastest."""
+        if self.grid_shape is None:
+            return cvt_centroids(self.n_cells, self.n_samples, low, high, rng)
+        centres = (np.indices(self.grid_shape).reshape(len(low), -1).T + 0.5) / self.grid_shape
+        return (np.asarray(low) + centres * np.subtract(high, low)).astype(np.float32)
 
 
 def cvt_centroids(

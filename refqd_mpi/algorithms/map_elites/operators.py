@@ -1,5 +1,8 @@
 """The operators of MAP-Elites that a seed is enough to repeat."""
 
+import dataclasses
+from collections.abc import Mapping
+
 import numpy as np
 
 from refqd_mpi.evaluator.operators import seeded
@@ -14,6 +17,18 @@ def from_context(name: str) -> Operator:
 
 def random_genotype(policy: Policy) -> Operator:
     return seeded(lambda _parents, rng: policy.head.init(rng), n_parents=0)
+
+
+def within(low: float, high: float, operators: Mapping[str, Operator]) -> dict[str, Operator]:
+    """Return the operators with their children clipped, and `random` uniform in the bounds."""
+
+    def clipped(operator: Operator) -> Operator:
+        return dataclasses.replace(
+            operator, build=lambda *a: np.clip(operator.build(*a), low, high)
+        )
+
+    uniform = seeded(lambda none, rng: rng.uniform(low, high, none.shape[1]), n_parents=0)
+    return {name: clipped(operator) for name, operator in operators.items()} | {"random": uniform}
 
 
 def iso_line(iso_sigma: float, line_sigma: float) -> Operator:

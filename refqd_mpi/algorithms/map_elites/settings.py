@@ -1,13 +1,15 @@
 """`framework=ME`."""
 
-from typing import Any, ClassVar, Self
+import math
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from refqd_mpi.algorithms.base import Framework
 from refqd_mpi.algorithms.map_elites.algorithm import MapElites
+from refqd_mpi.algorithms.map_elites.cells import Tessellation
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.settings import Count
+from refqd_mpi.common.settings import Count, LayerSizes
 
 
 class MapElitesSettings(Framework):
@@ -16,9 +18,18 @@ class MapElitesSettings(Framework):
 
     n_centroids: Count = 1000
     n_init_cvt_samples: Count = 50_000
+    grid_shape: Annotated[LayerSizes, Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
-    def _enough_samples(self) -> Self:
+    def _counts_fit(self) -> Self:
+        if self.grid_shape:
+            n_cells = math.prod(self.grid_shape)
+            if "n_centroids" in self.model_fields_set and self.n_centroids != n_cells:
+                raise ValueError(
+                    f"framework.grid_shape has {n_cells} cells, and framework.n_centroids is "
+                    f"{self.n_centroids}; set that to {n_cells}"
+                )
+            return self.model_copy(update={"n_centroids": n_cells})
         if self.n_init_cvt_samples < self.n_centroids:
             raise ValueError(
                 f"framework.n_init_cvt_samples={self.n_init_cvt_samples} must be at least "
@@ -42,5 +53,10 @@ class MapElitesSettings(Framework):
                 f"network={network.name}; leave network unset"
             )
         policy = network.policy(spec.observation_shape, spec.action_size)
-        sizes = (self.n_centroids, self.n_init_cvt_samples)
-        return MapElites(task, policy, emitter, *sizes, config.seed, config.overlap)
+        if self.grid_shape and len(self.grid_shape) != spec.descriptor_size:
+            raise Refusal(
+                f"framework.grid_shape has {len(self.grid_shape)} sizes, and the descriptor of "
+                f"task={task.name} has {spec.descriptor_size}"
+            )
+        cells = Tessellation(self.n_centroids, self.n_init_cvt_samples, self.grid_shape)
+        return MapElites(task, policy, emitter, cells, config.seed, config.overlap)

@@ -135,6 +135,11 @@ class EmitterSettings(Settings):
         """Raise a `Refusal` if the task does not suit it."""
         discrete = task.spec.discrete_actions
         actions = "discrete" if discrete else "continuous"
+        lacks_a_network = discrete and task.family != "Atari"  # The others' outputs end in tanh.
+        if self.needs_actions and (task.spec.genotype_bounds or lacks_a_network):
+            raise Refusal(
+                f"emitter={self.name} has no learner for task={task.name}; use emitter=ME"
+            )
         if self.needs_actions not in (None, actions):
             twin = self.name.replace(*(("PGA", "DQN") if discrete else ("DQN", "PGA")))
             raise Refusal(

@@ -1,0 +1,4 @@
+# @package task
+# Stands for the import path of any refqd_mpi.JaxTask.
+_target_: refqd_mpi.tasks.own_jax.OwnJax
+name: MODULE:NAME

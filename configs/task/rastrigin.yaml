@@ -1,0 +1,2 @@
+_target_: refqd_mpi.tasks.standard.Standard
+name: rastrigin

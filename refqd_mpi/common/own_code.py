@@ -1,0 +1,80 @@
+"""Finds what users define in their own modules, and points at their lines when it fails."""
+
+import contextlib
+import hashlib
+import importlib
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from refqd_mpi.common.errors import Refusal, nearest
+
+_NAME = r"[^\W\d]\w*"
+
+
+def is_import_path(name: str) -> bool:
+    return re.fullmatch(rf"{_NAME}(\.{_NAME})*:{_NAME}", name) is not None
+
+
+def find(path: str, *kinds: type) -> Any:
+    """Return the definition at `module:name`, which must be of one of the `kinds`."""
+    module, name = _module(path), path.partition(":")[2]
+    if isinstance(found := getattr(module, name, None), kinds):
+        return found
+    wanted = " or ".join(f"refqd_mpi.{kind.__name__}" for kind in kinds)
+    if hasattr(module, name):
+        raise Refusal(f"{path} should be a {wanted}, and is of type {type(found).__name__}")
+    offered = [key for key, value in vars(module).items() if isinstance(value, kinds)]
+    guess = nearest(name, offered) or next(iter(offered), None)
+    hint = f"Did you mean {module.__name__}:{guess}?" if guess else f"It defines no {wanted}"
+    raise Refusal(f"{path}: {getattr(module, '__file__', None)} has no {name}. {hint}")
+
+
+def source_digest(path: str) -> str:
+    """Return what stands for a version of the module that `path` names."""
+    file = getattr(_module(path), "__file__", None)
+    source = Path(file).read_bytes() if file and os.path.isfile(file) else b""
+    return hashlib.sha256(source).hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """Turn an error of the user's code into a `Refusal` that names their line."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        frames = reversed(traceback.extract_tb(error.__traceback__))
+        place = users_line((frame.filename, frame.lineno) for frame in frames)
+        text = str(error).strip().partition("\n")[0]
+        if isinstance(error, SyntaxError):
+            place, text = f"{error.filename}, line {error.lineno}", error.msg
+        raise Refusal(f"{place or path}: {type(error).__name__}: {text}") from None
+
+
+def users_line(frames: Iterable[tuple[str, int | None]]) -> str | None:
+    """Return the first of these (file, line) that is in no library."""
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")]
+    libraries = ("<", *(f"{folder}{os.sep}" for folder in (*folders, Path(__file__).parents[1])))
+    own = (f"{file}, line {line}" for file, line in frames if not file.startswith(libraries))
+    return next((place for place in own if "site-packages" not in place), None)
+
+
+def _module(path: str) -> Any:
+    name = path.partition(":")[0]
+    if os.getcwd() not in sys.path:  # As under `python -m`, but behind everything else.
+        sys.path.append(os.getcwd())
+    with blaming(path):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+    advice = "leave out .py" if name.endswith(".py") else "start in its folder, or set PYTHONPATH"
+    raise Refusal(f"{path}: there is no module {name}; {advice}")

@@ -1,0 +1,13 @@
+"""What stands for a network where a genotype is a function's argument."""
+
+from typing import ClassVar
+
+from refqd_mpi.policies.layers import Vector
+from refqd_mpi.policies.policy import Network, Policy
+
+
+class NoNetwork(Network):
+    family: ClassVar[str] = "Vector"
+
+    def policy(self, observation_shape: tuple[int, ...], action_size: int) -> Policy:
+        return Policy.of(Vector(action_size))

@@ -1,7 +1,7 @@
 """A distributed population evaluator for quality-diversity research, on JAX and MPI.
 
 What is public, and stays working, is the names in `__all__`, the command line with its settings,
-and the files of a run folder. The modules of this package are internal and may change in any release.
+and the files of a run folder. The modules are internal and may change in any release.
 """
 
 import importlib

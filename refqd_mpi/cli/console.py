@@ -81,7 +81,8 @@ def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[R
     changed = ["the processor"] * (began["processors"] != numerics["processors"])
     if changed := changed + [name for name in old | new if old.get(name) != new.get(name)]:
         log.warning(
-            "since the checkpoint, %s changed, so from here the run may differ from an unbroken one",
+            "since the checkpoint, %s changed, so from here the bits may differ from an "
+            "unbroken run's",
             " and ".join(changed),
         )
 

@@ -165,9 +165,7 @@ def _extras(own: Resources) -> Iterator[Finding]:
     listing = (f"{name} {'installed' if found else 'absent'}" for name, found in present.items())
     yield Finding("ok", "extras", ", ".join(listing))
     if own.gpus and not own.has_cuda:
-        yield Finding(
-            "note", "extras", "there is a GPU that JAX cannot use; pip install 'refqd_mpi[cuda]'"
-        )
+        yield Finding("note", "extras", "JAX cannot use the GPU; pip install 'refqd_mpi[cuda]'")
 
 
 def _round_trip(world: World) -> Finding:

@@ -56,8 +56,6 @@ class Preferences(NamedTuple):
 
 class Tuning(Protocol):
     @property
-    def learning_rate(self) -> float: ...
-    @property
     def gamma(self) -> float: ...
     @property
     def batch_size(self) -> int: ...
@@ -159,7 +157,7 @@ class GPILearner:
         return self._priority(jnp.abs(utility(error, current)))
 
     def update(
-        self, nets: Trained, batch: Steps, n_real: int, wanted: Preferences, seed: Array
+        self, nets: Trained, batch: Steps, n_real: int, wanted: Preferences, rate: Any, seed: Array
     ) -> tuple[Trained, Array, Array]:
         """Take one gradient step; return the loss and the first `n_real` rows' priorities too."""
         tuning, size, seeds = self._tuning, len(batch.done), noise.bits(seed, (5,))
@@ -185,7 +183,7 @@ class GPILearner:
             offered, real = self._envelope(wanted, seeds[3])[None], batch.at(slice(n_real))
             aim = self.target(nets.target, real, current[:n_real], offered, seeds[4])
         errors = utility(jnp.abs(taken[:, :n_real] - aim).max(axis=0), wanted.current)
-        return nets.descend(gradient, tuning.learning_rate), value, self._priority(errors)
+        return nets.descend(gradient, rate), value, self._priority(errors)
 
     def _store(
         self, real: Steps, tree: priorities.Tree, priority: Array, index: Array, step: Steps
@@ -202,6 +200,7 @@ class GPILearner:
         wanted: Preferences,
         n_updates: Array,
         copies_target: Array,
+        rate: Array,
         seed: Array,
     ) -> tuple[Learnt, Array]:
         """One environment step's updates, with their sampling and priorities; also a loss."""
@@ -217,7 +216,7 @@ class GPILearner:
                     noise.below(seeds[1], (tuning.batch_size - n_real,), n_imagined)
                 )
                 batch = jax.tree.map(lambda *parts: jnp.concatenate(parts), batch, others)
-            nets, loss, new = self.update(nets, batch, n_real, wanted, seeds[2])
+            nets, loss, new = self.update(nets, batch, n_real, wanted, rate, seeds[2])
             if tuning.per:  # Otherwise all keep the first priority, and sampling is uniform.
                 tree, highest = (
                     priorities.write(tree, indices, new),

@@ -81,9 +81,7 @@ def _scored(result: Any, n: int) -> Scored:
         if values.size != n:
             raise ValueError(f"the function gave {values.size / n:g} values as a {name}, not one")
     if n > 1 and descriptors.shape[:1] != (n,):
-        raise ValueError(
-            f"the function gave descriptors of shape {descriptors.shape} for {n} genotypes"
-        )
+        raise ValueError(f"the descriptors of {n} genotypes have shape {descriptors.shape}")
     return fitness.ravel(), descriptors.reshape(n, descriptors.size // n), steps.ravel()
 
 

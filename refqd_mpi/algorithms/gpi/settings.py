@@ -37,6 +37,7 @@ class GPISettings(Framework):
     epsilon_decay_steps: Count | None = None
 
     learning_rate: NonNegative = 3e-4
+    learning_rate_half_life: Count | None = None
     gamma: Fraction = 0.99
     batch_size: Count = Field(128, le=4096)
     tau: Fraction = 1.0
@@ -80,6 +81,10 @@ class GPISettings(Framework):
             return self.initial_epsilon
         share = min(max(step - self.learning_starts, 0) / self.epsilon_decay_steps, 1)
         return self.initial_epsilon + share * (self.final_epsilon - self.initial_epsilon)
+
+    def rate(self, step: int) -> float:
+        half_life = self.learning_rate_half_life
+        return self.learning_rate * (0.5 ** (step / half_life) if half_life else 1)
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

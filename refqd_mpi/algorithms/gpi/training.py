@@ -110,6 +110,7 @@ class Trainer:
                         settings.gradient_updates if now.steps >= settings.warmup_steps else 1
                     ),
                     now.steps % settings.target_net_update_freq == 0,
+                    np.float32(settings.rate(now.steps)),
                     _seed_from(rng),
                 )
                 now.loss = float(loss)

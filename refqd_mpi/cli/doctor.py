@@ -6,19 +6,21 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from importlib.metadata import distributions, version
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.config import compose, validate
-from refqd_mpi.cli.job import survey_all
+from refqd_mpi.cli.job import survey_all, validate_on_this_rank
 from refqd_mpi.cli.plan import LIBRARIES, Plan, plan_run, run_of
+from refqd_mpi.cli.trial import Finding, try_out
 from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.group import SharedArray
 from refqd_mpi.cluster.placement import Placement, place
 from refqd_mpi.cluster.resources import Resources
+from refqd_mpi.cluster.watch import DEFAULT_TIMEOUT
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.cache import cache_folder
 from refqd_mpi.common.errors import Exit, Failure, Refusal
@@ -27,19 +29,14 @@ from refqd_mpi.common.text import format_table, plural
 from refqd_mpi.simd import Processor, Unsupported, compile_function
 
 _TIMEOUT = 120.0
-
-
-class Finding(NamedTuple):
-    verdict: Literal["ok", "note", "FAIL"]
-    check: str
-    text: str
+_TRIED = ("task=", "emitter=", "config=")
 
 
 def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
     """The settings are those of the run to check for. A mismatched launcher never gets here."""
     world.watch.timeout = _TIMEOUT
     resources = survey_all(world)
-    config = validate(world.decide(lambda: compose(words, catalog)))
+    config = validate_on_this_rank(world.decide(lambda: _compose(words, catalog)))
     numerics = world.decide(lambda: plan_run(run_of(config), resources).numerics)
     launcher = f"{plural(world.size, 'rank')} in one world of {world.library}"
     findings = [Finding("ok", "launcher", launcher), *_hosts(world, resources)]
@@ -52,9 +49,17 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
         *_extras(resources[0]),
         _round_trip(world),
     ]
+    if hasattr(config, "emitter") and any(word.startswith(_TRIED) for word in words):
+        world.watch.timeout = DEFAULT_TIMEOUT
+        findings += map(Finding._make, world.decide(lambda: list(try_out(config))))
     if world.rank == 0:
         print(format_table(findings))
     return Exit.FAILED if any(found.verdict == "FAIL" for found in findings) else Exit.FINISHED
+
+
+def _compose(words: Sequence[str], catalog: Catalog) -> Any:
+    run_of(validate(tree := compose(words, catalog)))  # Refuses parts that do not fit.
+    return tree
 
 
 def _first_problem(world: World, resources: Sequence[Resources], problem: Any) -> str | None:
@@ -161,6 +166,7 @@ def _cache(world: World, resources: Sequence[Resources]) -> Iterator[Finding]:
 def _extras(own: Resources) -> Iterator[Finding]:
     present = {name: any(distributions(name=name)) for name in ("mpich", "wandb")}
     present["atari"] = any(distributions(name="envpool"))
+    present["morl"] = any(distributions(name="mo-gymnasium"))
     present["cuda"] = own.has_cuda
     listing = (f"{name} {'installed' if found else 'absent'}" for name, found in present.items())
     yield Finding("ok", "extras", ", ".join(listing))

@@ -1,6 +1,6 @@
 """Lets the ranks on rank 0's node sleep soundly until it calls.
 
-MPI can only be polled, and seven polling ranks slow the learner's threads by about a sixth.
+MPI can only be polled, and polling ranks take time from the learner's threads.
 """
 
 import contextlib
@@ -34,6 +34,9 @@ class Doorbell:
         for address in self._addresses:
             with contextlib.suppress(OSError):  # A dead or frozen rank is MPI's to notice.
                 self._socket.sendto(b"!", address)
+
+    def close(self) -> None:
+        self._socket.close()
 
     def listen(self) -> bool:
         """Sleep until the next ring or for a moment, and return whether it rang."""

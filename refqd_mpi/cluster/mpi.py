@@ -30,14 +30,14 @@ def load_mpi() -> ModuleType:
     return MPI
 
 
-def start_mpi() -> ModuleType:
+def start_mpi(from_any_thread: bool = False) -> ModuleType:
     """Return mpi4py's `MPI` module, initialised."""
     mpi = load_mpi()
     if not mpi.Is_initialized():
         if _cannot_meet_the_launcher(mpi):
             raise _mismatch(mpi)
         with exit_if_stuck(DEFAULT_TIMEOUT):  # It waits for ranks that may never come.
-            mpi.Init_thread(mpi.THREAD_FUNNELED)
+            mpi.Init_thread(mpi.THREAD_SERIALIZED if from_any_thread else mpi.THREAD_FUNNELED)
         if mpi.COMM_WORLD.size == 1:
             atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
     if mpi.COMM_WORLD.size == 1 and launched_size() > 1:

@@ -16,6 +16,7 @@ from refqd_mpi.common.errors import Exit, Failure
 DEFAULT_TIMEOUT = 1800.0
 _FAILED, _STOP = 1, 2
 _SHORTEST_NAP, _LONGEST_NAP = 1e-4, 5e-3
+_EAGER = 2e-4  # Most answers come sooner than the shortest nap would end.
 _BULK_TESTS = 50  # MPICH moves only a little of a large message per test.
 
 
@@ -32,13 +33,15 @@ def exit_if_stuck(seconds: float) -> Iterator[None]:
 class Watch:
     """A side channel on which workers tell rank 0 of a failure or of a request to stop."""
 
-    def __init__(self, mpi: ModuleType, signalled: Callable[[], bool]) -> None:
-        self.timeout = DEFAULT_TIMEOUT
+    def __init__(
+        self, mpi: ModuleType, channel: Any, signalled: Callable[[], bool], timeout: float
+    ) -> None:
+        self.timeout = timeout
         """The longest that this rank waits for the others, in seconds."""
         self.keep_report: Callable[[str], None] = lambda _: None
         """Gets the report of a failure, just before all ranks are ended."""
         self._mpi = mpi
-        self._channel = mpi.COMM_WORLD  # All other traffic is on duplicates of it.
+        self._channel = channel  # All other traffic is on duplicates of it.
         self._signalled = signalled
         self._stop_passed_on = False
 
@@ -59,7 +62,9 @@ class Watch:
                     f"no answer from the other ranks for {self.timeout:g} s: one is frozen or "
                     "gone. If a step really takes this long, raise timeout"
                 )
-            if not sleeps_itself:
+            if waited < _EAGER:
+                os.sched_yield()
+            elif not sleeps_itself:
                 time.sleep(min(max(waited / 10, _SHORTEST_NAP), _LONGEST_NAP))
             now = time.monotonic()
             waited, last = waited + min(now - last, 1.0), now  # A suspended job is no frozen rank.

@@ -10,8 +10,12 @@ import numpy as np
 from refqd_mpi.cluster.doorbell import Doorbell
 from refqd_mpi.cluster.group import Group
 from refqd_mpi.cluster.mpi import start_mpi, unlink_mpich_segments
-from refqd_mpi.cluster.watch import Watch
+from refqd_mpi.cluster.watch import DEFAULT_TIMEOUT, Watch
 from refqd_mpi.common.errors import Refusal
+
+
+class SharedRefusal(Refusal):
+    """One that every rank raises at the same point."""
 
 
 class World(Group):
@@ -22,11 +26,18 @@ class World(Group):
         watch: waiting, stopping and failing.
     """
 
-    def __init__(self, signalled: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self,
+        signalled: Callable[[], bool] = lambda: False,
+        comm: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        """`comm` must carry no other messages. By default it is all ranks'."""
         mpi: ModuleType = start_mpi()
-        self.watch = Watch(mpi, signalled)
-        with self.watch.blocking(mpi.COMM_WORLD):
-            comm = mpi.COMM_WORLD.Dup()
+        channel = mpi.COMM_WORLD if comm is None else comm
+        self.watch = Watch(mpi, channel, signalled, timeout)
+        with self.watch.blocking(channel):
+            comm = channel.Dup()
             node = comm.Split_type(mpi.COMM_TYPE_SHARED, comm.rank)
         super().__init__(mpi, comm, self.watch)
         self.node = Group(mpi, node, self.watch)
@@ -36,7 +47,8 @@ class World(Group):
             np.flatnonzero(leaders == first).tolist() for first in np.unique(leaders)
         ]
         self._doorbell = Doorbell(self.node) if self.rank in self.nodes[0] else None
-        unlink_mpich_segments()
+        if channel is mpi.COMM_WORLD:
+            unlink_mpich_segments()
 
     def broadcast(self, data: bytes = b"") -> bytes:
         """The other ranks' long waits are all for a broadcast, so this is where they sleep."""
@@ -61,8 +73,15 @@ class World(Group):
                 verdict = {"refusal": str(refusal)}
         verdict = json.loads(self.broadcast(json.dumps(verdict).encode()))
         if "refusal" in verdict:
-            raise Refusal(verdict["refusal"])
+            raise SharedRefusal(verdict["refusal"])
         return verdict["value"]
+
+    def free(self) -> None:
+        """Give up its communicators, and leave MPI running."""
+        if self._doorbell:
+            self._doorbell.close()
+        self.node._comm.Free()
+        self._comm.Free()
 
     def leave(self) -> None:
         """End MPI, once every rank has finished its work and its output."""

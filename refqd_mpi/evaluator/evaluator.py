@@ -27,6 +27,10 @@ class Traffic:
     """Rebuilt children that differed from the evaluated ones, and were replaced by them."""
 
 
+class PlayerFailed(RuntimeError):
+    """An error in playing that has left the ranks in step."""
+
+
 class Evaluator:
     """A generation is `submit`, `collect` and `commit`. Rank 0 is free between the first two.
 
@@ -62,6 +66,7 @@ class Evaluator:
         transitions: bool = False,
         busy: bool = False,
         own_starts: bool = False,
+        given: np.ndarray | None = None,
     ) -> None:
         """Set the workers going.
 
@@ -72,6 +77,7 @@ class Evaluator:
             transitions: whether to gather the live steps.
             busy: whether rank 0 has other work until `collect`, and so takes no chunk.
             own_starts: whether each child starts from its recipe's seed, not the context's key.
+            given: (children, any) genotypes to deal out, in place of building the recipes.
         """
         changed = {
             name: array.copy()
@@ -79,11 +85,13 @@ class Evaluator:
             if name not in self._context or not np.array_equal(array, self._context[name])
         }
         self._context.update(changed)
-        options = {"keeps": keep, "transitions": transitions, "root_is_busy": busy}
+        options: dict[str, Any] = {"keeps": keep, "transitions": transitions, "root_is_busy": busy}
         options["own_starts"] = own_starts
+        if given is not None:
+            options["given"] = (given.dtype.str, given.shape[1])
         message = Message("play", options, {"recipes": recipes.view(np.uint8), **changed})
         self._announce(message, context_bytes=sum(array.nbytes for array in changed.values()))
-        self._worker.accept(message)
+        self._worker.accept(message, given)
 
     def collect(self) -> Episodes:
         """Play rank 0's share, wait for the others, and return all in the recipes' order."""
@@ -97,6 +105,11 @@ class Evaluator:
                 ends = np.cumsum(np.where(np.isfinite(own["fitness"]), own["steps"], 0))
                 parts = np.split(report.transitions[rank - 1], ends)
                 episodes.update(zip(children, parts, strict=False))
+        if (scores["steps"] < 0).any():
+            self._announce(Message("explain", {}, {}))
+            raise PlayerFailed(next(filter(None, self._worker.explain())))
+        if report.carries and np.ptp(scores["carry_bytes"]):
+            raise PlayerFailed("the results of some genotypes are longer than those of others")
         self._digests = scores["digest"]
         received = (report.scores[1:], *report.transitions, *report.carries[1:])
         self._traffic.bytes_results += sum(array.nbytes for array in received)
@@ -108,7 +121,7 @@ class Evaluator:
         fitness, descriptors, steps = (scores[name] for name in ("fitness", "descriptor", "steps"))
         return Episodes(fitness, descriptors, steps, transitions, carries)
 
-    def evaluate(self, recipes: np.ndarray, context: Arrays, **options: bool) -> Episodes:
+    def evaluate(self, recipes: np.ndarray, context: Arrays, **options: Any) -> Episodes:
         """Score recipes whose children are not to be kept."""
         self.submit(recipes, context, **options)
         return self.collect()

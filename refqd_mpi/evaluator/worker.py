@@ -1,9 +1,11 @@
 """One rank's part in evaluating: it builds and plays its chunks, and keeps its node's store."""
 
-from collections.abc import Sequence
+import socket
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import LifoQueue
+from traceback import format_exception
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +32,8 @@ class Job:
     keeps: bool
     transitions: bool
     own_starts: bool = False
+    given: dict[int, np.ndarray] = field(default_factory=dict)
+    """This rank's genotypes, if rank 0 has dealt them out, and recipes are not to be built."""
     built: dict[int, np.ndarray] = field(default_factory=dict)
     """If the job `keeps` them, the weights of the children that this rank played."""
 
@@ -76,6 +80,9 @@ class Worker:
         self._team_size, self._has_carries = workload.team_size, workload.carry_bytes > 0
         devices = self._devices = list(devices[:1] if workload.task.holds_interpreter else devices)
         self._threads = ThreadPoolExecutor(len(devices)) if len(devices) > 1 else None
+        self._forgives = workload.forgives
+        self.error: Exception | None = None
+        """The first in this job, if the workload forgives it. Its children have -1 steps."""
         self._idle: LifoQueue[Any] = LifoQueue()  # Reuses the devices that have compiled.
         for device in reversed(devices):
             self._idle.put(device)
@@ -85,18 +92,21 @@ class Worker:
                 ("fitness", np.float32),
                 ("descriptor", np.float32, (rollout.spec.descriptor_size,)),
                 ("steps", np.int32),
+                *[("carry_bytes", np.int32)] * self._has_carries,
             ]
         )
 
     def serve(self) -> None:
         """On ranks other than 0, do as announced until told to close."""
+        actions: dict[str, Callable[[Message], Any]]
         actions = {"play": self._accept_and_play, "commit": self.commit, "load": self.load}
+        actions["explain"] = lambda _: self.explain()
         while (message := Message.from_bytes(self._world.broadcast())).command != "close":
             actions[message.command](message)
         self.close()
 
-    def accept(self, message: Message) -> None:
-        """Take in a job and the context that has changed. This alone needs no other rank."""
+    def accept(self, message: Message, given: np.ndarray | None = None) -> None:
+        """Take in a job and the context that has changed. Rank 0 deals out any `given` rows."""
         arrays, options = dict(message.arrays), message.options
         recipes = arrays.pop("recipes").view(RECIPE)
         self._context.update(arrays)
@@ -106,6 +116,23 @@ class Worker:
         self.job = Job(
             recipes, hands, options["keeps"], options["transitions"], options["own_starts"]
         )
+        self.error = None
+        if "given" not in options:
+            return
+        (dtype, width), own = options["given"], children_of(hands[self._world.rank])
+        if given is None:
+            rows = np.empty((len(own), width), dtype)
+            self._world.exchange([], [(0, rows)])
+        else:
+            rows, *others = (given[children_of(hand)] for hand in hands)
+            self._world.exchange(enumerate(others, start=1), [])
+        self.job.given.update(zip(own, rows, strict=True))
+
+    def explain(self) -> list[str | None]:
+        """Return each rank's report of its `error`."""
+        place = f"rank {self._world.rank} on {socket.gethostname()}"
+        report = self.error and f"{place} failed:\n{''.join(format_exception(self.error))}"
+        return self._world.all_gather_json(report)
 
     def play(self) -> Report:
         """Play this rank's chunks, and gather everyone's results on rank 0."""
@@ -186,22 +213,32 @@ class Worker:
             recipe = self.job.recipes[child : child + 1]
             return self._operators.build(recipe, self.store.array, self._context)[0]
 
+    def _build(self, chunk: np.ndarray, device: Any) -> np.ndarray:
+        if self.job.given:
+            return np.stack([self.job.given[child] for child in chunk.tolist()])
+        copy = self.device_store
+        near = copy if copy and copy.device == device else None
+        return self._operators.build(self.job.recipes[chunk], self.store.array, self._context, near)
+
     def _play_chunk(self, chunk: np.ndarray) -> tuple[np.ndarray, Episodes]:
-        job, device = self.job, self._idle.get()
-        near = (
-            self.device_store if self.device_store and self.device_store.device == device else None
-        )
+        job, device, scores = self.job, self._idle.get(), np.zeros(len(chunk), self._score)
         try:
             with jax.default_device(device):
                 recipes, context = job.recipes[chunk], self._context
-                genotypes = self._operators.build(recipes, self.store.array, context, near)
+                genotypes = self._build(chunk, device)
                 starts, aims = recipes["seed"] if job.own_starts else None, recipes["aim"]
                 episodes = self._rollout.play(genotypes, context, job.transitions, starts, aims)
+        except Exception as error:
+            if not self._forgives:
+                raise
+            self.error, scores["steps"] = self.error or error, -1
+            return scores, Episodes(scores["fitness"], scores["descriptor"], scores["steps"], [])
         finally:
             self._idle.put(device)
-        scores = np.zeros(len(chunk), self._score)
         scores["fitness"], scores["steps"] = episodes.fitness, episodes.steps
         scores["descriptor"] = episodes.descriptors
+        if episodes.carries is not None:
+            scores["carry_bytes"] = episodes.carries.shape[1]
         if job.keeps:
             job.built.update(zip(chunk.tolist(), genotypes, strict=True))
             scores["digest"] = [digest(genotype) for genotype in genotypes]

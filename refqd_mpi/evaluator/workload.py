@@ -41,6 +41,8 @@ class Workload:
     """How many children in a row play together. The batch and the chunks then count teams."""
     carry_bytes: int = 0
     """What the player returns for each child, besides its scores."""
+    forgives: bool = False
+    """Whether an error in playing is raised on rank 0, and the ranks go on."""
 
     def player_on(self, stage: Stage) -> Player:
         if self.player:

@@ -106,7 +106,8 @@ def preference(weight: Sequence[float] | None, n_objectives: int) -> np.ndarray:
 
 def fittest(fitnesses: np.ndarray) -> int:
     """Of several, the last: that is the one which the GA ranks highest."""
-    return len(fitnesses) - 1 - int(np.nan_to_num(fitnesses[::-1], nan=-np.inf).argmax())
+    first = fitnesses.reshape(len(fitnesses), -1)[::-1, 0]  # Of the first population.
+    return len(first) - 1 - int(np.where(np.isnan(first), -np.inf, first).argmax())
 
 
 def _layers(arrays: Arrays, part: str, sees_first: bool) -> Layers:

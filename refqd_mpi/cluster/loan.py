@@ -1,0 +1,58 @@
+"""A user's communicator, borrowed for a while and without touching their own messages."""
+
+import atexit
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from refqd_mpi.cluster.mpi import load_mpi, start_mpi
+from refqd_mpi.cluster.watch import exit_if_stuck
+from refqd_mpi.cluster.world import SharedRefusal, World
+from refqd_mpi.common.errors import Refusal
+
+
+@functools.cache
+def _mark() -> int:
+    """The key of an attribute that says why a communicator's other ranks would not answer."""
+    return int(load_mpi().Comm.Create_keyval())
+
+
+class Loan:
+    """Making one is collective."""
+
+    def __init__(self, comm: Any, timeout: float) -> None:
+        was_started = load_mpi().Is_initialized()
+        mpi = start_mpi(from_any_thread=True)
+        if not was_started:
+            atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
+        self._comm = mpi.COMM_WORLD if comm is None else comm
+        if not isinstance(self._comm, mpi.Intracomm) or not self._comm:
+            raise Refusal("comm should be an mpi4py intracommunicator that this rank is in")
+        if reason := self._comm.Get_attr(_mark()):
+            raise Refusal(reason)
+        with exit_if_stuck(timeout):
+            self._channel = self._comm.Dup()
+        self.world = World(comm=self._channel, timeout=timeout)
+        if self._comm.size > 1:
+            self._comm.Set_attr(_mark(), "the other ranks still work for an Evaluator; close it")
+
+    def give_back(self, ranks_stay: bool) -> None:
+        self.world.free()
+        self._channel.Free()
+        gone = "the other ranks left with an earlier Evaluator; give that one exit_workers=False"
+        self._comm.Set_attr(_mark(), None if ranks_stay or self._comm.size == 1 else gone)
+
+    @contextlib.contextmanager
+    def failing_together(self, *harmless: type[Exception]) -> Iterator[None]:
+        """End the job on an error that leaves the ranks out of step, since they would hang."""
+        try:
+            yield
+        except harmless:
+            raise
+        except BaseException as error:
+            if self.world.size > 1 and not isinstance(error, SharedRefusal):
+                self.world.watch.fail(error)
+            if isinstance(error, Refusal):
+                self.give_back(ranks_stay=True)
+            raise

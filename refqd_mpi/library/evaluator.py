@@ -1,0 +1,198 @@
+"""The public `Evaluator`."""
+
+import atexit
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+
+from refqd_mpi.cluster.devices import cpu_device
+from refqd_mpi.cluster.loan import Loan
+from refqd_mpi.cluster.watch import DEFAULT_TIMEOUT
+from refqd_mpi.common import randomness
+from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.evaluator import evaluator
+from refqd_mpi.evaluator.recipes import RECIPE
+from refqd_mpi.evaluator.worker import Worker
+from refqd_mpi.library.refusals import as_value_errors
+from refqd_mpi.library.subjects import FunctionSubject, TaskSubject
+from refqd_mpi.rollout.function import Scorer
+
+_FOR_EVER = 1e8  # Seconds. The user's optimiser may think for as long as it likes.
+
+
+class Scores(NamedTuple):
+    fitness: np.ndarray
+    """(n,) float64."""
+    descriptors: np.ndarray
+    """(n, descriptor size) float64."""
+    steps: np.ndarray
+    """(n,) int64."""
+
+
+class Evaluator:
+    """Scores batches of genotypes on all ranks, with the same result on any number of them.
+
+    Every rank makes one. On rank 0 that returns, and the others work for it until it closes.
+
+    Args:
+        subject: a task's name, or a function from a genotype to its fitness, or to a tuple of
+            fitness, descriptor and perhaps steps.
+        settings: for a task, `key=value` words for `task.*`, `network`, `seed` and `engine`.
+        jit: whether the function is pure JAX, to be compiled.
+        batched: whether it takes and gives a whole chunk.
+        stochastic: whether it also takes a JAX key, or without `jit` a NumPy generator.
+        chunk_size: genotypes that are scored together.
+        device: where compiled code runs. The ranks of a node take its GPUs in turn.
+        comm: an mpi4py communicator; by default all ranks.
+        timeout: the seconds for which rank 0 waits for the others.
+        exit_workers: whether the other ranks exit once rank 0 closes. If not, they then return.
+
+    Attributes:
+        is_root: whether this is rank 0.
+    """
+
+    def __init__(
+        self,
+        subject: str | Callable[..., Any],
+        /,
+        *,
+        settings: Sequence[str] = (),
+        jit: bool = False,
+        batched: bool = False,
+        stochastic: bool = False,
+        chunk_size: int = 16,
+        device: Literal["cpu", "gpu"] = "cpu",
+        comm: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        exit_workers: bool = True,
+    ) -> None:
+        _check(subject, settings, jit or batched or stochastic, chunk_size, device, timeout)
+        with as_value_errors():
+            self._loan = Loan(comm, min(timeout, _FOR_EVER))
+        world, self._exit_workers = self._loan.world, exit_workers
+        self.is_root: bool = world.rank == 0
+        self._subject: FunctionSubject | TaskSubject
+        with as_value_errors(), self._loan.failing_together():
+            # A client of its own has one thread, and can be called from inside the user's jit.
+            gpus = jax.local_devices(backend="gpu") if device == "gpu" else []
+            own = gpus[world.node.rank % len(gpus)] if gpus else cpu_device(threads=1)
+            if isinstance(subject, str):
+                self._subject = TaskSubject(world, subject, settings, chunk_size, bool(gpus))
+            else:
+                scorer = Scorer(subject, chunk_size, jit, batched, stochastic)
+                self._subject = FunctionSubject(scorer, chunk_size)
+            worker = Worker(world, self._subject.workload, self._subject, [own])
+            if not self.is_root:
+                world.watch.timeout = _FOR_EVER
+                worker.serve()
+        self._ranks = evaluator.Evaluator(world, worker, SpareCores()) if self.is_root else None
+        self._lock, self._calls = threading.Lock(), 0
+        self._descriptor_size: int | None = None
+        if self.is_root:
+            atexit.register(self.close)
+            return
+        self._loan.give_back(ranks_stay=not exit_workers)
+        if exit_workers:
+            sys.exit(0)
+
+    def __call__(self, genotypes: Any, seed: int | None = None) -> Scores:
+        """Score an array, or a tree of arrays, with the batch first.
+
+        Any chance derives from `seed`, by default the number of earlier calls, and a genotype's
+        place in the batch. An error of the function's, on any rank, is a `RuntimeError` here.
+        """
+        with self._lock:
+            if self._ranks is None:
+                raise RuntimeError("this Evaluator is closed" if self.is_root else "not rank 0")
+            rows, context = self._subject.encode(genotypes)
+            if len(rows) == 0:
+                empty = np.zeros((0, self._descriptor_size or self._subject.spec.descriptor_size))
+                return Scores(np.zeros(0), empty, np.zeros(0, np.int64))
+            recipes, number = np.zeros(len(rows), RECIPE), self._calls if seed is None else seed
+            recipes["seed"] = randomness.keys(number, "evaluator", 0, len(rows))
+            self._calls += 1
+            with self._loan.failing_together(evaluator.PlayerFailed):
+                own_starts = self._subject.own_starts
+                episodes = self._ranks.evaluate(recipes, context, own_starts=own_starts, given=rows)
+            fitness, descriptors, steps = self._subject.decode(episodes)
+            self._descriptor_size = descriptors.shape[1]
+            return Scores(fitness.astype(float), descriptors.astype(float), steps.astype(np.int64))
+
+    def scoring_function(self, genotypes: Any, key: Any) -> tuple[Any, Any, dict[str, Any]]:
+        """QDax's form, which also works inside `jit` and `scan`. The extra scores hold `steps`.
+
+        If the very first call is compiled, a function is first tried on a genotype of zeros, for
+        the length of its descriptor.
+        """
+        kinds = [jax.dtypes.canonicalize_dtype(kind) for kind in (float, float, int)]
+
+        def score(genotypes: Any, words: Any) -> list[np.ndarray]:
+            scores = self(genotypes, int.from_bytes(np.asarray(words).tobytes(), "little"))
+            return [x.astype(kind) for x, kind in zip(scores, kinds, strict=True)]
+
+        inputs = (genotypes, jax.random.key_data(key))
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs)):
+            n, size = len(jax.tree.leaves(genotypes)[0]), self._size_for(genotypes)
+            shapes = list(map(jax.ShapeDtypeStruct, [(n,), (n, size), (n,)], kinds))
+            fitness, descriptors, steps = io_callback(score, shapes, *inputs)
+        else:
+            fitness, descriptors, steps = map(jax.numpy.asarray, score(*inputs))
+        return fitness, descriptors, {"steps": steps}
+
+    def random_genotypes(self, n: int, seed: int = 0) -> np.ndarray:
+        """Return (n, weights) genotypes for a task, such as a run would start with."""
+        if not isinstance(self._subject, TaskSubject):
+            raise TypeError("only a task has random genotypes")
+        draw, rng = self._subject.random_genotype(), np.random.default_rng(seed)
+        return np.array([draw(rng) for _ in range(n)], np.float32)
+
+    def close(self) -> None:
+        """Release the other ranks. This also happens when rank 0 exits."""
+        if self._ranks is None:
+            return
+        jax.effects_barrier()  # Compiled calls may still be under way.
+        with self._lock:
+            ranks, self._ranks = self._ranks, None
+            atexit.unregister(self.close)
+            with self._loan.failing_together():
+                ranks.close()
+                self._loan.give_back(ranks_stay=not self._exit_workers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _size_for(self, traced: Any) -> int:
+        if isinstance(self._subject, TaskSubject):
+            return self._subject.spec.descriptor_size
+        if self._descriptor_size is None:
+            zeros = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), traced)
+            with jax.core.eval_context():
+                return int(self(zeros).descriptors.shape[1])
+        return self._descriptor_size
+
+
+def _check(
+    subject: Any, settings: Any, has_options: bool, chunk_size: Any, device: str, timeout: float
+) -> None:
+    is_task = isinstance(subject, str)
+    if not (is_task or callable(subject)):
+        raise TypeError(
+            "an Evaluator takes a function or a task's name; that of a definition in this script "
+            "is '__main__:name'"
+        )
+    if not isinstance(settings, list | tuple):
+        raise TypeError("settings should be a list of words, such as ['task.episode_len=100']")
+    if has_options if is_task else settings:
+        raise ValueError("settings are for a task; jit, batched and stochastic are for a function")
+    if not isinstance(chunk_size, int) or chunk_size < 1 or not timeout > 0:
+        raise ValueError("chunk_size should be a whole number, and it and timeout above 0")
+    if device not in ("cpu", "gpu"):
+        raise ValueError(f"device should be 'cpu' or 'gpu'; got {device!r}")

@@ -1,0 +1,61 @@
+"""The public `Policy`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from refqd_mpi.policies.stored import StoredPolicy
+from refqd_mpi.tasks.gym_games import to_bounds
+
+
+class Policy:
+    """Maps an observation to an action, both as the task's environment has them. From `Run.policy`.
+
+    It also takes a batch of observations. A GA's agent remembers them, and may sample its actions.
+
+    Attributes:
+        index: its cell, or its slot in a population; None for a preference.
+    """
+
+    def __init__(self, stored: StoredPolicy, index: int | None) -> None:
+        self.index, self._arrays, self._agent = index, stored.arrays, stored.agent
+        self._params = jax.device_put(
+            self._agent.unpack(stored.arrays["trunk"], stored.arrays["head"])
+        )
+        self._act = jax.jit(self._agent.act)
+        self.reset()
+
+    def reset(self, seed: int | None = None) -> None:
+        """Begin an episode: go back to the saved memory, and seed any sampling."""
+        self._memory: Any = None
+        self._rng = np.random.default_rng(seed)
+
+    def __call__(self, observation: Any) -> Any:
+        arrays, (rows, is_batch) = self._arrays, self._rows(np.asarray(observation))
+        if self._memory is None or not self._agent.memory_size:
+            self._memory = np.tile(arrays["memory"], (len(rows), 1))
+        if len(self._memory) != len(rows):
+            raise ValueError(f"it remembers {len(self._memory)} episodes; call reset() first")
+        noise = self._rng.random(len(rows), np.float32)
+        self._memory, actions, _ = jax.device_get(
+            self._act(self._params, self._memory, rows, noise)
+        )
+        if arrays["actions_are_discrete"]:
+            actions = actions + arrays.get("action_start", 0)
+            return actions if is_batch else int(actions[0])
+        if "action_low" in arrays:
+            actions = to_bounds(actions, arrays["action_low"], arrays["action_high"])
+        return np.array(actions if is_batch else actions[0])
+
+    def _rows(self, given: np.ndarray) -> tuple[np.ndarray, bool]:
+        """Return (batch, observation size), and whether a batch was given."""
+        shape = tuple(self._arrays["observation_shape"].tolist())
+        if "observation_start" in self._arrays:
+            given = given[..., None] - self._arrays["observation_start"] == np.arange(*shape)
+            if not given.any(axis=-1).all():
+                raise ValueError(f"an observation should be one of the space's {shape[0]} numbers")
+        if shape not in (given.shape, given.shape[1:]):
+            raise ValueError(f"an observation has shape {shape}, and this has {given.shape}")
+        is_batch = given.shape != shape
+        return given.reshape(len(given) if is_batch else 1, -1).astype(np.float32), is_batch

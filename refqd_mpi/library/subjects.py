@@ -1,0 +1,127 @@
+"""What the public `Evaluator` scores genotypes with: a function, or a task."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.cli.config import compose, validate
+from refqd_mpi.cli.words import split_words
+from refqd_mpi.cluster.placement import Placement
+from refqd_mpi.cluster.world import World
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.trees import Arrays
+from refqd_mpi.evaluator.engine_choice import agree_on_rollout
+from refqd_mpi.evaluator.operators import STORED
+from refqd_mpi.evaluator.recipes import OperatorTable
+from refqd_mpi.evaluator.workload import Workload
+from refqd_mpi.library.genotypes import flat_weights, pack, unpack
+from refqd_mpi.policies.layers import Vector
+from refqd_mpi.policies.policy import Policy
+from refqd_mpi.rollout.base import Episodes
+from refqd_mpi.rollout.function import Scored, Scorer
+from refqd_mpi.tasks.base import JaxTask, Task, TaskSpec
+
+_SETTINGS = ("task.", "network", "seed", "engine")
+
+
+def _workload(task: Task, policy: Policy, carry_bytes: int = 0) -> Workload:
+    """Genotypes come with each call, so nothing is built or stored."""
+    operators = OperatorTable({"given": STORED})
+    return Workload(task, policy, operators, 1, 1, "", "", carry_bytes=carry_bytes, forgives=True)
+
+
+class _Unknown(Task):
+    family: ClassVar[str] = ""
+
+    @property
+    def spec(self) -> TaskSpec:
+        return TaskSpec((0,), 0, (), (), 0.0)
+
+
+class FunctionSubject:
+    """Its own `Player`. The scores are carries, so that they keep their length and precision."""
+
+    engine_name, own_starts = "xla", True
+
+    def __init__(self, scorer: Scorer, chunk_size: int) -> None:
+        self.workload = _workload(_Unknown.model_validate({"name": ""}), Policy.of(Vector(1)), 1)
+        self.spec, self.chunk_size, self._scorer = self.workload.task.spec, chunk_size, scorer
+
+    def encode(self, genotypes: Any) -> tuple[np.ndarray, Arrays]:
+        rows, layout = pack(genotypes)
+        return rows, {"layout": layout}
+
+    def play(
+        self, rows: np.ndarray, context: Arrays, _: bool, keys: np.ndarray | None, __: Any
+    ) -> Episodes:
+        assert keys is not None
+        n, scored = len(rows), self._scorer(unpack(rows, context["layout"]), keys)
+        blank = (np.zeros(n, np.float32), np.zeros((n, 0), np.float32), np.zeros(n, np.int32))
+        return Episodes(*blank, [], np.column_stack(scored).view(np.uint8))
+
+    def decode(self, episodes: Episodes) -> Scored:
+        assert episodes.carries is not None
+        table = episodes.carries.view(np.float64)
+        return table[:, 0], table[:, 1:-1], table[:, -1]
+
+
+class TaskSubject:
+    """A `Player` too. Making one is collective."""
+
+    def __init__(
+        self, world: World, name: str, settings: Sequence[str], chunk_size: int, on_gpu: bool
+    ) -> None:
+        with _own_numerics():
+            config = validate(world.decide(lambda: _compose(name, settings)))
+            task, self.spec = config.task, config.task.spec
+            self.network = config.network.policy(self.spec.observation_shape, self.spec.action_size)
+            self.workload, self.own_starts = _workload(task, self.network), task.random_starts
+            self._start_key = task.start_key(config.seed)
+            automatic: Any = "simd" if isinstance(task, JaxTask) and not on_gpu else "xla"
+            engine = automatic if config.engine == "auto" or on_gpu else config.engine
+            placement = Placement(1, ["0"] * on_gpu, on_gpu)
+            self._rollout = agree_on_rollout(world, self.workload, engine, chunk_size, placement)
+        self.chunk_size, self.engine_name = chunk_size, self._rollout.engine_name
+
+    def encode(self, genotypes: Any) -> tuple[np.ndarray, Arrays]:
+        context = {"trunk": np.zeros(0, np.float32), "start_key": self._start_key}
+        return flat_weights(genotypes, self.network.head), context
+
+    def play(self, *arguments: Any) -> Episodes:
+        with _own_numerics():
+            return self._rollout.play(*arguments)
+
+    def decode(self, episodes: Episodes) -> Scored:
+        return episodes.fitness, episodes.descriptors, episodes.steps
+
+    def random_genotype(self) -> Callable[[np.random.Generator], np.ndarray]:
+        head, bounds = self.network.head, self.spec.genotype_bounds
+        return (lambda rng: rng.uniform(*bounds, head.n_weights)) if bounds else head.init
+
+
+def _compose(name: str, settings: Sequence[str]) -> Any:
+    for key in split_words(settings, Catalog()):
+        if not key.startswith(_SETTINGS):
+            raise Refusal(f"an Evaluator takes the settings {', '.join(_SETTINGS)}, and not {key}")
+    tree = compose([f"task={name}", "emitter=ME", *settings], Catalog())
+    config = validate(tree)
+    config.task.require_one_objective("an Evaluator")
+    if config.network.shares_trunk or config.network.family != config.task.family:
+        raise Refusal(f"network={config.network.name} does not suit an Evaluator on {name}")
+    return tree
+
+
+@contextlib.contextmanager
+def _own_numerics() -> Iterator[None]:
+    """A task gives the bits that it gives in a run, whatever the user has set JAX to."""
+    with (
+        jax.enable_x64(False),
+        jax.default_prng_impl("threefry2x32"),
+        jax.threefry_partitionable(True),
+        jax.default_matmul_precision("float32"),
+    ):
+        yield

@@ -4,3 +4,5 @@ task:
   name: Acrobot-v1
 framework:
   total_num_gens: 250
+  population_size: 64
+  mutation_std: 0.1  # At 0.01, no agent swings up for dozens of generations.

@@ -2,11 +2,12 @@
 task:
   _target_: refqd_mpi.tasks.gym.Gym
   name: deep-sea-treasure-v0
-  total_steps: 30_000
+  total_steps: 40_000
 framework:
   net_arch: [64, 64, 64]
   drop_rate: 0.0
   learning_rate: 1.0e-3
+  learning_rate_half_life: 6000  # Neighbours on the front differ by less than a steady rate's noise.
   batch_size: 64
   gradient_updates: 3
   warmup_steps: 0

@@ -13,6 +13,7 @@ commands:
 {commands}
 
 {choices}
+your own:   task=MODULE:NAME, emitter=MODULE:NAME (docs/own-task.md)
 
 common settings, with their defaults (docs/settings.md has them all):
   task=walker2d_uni  emitter=Ref-PGA-ME  framework=ME  seed=1, or [1,2,3]

@@ -8,8 +8,9 @@ import pytest
 
 from refqd_mpi.analysis.study import Study
 from refqd_mpi.common.storage import FORMAT_VERSION
+from refqd_mpi.policies.stored import RESULTS
 from refqd_mpi.run.checkpoints import Checkpoints
-from tests.support.jobs import ROOT, arrays, column
+from tests.support.jobs import arrays, column, rows
 
 STORED = Path(__file__).parent / "stored"
 
@@ -23,16 +24,17 @@ def test_there_is_one_for_each_format_version():
 def test_a_stored_run_opens_whole_and_goes_on(train, tmp_path, stored):
     out = shutil.copytree(stored, tmp_path / "run")
     words = [f"config={out / 'cfg.yaml'}", f"out={out}"]
-    (out / "archive.npz").unlink()
+    (result,) = (name for name in RESULTS if (out / name).exists())
+    (out / result).unlink()
     assert train(*words) == 0
-    rebuilt = arrays(out / "archive.npz")
-    for name, array in arrays(stored / "archive.npz").items():
+    rebuilt = arrays(out / result)
+    for name, array in arrays(stored / result).items():
         if name != "format_version":
             np.testing.assert_array_equal(rebuilt[name], array)
 
     assert train(*words, "generations=6") == 0
     assert column(out, "n_iters").tolist() == list(range(7))
-    np.testing.assert_array_equal(column(out, "qd_score")[:5], column(stored, "qd_score"))
+    assert rows(out)[:5] == rows(stored)
     old, new = (Checkpoints(folder / "checkpoints").load().state for folder in (stored, out))
     if "buffer/rows" in old:
         assert new["buffer/appended"] == old["buffer/appended"] + 2 * 5 * 10
@@ -46,21 +48,3 @@ def test_a_stored_study_opens_and_enters_a_report(command, capsys):
     assert np.isfinite(trials.fitnesses).sum() == 2 * len(trials.filled) > 0
     assert command("report", stored) == 0
     assert "corrected" in capsys.readouterr().out
-
-
-def test_the_manuals_recipe_gives_the_actions_of_a_stored_policy(monkeypatch):
-    from refqd_mpi.policies.control import SharedControlNetwork
-
-    code = (ROOT / "docs/run-folder.md").read_text().split("```python\n")[1].partition("```")[0]
-    monkeypatch.chdir(STORED / "v1" / "Ref-PGA-ME")
-    names = {}
-    exec(code, names)
-    saved, observation = arrays("archive.npz"), np.linspace(-1, 1, 11)
-    policy = SharedControlNetwork(name="", representation_mlp_hidden_layer_sizes=(8, 8)).policy(
-        (11,), 3
-    )
-    features = policy.trunk.apply(policy.trunk.unflatten(saved["trunk"]), observation)
-    best = policy.head.unflatten(saved["genotypes"][saved["fitnesses"].argmax()])
-    np.testing.assert_allclose(
-        names["act"](observation), policy.head.apply(best, features), atol=1e-5
-    )

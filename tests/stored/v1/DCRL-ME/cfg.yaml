@@ -21,6 +21,7 @@ framework:
   name: ME
   n_centroids: 6
   n_init_cvt_samples: 600
+  grid_shape: null
 task:
   name: dcrl_hopper_uni
   episode_len: 10

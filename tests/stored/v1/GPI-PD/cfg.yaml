@@ -1,0 +1,78 @@
+format_version: 1
+seed: 1
+typ: main
+overlap: false
+engine: auto
+chunk_size: 4
+device: auto
+generations: 4
+max_time: null
+timeout: 1800.0
+out: GPI-PD
+code: wang-refqd-icml24
+run: normal
+resume: auto
+checkpoint_generations: null
+checkpoint_saving_interval: null
+checkpoint_time: null
+wandb: false
+n_profile: 0
+framework:
+  name: GPI-PD
+  steps_per_generation: 20
+  timesteps_per_iter: 50
+  weight_selection_algo: gpi-ls
+  net_arch:
+  - 8
+  - 8
+  num_nets: 2
+  drop_rate: 0.1
+  layer_norm: true
+  use_gpi: true
+  initial_epsilon: 0.5
+  final_epsilon: 0.2
+  epsilon_decay_steps: 99
+  learning_rate: 0.001
+  learning_rate_half_life: 6000
+  gamma: 0.99
+  batch_size: 8
+  tau: 1.0
+  target_net_update_freq: 7
+  max_grad_norm: null
+  buffer_size: 70
+  learning_starts: 10
+  gradient_updates: 2
+  warmup_steps: 30
+  per: true
+  gpi_pd: true
+  alpha_per: 0.6
+  min_priority: 0.01
+  dyna: true
+  dynamics_net_arch:
+  - 8
+  dynamics_ensemble_size: 5
+  dynamics_num_elites: 2
+  dynamics_normalize_inputs: false
+  dynamics_train_freq: 35
+  dynamics_rollout_starts: 40
+  dynamics_rollout_freq: 15
+  dynamics_rollout_batch_size: 33
+  dynamics_rollout_len: 1
+  dynamics_uncertainty_threshold: 1000000000.0
+  dynamics_buffer_size: 50
+  real_ratio: 0.5
+  eval_mo_freq: 60
+  num_eval_weights_for_front: 7
+  num_eval_episodes_for_front: 2
+  num_eval_weights_for_eval: 50
+  ref_point:
+  - 0.0
+  - -25.0
+task:
+  name: deep-sea-treasure-v0
+  episode_len: 30
+  total_steps: 40000
+  log_period: 10
+  reeval_period: 1
+  random_starts: false
+  obs_shape: null

@@ -1,0 +1,248 @@
+"""Users' own tasks and emitters, and the function tasks."""
+
+import importlib
+import itertools
+import sys
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import refqd_mpi
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.tasks import gym, own_jax
+from tests.support.jobs import TWO_NODES, arrays, assert_same_run, column, configure, run_job
+from tests.support.manual import examples
+
+FEW = ["framework.n_centroids=20", "framework.n_init_cvt_samples=200", "emitter.env_batch_size=20"]
+ROD = """<mujoco><option timestep="0.01"/><worldbody><body pos="0 0 1">
+<joint name="hinge" axis="0 1 0"/><geom type="box" size=".05 .05 .3" pos="0 0 -.3" contype="0"/>
+</body></worldbody><actuator><motor joint="hinge" gear="20" ctrlrange="-1 1" ctrllimited="true"/>
+</actuator></mujoco>"""
+ROD_TASK = """
+import jax.numpy as jnp, refqd_mpi
+from brax.envs.base import PipelineEnv, State
+from brax.io import mjcf
+
+class Rod(PipelineEnv):
+    def __init__(self):
+        super().__init__(mjcf.load("rod.xml"), backend="spring", n_frames=2)
+    def reset(self, key):
+        physics = self.pipeline_init(jnp.ones(1) / 10, jnp.zeros(1))
+        return State(physics, physics.q, jnp.zeros(()), jnp.zeros(()))
+    def step(self, state, action):
+        physics = self.pipeline_step(state.pipeline_state, action)
+        return state.replace(pipeline_state=physics, obs=physics.q, reward=physics.q[0] ** 2)
+
+task = refqd_mpi.BraxTask(
+    env=Rod, descriptor=lambda state: state.obs, descriptor_bounds=[(-4, 4)], episode_len=20
+)
+"""
+
+
+@pytest.fixture(autouse=True)
+def write(tmp_path, monkeypatch):
+    """Write a module into the working folder, and forget all about it as a new process would."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(name, text):
+        (tmp_path / f"{name}.py").write_text(text)
+        sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        own_jax._load.cache_clear()
+        gym._facts.cache_clear()
+
+    write("my_tasks", *examples("own-task"))
+    write("my_emitters", *examples("own-emitter"))
+    return write
+
+
+def findings(command, capsys, *words):
+    capsys.readouterr()
+    status = command("doctor", *words)
+    return status, capsys.readouterr().out.partition("round trip")[2]
+
+
+@pytest.mark.slow
+def test_the_manuals_parts_train_resume_on_three_ranks_and_are_studied_and_shown(
+    train, command, capsys, tmp_path
+):
+    narrow = ["network.mlp_hidden_layer_sizes=[8]", "task.episode_len=20"]
+    jobs = {
+        "smooth": ["task=my_tasks:smooth", *FEW],
+        "glider": ["task=my_tasks:glider", "emitter=my_emitters:greedy", *narrow, *FEW],
+        "pendulum": ["task=my_tasks:pendulum", "emitter=ME", *narrow, *FEW],
+        "cart": ["task=my_tasks:cart", *narrow, *FEW],
+        "arm": ["task=arm", "emitter=my_emitters:greedy", "framework.grid_shape=[32,32]"],
+    }
+    for name, words in jobs.items():
+        status, text = findings(command, capsys, *words)
+        assert status == 0 and "determinism" in text and "descriptor" in text, text
+        train(*words, "generations=5", f"out=whole/{name}")
+        train(*words, "generations=2", f"out=resumed/{name}")
+    resumed = [(f"config=resumed/{name}/cfg.yaml", "generations=5", "::") for name in jobs]
+    run_job(*itertools.chain(*resumed), ranks=3, env=TWO_NODES, cwd=tmp_path)
+    assert command("reeval", "resumed", "episodes=1", "starts=scored") == 0
+    study = arrays("resumed/study-archive-1-scored.npz")
+    stored = study["stored_fitnesses"]
+    np.testing.assert_array_equal(
+        study["fitnesses"][:, 0], np.where(stored > -np.inf, stored, np.nan)
+    )
+    for name in jobs:
+        assert_same_run(f"whole/{name}", f"resumed/{name}")
+        assert np.diff(column(f"whole/{name}", "qd_score")).max() > 0
+        assert command("render", f"resumed/{name}", f"out={name}.gif") == 0
+        assert np.ptp(Image.open(f"{name}.gif").convert("L")) > 50
+
+
+@pytest.mark.slow
+def test_an_edited_model_gets_a_new_kernel(train, command, write, tmp_path):
+    words, best = ["task=rod:task", "emitter=ME", *FEW, "generations=0"], []
+    for gear in ("20", "20.001"):
+        (tmp_path / "rod.xml").write_text(ROD.replace('"20"', f'"{gear}"'))
+        write("rod", ROD_TASK)
+        train(*words, "network.mlp_hidden_layer_sizes=[4]", f"out={gear}")
+        assert '"engine": "simd"' in (tmp_path / gear / "runtime_env.json").read_text()
+        best.append(column(gear, "max_fitness")[0])
+    assert best[0] < best[1] < 1.001 * best[0]
+    assert command("render", "20.001", "out=rod.html") == 0
+
+
+def test_an_edit_in_another_file_gets_a_new_kernel_and_one_in_its_own_a_note(train, write, capsys):
+    words = ["task=my_tasks:glider", "emitter=ME", "network.mlp_hidden_layer_sizes=[4]", *FEW]
+    (source,) = examples("own-task")
+    source = "from gains import GAINS\n" + source.replace("0.05 * action", "GAINS[:2] * action")
+
+    def identity(gain):
+        write("gains", f"import numpy as np; GAINS = np.full(5000, {gain})")
+        write("my_tasks", source)
+        return own_jax.OwnJax(name="my_tasks:glider").identity()
+
+    train(*words, "generations=0", "out=run")
+    assert identity(0.05) == identity(0.05) != identity(0.05000001)
+    train(*words, "generations=1", "out=run")
+    assert "my_tasks:glider changed" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_gradients_train_on_a_gymnasium_task(train, write):
+    task = "GymTask(env='Pendulum-v1', descriptor=lambda o, a: a.mean(), episode_len=9"
+    write("swing", f"import refqd_mpi; task = refqd_mpi.{task}, descriptor_bounds=[(-2, 2)])")
+    steps = ["emitter.num_critic_training_steps=2", "emitter.num_pg_training_steps=2"]
+    train("task=swing:task", "emitter=Ref-PGA-ME", *FEW, *steps, "generations=2", "out=run")
+    assert column("run", "live_steps").tolist() == [180] * 3
+    assert np.abs(arrays("run/archive.npz")["descriptors"]).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "status", "expected"),
+    [
+        ("glider", "0.05 * action", "0.05 * jnp.sort(action)", 0, "my_tasks.py, line 24) is not"),
+        ("glider", "1 - jnp.square(", "1 - jnp.log(", 1, "met a NaN"),
+        ("glider", "done, position  #", "done, 99 * position  #", 1, "leaves its bounds"),
+        ("smooth", "-np.abs(", "np.random.rand() - np.abs(", 1, "gave other scores"),
+        ("smooth", "x[:2]", "x[:3]", 1, "the descriptor has 3 values, not 2"),
+        ("smooth", "x[:2]", "x[99]", 1, "my_tasks.py, line 9: IndexError"),
+        ("smooth", "x[:2]", "[x[0], 0]", 0, "dimension 1 did not vary"),
+    ],
+)
+def test_doctor_finds_a_tasks_faults(command, capsys, write, name, old, new, status, expected):
+    write("my_tasks", examples("own-task")[0].replace(old, new))
+    found = findings(command, capsys, f"task=my_tasks:{name}", "emitter=ME")
+    assert found[0] == status and expected in found[1], found[1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("rng.normal", "np.random.normal", "gave other children"),
+        ("0.02, size)", "0.02, (1, size))", "mutate should give shape (100,)"),
+        ("one, other)", "one, other)[0]", "select should give integers of shape (100, 2)"),
+    ],
+)
+def test_doctor_finds_an_emitters_faults(command, capsys, write, old, new, expected):
+    write("my_emitters", examples("own-emitter")[0].replace(old, new))
+    status, text = findings(command, capsys, "task=arm", "emitter=my_emitters:greedy")
+    assert status == 1 and expected in text, text
+
+
+@pytest.mark.parametrize(
+    ("line", "old", "new", "message"),
+    [
+        ("task=nowhere:task", "", "", "there is no module nowhere"),
+        ("task=my_tasks.py:glider", "", "", "leave out .py"),
+        ("task=my_tasks:glidr", "", "", "Did you mean my_tasks:glider?"),
+        ("task=my_tasks:step", "", "", "should be a refqd_mpi.FunctionTask or"),
+        ("task=my_tasks:glider", "import jax\n", "import jaxx\n", "line 1: ModuleNotFoundError"),
+        ("task=my_tasks:glider", "def ridge(x):", "def ridge(x)", "line 8: SyntaxError"),
+        ("task=my_tasks:glider", "(-1, 1)] * 2\n", "(1, -1)]\n", "finite (lowest, highest) pair"),
+        ("task=my_tasks:glider", ", False", ", bool(action[0])", "line 25: TracerBoolConversion"),
+        ("task=my_tasks:glider", "done, position  #", "done  #", "step should return state,"),
+        ("task=my_tasks:glider", "position, position  #", "0, position  #", "int32[] after reset"),
+        ("task=my_tasks:cart", "CartPole-v1", "CartPol-v1", "Did you mean CartPole-v1?"),
+        ("task=my_tasks:cart emitter=DQN-ME", "", "", "use emitter=ME"),
+        ("task=arm emitter=PGA-ME", "", "", "use emitter=ME"),
+        ("task=arm framework=GA", "", "", "is a function"),
+        ("task=arm framework.grid_shape=[4]", "", "", "has 1 sizes"),
+        ("task=arm framework.grid_shape=[4,4] framework.n_centroids=5", "", "", "set that to 16"),
+        ("task=arm framework.grid_shape=[1e9,1e9]", "", "", "framework.n_centroids"),
+    ],
+)
+def test_bad_definitions_are_refused(train, write, tmp_path, line, old, new, message):
+    write("my_tasks", examples("own-task")[0].replace(old, new))
+    with pytest.raises(Refusal) as refusal:
+        train(*line.split())
+    assert message in str(refusal.value) and not (tmp_path / "logs").exists()
+
+
+@pytest.mark.slow
+def test_a_module_that_one_rank_lacks_ends_the_job(write, tmp_path):
+    source = "import os; assert os.environ['PMI_RANK'] == '0'\n" + examples("own-task")[0]
+    write("my_tasks", source)
+    result = run_job("task=my_tasks:smooth", ranks=2, cwd=tmp_path, status=1, timeout=90)
+    assert "rank 1" in result.stderr and "my_tasks.py, line 1" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["arm", "sphere", "rastrigin"])
+def test_the_functions_are_qdaxs(world, name):
+    module = importlib.import_module(
+        f"qdax.tasks.{'arm' if name == 'arm' else 'standard_functions'}"
+    )
+    with refqd_mpi.Evaluator(name) as evaluate:
+        genotypes = evaluate.random_genotypes(30)
+        ours = evaluate(genotypes)
+    for own, theirs in zip(ours, jax.vmap(getattr(module, name))(genotypes), strict=False):
+        np.testing.assert_allclose(own, theirs, rtol=1e-5)
+
+
+def test_a_grid_holds_each_elite_in_its_own_box_and_genotypes_keep_their_bounds(train):
+    train(
+        "task=sphere",
+        "framework.grid_shape=[3,7]",
+        "emitter.iso_sigma=1",
+        "generations=3",
+        "out=run",
+    )
+    archive = arrays("run/archive.npz")
+    boxes = (archive["descriptors"] * [3, 7]).astype(int).clip(max=[2, 6])
+    assert (boxes @ [7, 1]).tolist() == list(range(21))
+    train("task=arm", "task.size=2", "emitter.iso_sigma=1", "generations=3", "out=arm")
+    genotypes = arrays("arm/archive.npz")["genotypes"]
+    assert (genotypes.min(), genotypes.max()) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("task=Ant-UNI emitter=ref_pga_me framework=me", ("ant_uni", "Ref-PGA-ME")),
+        ("task=pong_v5 emitter=dqn-me", ("Pong-v5", "DQN-ME")),
+        ("task=breakout_V5 emitter=me task.descriptor=[[1]]", ("Breakout-v5", "ME")),
+        ("task=cartpole_v1 framework=ga", ("CartPole-v1", "GA")),
+    ],
+)
+def test_names_take_any_case_and_either_dash(catalog, words, names):
+    config, _ = configure(catalog, *words.split())
+    assert (config.task.name, getattr(config, "emitter", config.framework).name) == names

@@ -17,12 +17,13 @@ class VectorTask(Task):
     family: ClassVar[str] = "Vector"
     default_emitter: ClassVar[str] = "ME"
 
-    episode_len: Count = Field(1, frozen=True)
+    episode_len: Count = Field(1, le=1)
     total_steps: Integer = Field(1_000_000, ge=1)
-    random_starts: bool = Field(False, frozen=True)
 
     @model_validator(mode="after")
     def _with_a_seed_for_each_child(self) -> Self:
+        if "random_starts" in self.model_fields_set:
+            return self
         return self.model_copy(update={"random_starts": self.definition.stochastic})
 
     @property

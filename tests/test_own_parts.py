@@ -74,7 +74,7 @@ def test_the_manuals_parts_train_resume_on_three_ranks_and_are_studied_and_shown
     jobs = {
         "smooth": ["task=my_tasks:smooth", *FEW],
         "glider": ["task=my_tasks:glider", "emitter=my_emitters:greedy", *narrow, *FEW],
-        "pendulum": ["task=my_tasks:pendulum", "emitter=ME", *narrow, *FEW],
+        "pendulum": ["task=my_tasks:pendulum", "emitter=ME", "emitter.iso_sigma=1", *narrow, *FEW],
         "cart": ["task=my_tasks:cart", *narrow, *FEW],
         "arm": ["task=arm", "emitter=my_emitters:greedy", "framework.grid_shape=[32,32]"],
     }

@@ -148,7 +148,7 @@ class Evaluator:
         """Return (n, weights) genotypes for a task, such as a run would start with."""
         if not isinstance(self._subject, TaskSubject):
             raise TypeError("only a task has random genotypes")
-        draw, rng = self._subject.random_genotype(), np.random.default_rng(seed)
+        draw, rng = self._subject.random_genotype, np.random.default_rng(seed)
         return np.array([draw(rng) for _ in range(n)], np.float32)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """What the public `Evaluator` scores genotypes with: a function, or a task."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -98,9 +98,9 @@ class TaskSubject:
     def decode(self, episodes: Episodes) -> Scored:
         return episodes.fitness, episodes.descriptors, episodes.steps
 
-    def random_genotype(self) -> Callable[[np.random.Generator], np.ndarray]:
+    def random_genotype(self, rng: np.random.Generator) -> np.ndarray:
         head, bounds = self.network.head, self.spec.genotype_bounds
-        return (lambda rng: rng.uniform(*bounds, head.n_weights)) if bounds else head.init
+        return rng.uniform(bounds[0], bounds[1], (head.n_weights,)) if bounds else head.init(rng)
 
 
 def _compose(name: str, settings: Sequence[str]) -> Any:

@@ -50,10 +50,11 @@ class Scorer:
             self._function(jax.tree.map(lambda x, i=i: x[i], genotypes), *generators[i : i + 1])
             for i in range(n)
         )
-        fitness, descriptors, steps = zip(*(_scored(result, 1) for result in results), strict=True)
-        if len({row.size for row in descriptors}) > 1:
+        columns = list(zip(*(_scored(result, 1) for result in results), strict=True))
+        if len({row.size for row in columns[1]}) > 1:
             raise ValueError("the function's descriptors differ in length")
-        return np.concatenate(fitness), np.concatenate(descriptors), np.concatenate(steps)
+        fitness, descriptors, steps = map(np.concatenate, columns)
+        return fitness, descriptors, steps
 
     def _traced(self, genotypes: Any, keys: jax.Array) -> Any:
         function = self._function if self._batched else jax.vmap(self._function)
@@ -76,7 +77,7 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 
 def _scored(result: Any, n: int) -> Scored:
     parts = [np.asarray(part, np.float64) for part in _as_tuple(result)]
-    fitness, descriptors, steps = *parts, *(np.zeros((n, 0)), np.ones(n))[len(parts) - 1 :]
+    fitness, descriptors, steps = parts + [np.zeros((n, 0)), np.ones(n)][len(parts) - 1 :]
     for name, values in (("fitness", fitness), ("number of steps", steps)):
         if values.size != n:
             raise ValueError(f"the function gave {values.size / n:g} values as a {name}, not one")

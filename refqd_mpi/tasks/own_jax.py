@@ -156,7 +156,7 @@ class OwnJax(JaxTask):
         dynamics, _, _, env = _load(self.name)
         if hasattr(env, "sys"):
             return film_of(env, states.own[0].pipeline_state)
-        seen, own = states.observation, dynamics.definition.draw
+        seen, own = np.asarray(states.observation), dynamics.definition.draw
         reach = float(np.abs(seen).max(where=np.isfinite(seen), initial=1e-9))
 
         def draw(step: int) -> Any:

@@ -27,7 +27,7 @@ def within(low: float, high: float, operators: Mapping[str, Operator]) -> dict[s
             operator, build=lambda *a: np.clip(operator.build(*a), low, high)
         )
 
-    uniform = seeded(lambda none, rng: rng.uniform(low, high, none.shape[1]), n_parents=0)
+    uniform = seeded(lambda none, rng: rng.uniform(low, high, none.shape[1:]), n_parents=0)
     return {name: clipped(operator) for name, operator in operators.items()} | {"random": uniform}
 
 

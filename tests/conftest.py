@@ -12,6 +12,7 @@ prepare_environment()  # Before NumPy and JAX are loaded, as in a real run.
 os.environ.setdefault("TEST_GPUS", ",".join(survey().gpus if survey().has_cuda else []))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("RESUME", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every job would compile the package anew.
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402

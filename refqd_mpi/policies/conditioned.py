@@ -28,6 +28,7 @@ class ConditionedQ(Layers):
     Attributes:
         image: whether observations are bytes of shape (height, width) or (height, width, channels).
         sizes: the embeddings' width, then each block's.
+        levels: if not 0, each observed value is one-hot over the whole numbers below this.
     """
 
     observation_shape: tuple[int, ...]
@@ -37,6 +38,7 @@ class ConditionedQ(Layers):
     sizes: tuple[int, ...]
     layer_norm: bool = True
     drop_rate: float = 0.0
+    levels: int = 0
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -49,7 +51,7 @@ class ConditionedQ(Layers):
         for i, (channels, size, stride) in enumerate(_CONVOLUTIONS if self.image else ()):
             shapes[f"convolution{i}"] = (size, size, maps[2], channels)
             maps = (*((side - size) // stride + 1 for side in maps[:2]), channels)
-        shapes["observation"] = (math.prod(maps), self.sizes[0])
+        shapes["observation"] = (math.prod(maps) * (self.levels or 1), self.sizes[0])
         shapes["preference"] = (self.n_objectives, self.sizes[0])
         for i, shape in enumerate(itertools.pairwise(self.sizes)):
             shapes[f"block{i}"] = shape
@@ -75,6 +77,9 @@ class ConditionedQ(Layers):
                     x, own["kernel"], (stride, stride), "VALID", dimension_numbers=axes
                 )
                 x = jax.nn.relu(x + own["bias"])
+        if self.levels:  # A model's prediction lies between two levels, and gets some of each.
+            offsets = x.clip(0, self.levels - 1)[..., None] - jnp.arange(self.levels)
+            x = jax.nn.relu(1 - jnp.abs(offsets))
         return jax.nn.relu(affine(x.reshape(len(x), -1), **params["observation"]))
 
     def values(
@@ -108,6 +113,7 @@ class ConditionedQ(Layers):
             "q_objectives": np.array(self.n_objectives),
             "q_image": np.array(self.image),
             "q_layer_norm": np.array(self.layer_norm),
+            "q_levels": np.array(self.levels),
         }
 
 
@@ -139,6 +145,7 @@ class PreferenceAgent:
             int(arrays["q_objectives"]),
             tuple(arrays["q_sizes"].tolist()),
             bool(arrays["q_layer_norm"]),
+            levels=int(arrays["q_levels"]),
         )
         return PreferenceAgent(network, int(arrays["q_nets"]), bool(arrays["q_uses_gpi"]))
 

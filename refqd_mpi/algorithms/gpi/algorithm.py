@@ -64,6 +64,7 @@ class GPI(Algorithm[State]):
             settings.net_arch,
             settings.layer_norm,
             settings.drop_rate,
+            settings.one_hot_levels * (not spec.sees_images),
         )
         self._agent = PreferenceAgent(network, settings.num_nets, settings.use_gpi)
         self._trainer = Trainer(settings, task, self._agent, seed)

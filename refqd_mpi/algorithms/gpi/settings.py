@@ -31,6 +31,7 @@ class GPISettings(Framework):
     num_nets: Count = Field(2, le=32)
     drop_rate: Fraction = Field(0.01, lt=1)
     layer_norm: bool = True
+    one_hot_levels: Natural = Field(0, le=1000)
     use_gpi: bool = True
     initial_epsilon: Fraction = 0.01
     final_epsilon: Fraction = 0.01

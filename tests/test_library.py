@@ -74,6 +74,16 @@ print(evaluate(np.zeros((40, 1))).fitness.sum(), flush=True)
     assert bool(result.stderr) == bool(status)
 
 
+@pytest.mark.slow
+def test_an_error_on_rank_0_also_ends_workers_that_stayed():
+    script = """
+from refqd_mpi import Evaluator
+for _ in range(2):
+    with Evaluator(sum, exit_workers=False) as evaluate:
+        assert not evaluate.is_root, 'mine'"""
+    assert "mine" in run_job(program=("-c", script), ranks=2, status=1, timeout=60).stderr
+
+
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("batched", [False, True])
 def test_every_form_of_function(jit, batched):
@@ -99,7 +109,9 @@ def test_chance_follows_the_seed_or_else_the_call():
 @pytest.mark.parametrize(
     ("function", "genotypes", "error", "message"),
     [
-        (sum, [np.zeros(3), np.zeros(4)], ValueError, "with the batch first"),
+        (sum, (np.zeros(3), np.zeros(4)), ValueError, "with the batch first"),
+        (sum, list(np.eye(3)), ValueError, "np.stack"),
+        (lambda x: (0, *x), np.full((3, 2), 0.7), RuntimeError, "in one array"),
         (sum, np.array(["a"]), ValueError, "should hold numbers"),
         (abs, np.zeros((3, 2)), RuntimeError, "2 values as a fitness"),
         (lambda x: None, np.zeros(3), RuntimeError, "should return a fitness"),

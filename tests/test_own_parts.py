@@ -111,7 +111,9 @@ def test_an_edited_model_gets_a_new_kernel(train, command, write, tmp_path):
     assert command("render", "20.001", "out=rod.html") == 0
 
 
-def test_an_edit_in_another_file_gets_a_new_kernel_and_one_in_its_own_a_note(train, write, capsys):
+def test_an_edit_in_another_file_gets_a_new_kernel_and_one_in_its_own_is_noticed(
+    train, command, write, capsys
+):
     words = ["task=my_tasks:glider", "emitter=ME", "network.mlp_hidden_layer_sizes=[4]", *FEW]
     (source,) = examples("own-task")
     source = "from gains import GAINS\n" + source.replace("0.05 * action", "GAINS[:2] * action")
@@ -123,8 +125,36 @@ def test_an_edit_in_another_file_gets_a_new_kernel_and_one_in_its_own_a_note(tra
 
     train(*words, "generations=0", "out=run")
     assert identity(0.05) == identity(0.05) != identity(0.05000001)
-    train(*words, "generations=1", "out=run")
-    assert "my_tasks:glider changed" in capsys.readouterr().err
+    with pytest.raises(Refusal, match=r"was edited after run stored.*resume=force-allow"):
+        train(*words, "generations=0", "out=run")
+    train(*words, "generations=1", "out=run", "resume=force-allow")
+    assert "my_tasks:glider was edited" in capsys.readouterr().err
+    write("my_tasks", source.replace("(-1, 1)] * 2\n", "(-2, 2)] * 2\n"))
+    for use in (
+        lambda: train(*words, "out=run", "resume=force-allow"),
+        lambda: command("render", "run"),
+    ):
+        with pytest.raises(Refusal, match=r"bounds \[\(-1.0, 1.0\).*now has.*\(-2.0, 2.0\)"):
+            use()
+
+
+def test_observations_keep_their_shape_and_stray_descriptors_get_a_note(train, write, capsys):
+    source = examples("own-task")[0].replace(
+        "return position, position", "return position, EYE * position"
+    )
+    source = source.replace("done, position  #", "done, 99 * position  #")
+    write("my_tasks", f"{source}\nEYE = np.eye(2)")
+    train("task=my_tasks:glider", "emitter=ME", *FEW, "generations=0", "out=run")
+    assert capsys.readouterr().err.count("outside its bounds") == 1
+    assert refqd_mpi.load("run").policy()(np.eye(2)).shape == (2,)
+
+
+@pytest.mark.slow
+def test_doctor_sees_that_each_rank_has_another_task(write, tmp_path):
+    source = examples("own-task")[0].replace("-np.abs(", "SHIFT - np.abs(")
+    write("my_tasks", f"{source}\nSHIFT = 100 * np.random.rand()")
+    result = run_job("doctor", "task=my_tasks:smooth", ranks=2, cwd=tmp_path, status=1)
+    assert "they found other scores" in result.stdout
 
 
 @pytest.mark.slow
@@ -141,6 +171,7 @@ def test_gradients_train_on_a_gymnasium_task(train, write):
     ("name", "old", "new", "status", "expected"),
     [
         ("glider", "0.05 * action", "0.05 * jnp.sort(action)", 0, "my_tasks.py, line 24) is not"),
+        ("glider", "0.05 * action", "np.random.rand() * action", 1, "gave other scores"),
         ("glider", "1 - jnp.square(", "1 - jnp.log(", 1, "met a NaN"),
         ("glider", "done, position  #", "done, 99 * position  #", 1, "leaves its bounds"),
         ("smooth", "-np.abs(", "np.random.rand() - np.abs(", 1, "gave other scores"),

@@ -27,7 +27,9 @@ def perform(run: SavedRun, config: Any, choice: Choice, replay: Replay) -> tuple
     print(f"cell {cell}: fitness {fitness:.7g}, descriptor [{place}], {steps} steps")
     if fitness != (stored := archive["fitnesses"][cell]):
         moved = "it was scored on an older trunk; this episode is on the saved one"
-        rounding = "this machine rounds otherwise than the one that scored it"
+        rounding = (
+            "the task has changed, or this machine rounds otherwise than the one that scored it"
+        )
         cause = moved if len(archive["trunk"]) else rounding
         log.warning("its stored fitness is %.7g: %s", stored, cause)
     return f"cell {cell}", shown

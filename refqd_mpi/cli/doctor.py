@@ -49,9 +49,8 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
         *_extras(resources[0]),
         _round_trip(world),
     ]
-    if hasattr(config, "emitter") and any(word.startswith(_TRIED) for word in words):
-        world.watch.timeout = DEFAULT_TIMEOUT
-        findings += map(Finding._make, world.decide(lambda: list(try_out(config))))
+    if any(word.startswith(_TRIED) for word in words):
+        findings += _trial(world, config, resources)
     if world.rank == 0:
         print(format_table(findings))
     return Exit.FAILED if any(found.verdict == "FAIL" for found in findings) else Exit.FINISHED
@@ -60,6 +59,21 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
 def _compose(words: Sequence[str], catalog: Catalog) -> Any:
     run_of(validate(tree := compose(words, catalog)))  # Refuses parts that do not fit.
     return tree
+
+
+def _trial(world: World, config: Any, resources: Sequence[Resources]) -> list[Finding]:
+    if not hasattr(config, "emitter"):
+        return [Finding("note", "task", "not tried: that takes framework=ME, and a descriptor")]
+    world.watch.timeout = DEFAULT_TIMEOUT
+    if world.rank == 0:  # First, so that the others find its kernels in the cache.
+        own = list(try_out(config))
+    world.barrier()
+    first, *others = world.all_gather_json(own if world.rank == 0 else list(try_out(config)))
+    findings = list(map(Finding._make, first))
+    if len({each.processor for each in resources}) == 1 and any(found != first for found in others):
+        advice = "draw no unseeded numbers as the module is imported"
+        findings.append(Finding("FAIL", "ranks agree", f"they found other scores; {advice}"))
+    return findings
 
 
 def _first_problem(world: World, resources: Sequence[Resources], problem: Any) -> str | None:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from refqd_mpi import __version__
+from refqd_mpi.cli.edits import check_edits, own_versions
 from refqd_mpi.cluster.placement import automatic_device
 from refqd_mpi.cluster.resources import Resources, check_gpu_memory, check_memory
 from refqd_mpi.common.errors import Refusal, missing_extra
 from refqd_mpi.common.memory import Need
-from refqd_mpi.common.own_code import is_import_path, source_digest
 from refqd_mpi.run.folder import RunFolder
 from refqd_mpi.run.loop import Run
 from refqd_mpi.tasks.base import JaxTask, Task
@@ -70,12 +70,6 @@ def default_folder(config: Any, root: Path = Path("logs")) -> Path:
     return root.joinpath(*parts, config.code, config.run, str(config.seed))
 
 
-def own_parts(config: Any) -> list[str]:
-    """Return the import paths of the user's own task and emitter."""
-    names = (getattr(config, group).name for group in ("task", "emitter") if hasattr(config, group))
-    return list(filter(is_import_path, names))
-
-
 def settle_numerics(
     task: Task,
     resources: Sequence[Resources],
@@ -114,10 +108,13 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
         "processors": sorted({own.processor for own in resources}),
         "versions": {"refqd_mpi": __version__}
         | {name: version(name) for name in (*LIBRARIES, *task.libraries)}
-        | {name: source_digest(name) for name in own_parts(run.settings)},
+        | own_versions(run.settings),
     }
     plan = Plan(run, numerics)
     plan.check_numerics()
-    if checkpoint:  # So that cfg.yaml still reruns the run if this start left them out.
+    if checkpoint:
+        is_forced = run.settings.resume.startswith("force")
+        check_edits(run.settings, checkpoint.numerics["versions"], run.folder.path, is_forced)
+        # So that cfg.yaml still reruns the run if this start left them out.
         run.settings = run.settings.model_copy(update={k: checkpoint.config[k] for k in _MUST_STAY})
     return plan

@@ -10,7 +10,8 @@ from refqd_mpi.analysis.frameworks import Analysis
 from refqd_mpi.analysis.groups import Group, group_runs
 from refqd_mpi.analysis.saved import SavedRun, find_runs
 from refqd_mpi.cli.catalog import Catalog
-from refqd_mpi.cli.config import Tree, compose, framework_class
+from refqd_mpi.cli.config import Tree, compose, framework_class, validate
+from refqd_mpi.cli.edits import check_edits
 from refqd_mpi.cli.words import Own, own_settings, split_words
 from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.files import replacing
@@ -36,7 +37,9 @@ def places_and_settings(
 
 def tree_of(run: SavedRun, catalog: Catalog) -> Tree:
     assert run.config  # Reading it refuses a damaged or newer file.
-    return compose([f"config={run.path / 'cfg.yaml'}"], catalog)
+    tree = compose([f"config={run.path / 'cfg.yaml'}"], catalog)
+    check_edits(validate(tree), run.runtime["numerics"]["versions"], run.path, tolerated=True)
+    return tree
 
 
 def groups_by_framework(

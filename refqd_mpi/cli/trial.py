@@ -17,6 +17,7 @@ from refqd_mpi.rollout.engines import Engine, SimdEngine, XlaEngine, cached_kern
 from refqd_mpi.rollout.stage import Stage
 from refqd_mpi.simd import Unsupported
 from refqd_mpi.tasks.base import JaxTask, TaskSpec
+from refqd_mpi.tasks.own_jax import OwnJax
 
 _COUNT = 16
 
@@ -47,7 +48,8 @@ def try_out(config: Any) -> Iterator[Finding]:
     if not spec.genotype_bounds:
         given = f"observation {list(spec.observation_shape)}, action size {spec.action_size}"
     yield Finding("ok", "shapes", f"{given}, descriptor size {spec.descriptor_size}")
-    if all(np.array_equal(one, other) for one, other in zip(episodes[:3], again[:3], strict=True)):
+    repeats = all(map(np.array_equal, episodes[:3], again[:3]))
+    if repeats and (not isinstance(task, OwnJax) or task.traces_alike()):
         yield Finding("ok", "determinism", f"{_COUNT} random genotypes repeat their scores")
     else:
         advice = "draw only from the given key, generator or seed, and keep no state between calls"
@@ -78,7 +80,7 @@ def _play_twice(workload: Workload, stage: Stage) -> tuple[np.ndarray, Episodes,
     recipes = workload.operators.recipes([Brood.without_parents("random", _COUNT)], keys)
     genotypes = workload.operators.build(recipes, np.zeros((1, policy.head.n_weights)), {})
     context = {"trunk": policy.trunk.init(np.random.default_rng(0))}
-    # A new player each time, so that a number which was drawn while tracing shows too.
+    # A new player each time, so that a number which a function drew while it was traced shows.
     first, second = (
         stage.rollout(policy, records=False).play(genotypes, context, False, keys, None)
         for _ in range(2)

@@ -3,13 +3,15 @@
 import atexit
 import contextlib
 import functools
+import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from refqd_mpi.cluster.mpi import load_mpi, start_mpi
 from refqd_mpi.cluster.watch import exit_if_stuck
 from refqd_mpi.cluster.world import SharedRefusal, World
-from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.errors import Exit, Refusal
 
 
 @functools.cache
@@ -34,10 +36,13 @@ class Loan:
         with exit_if_stuck(timeout):
             self._channel = self._comm.Dup()
         self.world = World(comm=self._channel, timeout=timeout)
+        self._ranks_stay = False
         if self._comm.size > 1:
+            atexit.register(self._end_all_after_an_error)
             self._comm.Set_attr(_mark(), "the other ranks still work for an Evaluator; close it")
 
     def give_back(self, ranks_stay: bool) -> None:
+        self._ranks_stay = ranks_stay
         self.world.free()
         self._channel.Free()
         gone = "the other ranks left with an earlier Evaluator; give that one exit_workers=False"
@@ -56,3 +61,10 @@ class Loan:
             if isinstance(error, Refusal):
                 self.give_back(ranks_stay=True)
             raise
+
+    def _end_all_after_an_error(self) -> None:
+        """Ranks that stayed may be waiting for this one, and MPI's ending would wait for them."""
+        if self._ranks_stay and hasattr(sys, "last_value") and not load_mpi().Is_finalized():
+            sys.stdout.flush()
+            time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
+            load_mpi().COMM_WORLD.Abort(Exit.FAILED)

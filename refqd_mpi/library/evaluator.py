@@ -46,7 +46,7 @@ class Evaluator:
         jit: whether the function is pure JAX, to be compiled.
         batched: whether it takes and gives a whole chunk.
         stochastic: whether it also takes a JAX key, or without `jit` a NumPy generator.
-        chunk_size: genotypes that are scored together.
+        chunk_size: genotypes that one rank scores together: 1 for a plain function, else 16.
         device: where compiled code runs. The ranks of a node take its GPUs in turn.
         comm: an mpi4py communicator; by default all ranks.
         timeout: the seconds for which rank 0 waits for the others.
@@ -65,12 +65,14 @@ class Evaluator:
         jit: bool = False,
         batched: bool = False,
         stochastic: bool = False,
-        chunk_size: int = 16,
+        chunk_size: int | None = None,
         device: Literal["cpu", "gpu"] = "cpu",
         comm: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
         exit_workers: bool = True,
     ) -> None:
+        if chunk_size is None:
+            chunk_size = 16 if isinstance(subject, str) or jit or batched else 1
         _check(subject, settings, jit or batched or stochastic, chunk_size, device, timeout)
         with as_value_errors():
             self._loan = Loan(comm, min(timeout, _FOR_EVER))
@@ -104,7 +106,8 @@ class Evaluator:
         """Score an array, or a tree of arrays, with the batch first.
 
         Any chance derives from `seed`, by default the number of earlier calls, and a genotype's
-        place in the batch. An error of the function's, on any rank, is a `RuntimeError` here.
+        place in the batch. But unless `task.random_starts`, a task has one start, which the setting
+        `seed` picks. An error of the function's, on any rank, is a `RuntimeError` here.
         """
         with self._lock:
             if self._ranks is None:

@@ -14,6 +14,11 @@ from refqd_mpi.policies.layers import Layers
 
 def leaves_of(genotypes: Any) -> tuple[list[np.ndarray], Any]:
     """Return a batch's arrays, which all have the batch first, and its tree structure."""
+    if isinstance(genotypes, list):
+        raise ValueError(
+            "a list could be a batch of genotypes or the parts of a tree; give np.stack(genotypes) "
+            "for the first, or tuple(genotypes) for the second"
+        )
     leaves, structure = jax.tree.flatten(genotypes)
     arrays = [np.asarray(leaf) for leaf in leaves]
     if len({array.shape[:1] for array in arrays}) != 1 or arrays[0].ndim == 0:

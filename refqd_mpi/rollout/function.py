@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from refqd_mpi.common.errors import Failure
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.rollout.base import Episodes, starts_of
 from refqd_mpi.tasks.functions import VectorTask
@@ -41,11 +42,11 @@ class Scorer:
         if self._jitted:
             rows = np.arange(self._chunk_size) % n  # Real genotypes fill the spare places.
             result = self._jitted(*jax.tree.map(lambda x: x[rows], (genotypes, keys)))
-            fitness, descriptors, steps = _scored(result, self._chunk_size)
+            fitness, descriptors, steps = _scored(result, self._chunk_size, True)
             return fitness[:n], descriptors[:n], steps[:n]
         generators = [np.random.default_rng(key) for key in keys if self._stochastic]
         if self._batched:
-            return _scored(self._function(genotypes, *[generators] * self._stochastic), n)
+            return _scored(self._function(genotypes, *[generators] * self._stochastic), n, True)
         results = (
             self._function(jax.tree.map(lambda x, i=i: x[i], genotypes), *generators[i : i + 1])
             for i in range(n)
@@ -75,12 +76,18 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
     return parts
 
 
-def _scored(result: Any, n: int) -> Scored:
+def _scored(result: Any, n: int, is_batch: bool = False) -> Scored:
+    if is_batch and any(isinstance(part, list | tuple) for part in _as_tuple(result)[1:2]):
+        raise ValueError("a batch's descriptors should be one array: a list may be rows or columns")
     parts = [np.asarray(part, np.float64) for part in _as_tuple(result)]
     fitness, descriptors, steps = parts + [np.zeros((n, 0)), np.ones(n)][len(parts) - 1 :]
     for name, values in (("fitness", fitness), ("number of steps", steps)):
         if values.size != n:
             raise ValueError(f"the function gave {values.size / n:g} values as a {name}, not one")
+    if not (steps >= 0).all() or (steps % 1).any():
+        raise ValueError(
+            "a third result is a number of steps; put a descriptor's values in one array"
+        )
     if n > 1 and descriptors.shape[:1] != (n,):
         raise ValueError(f"the descriptors of {n} genotypes have shape {descriptors.shape}")
     return fitness.ravel(), descriptors.reshape(n, descriptors.size // n), steps.ravel()
@@ -93,6 +100,7 @@ class FunctionRollout:
 
     def __init__(self, task: VectorTask, chunk_size: int) -> None:
         own, self.spec, self.chunk_size = task.definition, task.spec, chunk_size
+        self._name = task.name
         self._score = Scorer(own.function, chunk_size, own.jit, stochastic=own.stochastic)
 
     def play(
@@ -106,7 +114,10 @@ class FunctionRollout:
         keys = starts_of(len(genotypes), context, start_keys)
         fitness, descriptors, steps = self._score(genotypes.copy(), keys)  # It may alter them.
         if (size := descriptors.shape[1]) != self.spec.descriptor_size:
-            raise ValueError(f"the descriptor has {size} values, not {self.spec.descriptor_size}")
+            raise Failure(
+                f"task={self._name} should return a fitness and a descriptor: the descriptor has "
+                f"{size} values, not {self.spec.descriptor_size}"
+            )
         with np.errstate(over="ignore"):
             fitness, descriptors = fitness.astype(np.float32), descriptors.astype(np.float32)
         failed = ~(np.isfinite(fitness) & np.isfinite(descriptors).all(axis=1))

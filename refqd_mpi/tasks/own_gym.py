@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from refqd_mpi.common.errors import Failure
 from refqd_mpi.common.own_code import find
 from refqd_mpi.definitions import GymTask
 from refqd_mpi.tasks.base import TaskSpec, descriptor_fields
@@ -23,5 +24,7 @@ class OwnGym(Gym):
         given = own.descriptor(spaces.as_given(observations), np.asarray(spaces.taken(actions)))
         descriptor, size = np.asarray(given, np.float32).ravel(), len(own.descriptor_bounds)
         if len(descriptor) != size:
-            raise ValueError(f"the descriptor has {len(descriptor)} values, not {size}")
+            raise Failure(
+                f"task={self.name}: the descriptor has {len(descriptor)} values, not {size}"
+            )
         return descriptor

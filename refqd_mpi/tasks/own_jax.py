@@ -29,10 +29,16 @@ class _Checked:
 
     def __init__(self, name: str, definition: definitions.JaxTask) -> None:
         self.name, self.definition = name, definition
+        self.observation_shape: tuple[int, ...] = ()
+        """Known once `reset` has been traced."""
         self.reset, self.step = jax.jit(self._reset), jax.jit(self._step)  # To trace them once.
 
     def _reset(self, key: Array) -> tuple[_State, Array]:
-        state = self._state(*self._parts("reset", self.definition.reset(key), "state observation"))
+        own, observation = self._parts("reset", self.definition.reset(key), "state observation")
+        state, self.observation_shape = (
+            self._state(own, observation),
+            jnp.asarray(observation).shape,
+        )
         return state, state.observation
 
     def _step(self, before: _State, action: Array) -> Step:
@@ -125,10 +131,10 @@ def _load(name: str) -> _Loaded:
         if isinstance(own, definitions.BraxTask):
             own = _from_brax(env := own.env(), own)
         dynamics, action = _Checked(name, own), np.zeros(own.action_size, np.float32)
-        program, step = jax.make_jaxpr(
-            lambda key, action: dynamics.step(dynamics.reset(key)[0], action), return_shape=True
-        )(jax.eval_shape(jax.random.key, 0), action)
-    spec = TaskSpec(step.observation.shape, len(action), **descriptor_fields(own))
+        program = jax.make_jaxpr(lambda key, action: dynamics.step(dynamics.reset(key)[0], action))(
+            jax.eval_shape(jax.random.key, 0), action
+        )
+    spec = TaskSpec(dynamics.observation_shape or (1,), len(action), **descriptor_fields(own))
     return _Loaded(dynamics, spec, program, env)
 
 
@@ -148,6 +154,10 @@ class OwnJax(JaxTask):
 
     def identity(self) -> list[str]:
         return [fingerprint(_load(self.name).program)]
+
+    def traces_alike(self) -> bool:
+        """A number that NumPy drew while it was traced would be another one the next time."""
+        return [fingerprint(_load.__wrapped__(self.name).program)] == self.identity()
 
     def film(self, states: _State) -> Film:
         """Without a robot or a `draw`, it shows the observations."""

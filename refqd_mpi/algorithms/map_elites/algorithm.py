@@ -16,6 +16,7 @@ from refqd_mpi.algorithms.map_elites.operators import random_genotype, within
 from refqd_mpi.algorithms.map_elites.schedule import Schedule
 from refqd_mpi.common import randomness
 from refqd_mpi.common.memory import FLOAT, Need
+from refqd_mpi.common.own_code import is_import_path
 from refqd_mpi.common.timing import Stopwatch
 from refqd_mpi.common.trees import Arrays, Rows, Storable, from_arrays, to_arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
@@ -308,6 +309,11 @@ class MapElites(Algorithm[State]):
         slots: np.ndarray,
         recipes: np.ndarray,
     ) -> Archive:
+        low, high = np.array([self._spec.descriptor_low, self._spec.descriptor_high], np.float32)
+        seen = played.descriptors[np.isfinite(played.fitness)]
+        if is_import_path(self._task.name) and ((seen < low) | (seen > high)).any():
+            note = "some descriptors of %s lie outside its bounds, and crowd into the edge's cells"
+            log.warning(note, self._task.name, extra={"once": True})
         if self._task.random_starts:
             state.start_keys[slots] = recipes["seed"]
         return archive.insert(state.cells, Entries(played.fitness, played.descriptors, slots))

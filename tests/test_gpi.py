@@ -22,7 +22,8 @@ _TINY = """steps_per_generation=20 timesteps_per_iter=50 eval_mo_freq=60 net_arc
     target_net_update_freq=7 initial_epsilon=0.5 epsilon_decay_steps=99 dynamics_net_arch=[8]
     dynamics_train_freq=35 dynamics_rollout_starts=40 dynamics_rollout_freq=15
     dynamics_rollout_batch_size=33 dynamics_buffer_size=50 dynamics_uncertainty_threshold=1e9
-    num_eval_weights_for_front=7 num_eval_episodes_for_front=2"""
+    num_eval_weights_for_front=7 num_eval_episodes_for_front=2 keep_best=false
+    one_hot_levels=0 num_nets=2"""
 
 
 def tiny(task="deep-sea-treasure-v0", framework="GPI-PD", *words):
@@ -75,6 +76,17 @@ def test_the_same_bits_on_three_ranks_after_a_resume_in_mid_iteration(train, tmp
     run_job(*itertools.chain(*resumed), ranks=3, env=TWO_NODES)
     for number in range(len(jobs)):
         assert_same_run(tmp_path / f"whole{number}", tmp_path / str(number))
+
+
+def test_the_best_measurement_is_kept_across_a_resume(train, tmp_path):
+    own = ["framework.keep_best=true", "framework.eval_mo_freq=20", "framework.one_hot_levels=11"]
+    words = [*replace(tiny(), *own), f"out={tmp_path}"]
+    train(*replace(words, "generations=6"))
+    train(*words)
+    saved, volumes = arrays(tmp_path / "front.npz"), column(tmp_path, "hypervolume")[1:]
+    best = np.flatnonzero(volumes == volumes.max())[-1]
+    assert saved["n_steps"] == 20 * (best + 1) < 140
+    np.testing.assert_array_equal(saved["values"], saved["history_values"][best])
 
 
 @pytest.mark.slow

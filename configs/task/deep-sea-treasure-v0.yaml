@@ -4,14 +4,15 @@
 task:
   _target_: refqd_mpi.tasks.gym.Gym
   name: deep-sea-treasure-v0
-  total_steps: 50_000
+  total_steps: 40_000
 framework:
-  net_arch: [64, 64, 64]
+  net_arch: [128, 128, 128]
   num_nets: 1
   one_hot_levels: 11
   drop_rate: 0.0
-  learning_rate: 3.0e-3
-  learning_rate_half_life: 8000
+  learning_rate: 2.0e-3
+  learning_rate_half_life: 5000
+  batch_size: 64
   min_priority: 0.1
   gradient_updates: 3
   warmup_steps: 0
@@ -23,6 +24,7 @@ framework:
   timesteps_per_iter: 1000
   eval_mo_freq: 2500
   num_eval_episodes_for_front: 1  # The sea has no chance in it.
+  keep_best: true
   real_ratio: 0.75
   dynamics_net_arch: [64, 64]
   dynamics_normalize_inputs: true

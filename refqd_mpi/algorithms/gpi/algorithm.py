@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 
 import jax
@@ -48,6 +48,8 @@ class State:
     """Episodes that were played to choose and to add weights."""
     is_exhausted: bool = False
     """Whether OLS has no weight left to train."""
+    best: Arrays = field(default_factory=dict)
+    """With `keep_best`, the best policy measured so far, and its `score`."""
 
 
 class GPI(Algorithm[State]):
@@ -161,29 +163,30 @@ class GPI(Algorithm[State]):
     def save(self, evaluator: Evaluator, state: State) -> Storable:
         known = {f"known/{name}": rows for name, rows in state.known._asdict().items()}
         own = {name: np.asarray(getattr(state, name)) for name in _SAVED}
-        return self._trainer.save(state.training) | known | own
+        best = {f"best/{name}": array for name, array in state.best.items()}
+        return self._trainer.save(state.training) | known | own | best
 
     def restore(self, evaluator: Evaluator, arrays: Arrays) -> State:
         known = Known(*(np.array(arrays[f"known/{name}"]) for name in Known._fields))
         own = {k: np.array(arrays[k]) if arrays[k].ndim else arrays[k].item() for k in _SAVED}
-        return State(self._trainer.restore(arrays), known, **own)  # type: ignore[arg-type]
+        best = {k[5:]: np.array(array) for k, array in arrays.items() if k.startswith("best/")}
+        return State(self._trainer.restore(arrays), known, best=best, **own)  # type: ignore[arg-type]
 
     def result(self, evaluator: Evaluator, state: State) -> Storable:
         """The front is always that of the saved policy, measured now if need be."""
         now = state.training
-        if now.steps in state.history_steps[-1:]:
-            values = state.history[-1]
+        if state.best:
+            policy = {name: array for name, array in state.best.items() if name != "score"}
+        elif now.steps in state.history_steps[-1:]:
+            policy = self._measured(now, state.history[-1])
         else:
-            values = self._score(evaluator, now, self._weights(), "front").values
+            policy = self._measured(
+                now, self._score(evaluator, now, self._weights(), "front").values
+            )
             evaluator.take_traffic()  # It belongs to no generation.
         return {
             **self.reduced_result(state),
-            "values": values,
-            "front": fronts.pareto_front(values),
-            "n_steps": np.array(now.steps),
-            "start_keys": self._starts(now, "front"),
-            "support": now.support,
-            "trunk": self._agent.trunk(now.learnt.nets.params, now.support),
+            **policy,
             **self._agent.layout(),
             **self._task.layout(),
         }
@@ -197,6 +200,17 @@ class GPI(Algorithm[State]):
             "true_front": state.true_front,
             "ref_point": np.array(self._settings.ref_point, float),
             "gamma": np.array(self._settings.gamma),
+        }
+
+    def _measured(self, now: Training, values: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the policy as it is now, with the values that it got."""
+        return {
+            "values": values,
+            "front": fronts.pareto_front(values),
+            "n_steps": np.array(now.steps),
+            "start_keys": self._starts(now, "front"),
+            "support": now.support,
+            "trunk": self._agent.trunk(now.learnt.nets.params, now.support),
         }
 
     def _begin_iteration(
@@ -265,6 +279,9 @@ class GPI(Algorithm[State]):
                 )
             state.history = np.concatenate([state.history, values[None]])
             state.history_steps = np.append(state.history_steps, now.steps)
+            score = metrics["hypervolume" if settings.ref_point else "expected_utility"]
+            if settings.keep_best and score is not None and score >= state.best.get("score", score):
+                state.best = self._measured(now, values) | {"score": np.array(score)}
         failures, now.failures = failures + now.failures, 0
         return {
             "seed": self._seed,

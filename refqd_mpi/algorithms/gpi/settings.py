@@ -71,6 +71,7 @@ class GPISettings(Framework):
     num_eval_weights_for_front: Count = Field(100, ge=2, le=1000)
     num_eval_episodes_for_front: Count = Field(5, le=10_000)
     num_eval_weights_for_eval: Count = Field(50, ge=2, le=1000)
+    keep_best: bool = False
     ref_point: Annotated[tuple[float, ...], AS_TUPLE] = ()
 
     @property

@@ -78,15 +78,16 @@ def test_the_same_bits_on_three_ranks_after_a_resume_in_mid_iteration(train, tmp
         assert_same_run(tmp_path / f"whole{number}", tmp_path / str(number))
 
 
-def test_the_best_measurement_is_kept_across_a_resume(train, tmp_path):
+def test_the_best_measurement_is_kept_across_a_resume(train, tmp_path, monkeypatch):
+    volumes = iter([1, 3, 9, 2, 8, 4, 5])
+    monkeypatch.setattr("refqd_mpi.algorithms.gpi.fronts.hypervolume", lambda *_: next(volumes))
     own = ["framework.keep_best=true", "framework.eval_mo_freq=20", "framework.one_hot_levels=11"]
     words = [*replace(tiny(), *own), f"out={tmp_path}"]
     train(*replace(words, "generations=6"))
     train(*words)
-    saved, volumes = arrays(tmp_path / "front.npz"), column(tmp_path, "hypervolume")[1:]
-    best = np.flatnonzero(volumes == volumes.max())[-1]
-    assert saved["n_steps"] == 20 * (best + 1) < 140
-    np.testing.assert_array_equal(saved["values"], saved["history_values"][best])
+    saved = arrays(tmp_path / "front.npz")
+    assert saved["n_steps"] == 60
+    np.testing.assert_array_equal(saved["values"], saved["history_values"][2])
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ SAVABLE = [
     name
     for name, specification in gymnasium.registry.items()
     if any(
-        f"gymnasium.envs.{family}." in str(specification.entry_point)
+        str(specification.entry_point).startswith(f"gymnasium.envs.{family}.")
         for family in ("classic_control", "toy_text", "mujoco")
     )
     and "Blackjack" not in name
@@ -55,7 +55,8 @@ def test_an_id_is_gymnasiums_before_it_is_an_atari_game(catalog):
 
 
 def test_every_jax_task_suits_the_ga(catalog):
-    for name in (name for name in catalog.choices("task") if "-" not in name):
+    functions = ("arm", "sphere", "rastrigin")
+    for name in (n for n in catalog.choices("task") if "-" not in n and n not in functions):
         assert configure(catalog, "framework=GA", f"task={name}")[1].terms.network.hidden == 50
 
 

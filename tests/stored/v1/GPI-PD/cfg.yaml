@@ -28,12 +28,13 @@ framework:
   num_nets: 2
   drop_rate: 0.1
   layer_norm: true
+  one_hot_levels: 0
   use_gpi: true
   initial_epsilon: 0.5
   final_epsilon: 0.2
   epsilon_decay_steps: 99
-  learning_rate: 0.001
-  learning_rate_half_life: 6000
+  learning_rate: 0.002
+  learning_rate_half_life: 5000
   gamma: 0.99
   batch_size: 8
   tau: 1.0
@@ -46,13 +47,13 @@ framework:
   per: true
   gpi_pd: true
   alpha_per: 0.6
-  min_priority: 0.01
+  min_priority: 0.1
   dyna: true
   dynamics_net_arch:
   - 8
   dynamics_ensemble_size: 5
   dynamics_num_elites: 2
-  dynamics_normalize_inputs: false
+  dynamics_normalize_inputs: true
   dynamics_train_freq: 35
   dynamics_rollout_starts: 40
   dynamics_rollout_freq: 15
@@ -60,11 +61,12 @@ framework:
   dynamics_rollout_len: 1
   dynamics_uncertainty_threshold: 1000000000.0
   dynamics_buffer_size: 50
-  real_ratio: 0.5
+  real_ratio: 0.75
   eval_mo_freq: 60
   num_eval_weights_for_front: 7
   num_eval_episodes_for_front: 2
   num_eval_weights_for_eval: 50
+  keep_best: false
   ref_point:
   - 0.0
   - -25.0

@@ -36,7 +36,9 @@ def read_entries(path: Path) -> dict[str, Entry]:
         raise Refusal(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise Refusal(f"{path}, line {line}: {error.problem}") from None
+        hidden = "; the file has no-break spaces, which YAML takes for letters"
+        hint = hidden if "\N{NO-BREAK SPACE}".encode() in data else ""
+        raise Refusal(f"{path}, line {line}: {error.problem}{hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise Refusal(f"{path} is not YAML text; save it as UTF-8") from None
     if not isinstance(root, yaml.MappingNode):

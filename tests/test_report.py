@@ -155,15 +155,15 @@ def test_a_damaged_or_newer_file_is_named(command, runs, name, file, spoil, caus
     assert not (runs / "figures").exists()
 
 
-def test_a_curve_holds_each_runs_last_value():
+def test_a_curve_interpolates_each_run():
     class Run(dict):
         column = dict.__getitem__
 
     slow = Run(x=np.array([0, 4, 8]), y=np.array([0.0, 40, 80]))
     quick = Run(x=np.array([0, 1, 2, 5]), y=np.array([10, np.nan, 20, 50]))
     places, (low, median, high) = quartile_curve([slow, quick], "x", "y")
-    assert (places.tolist(), median.tolist()) == ([0, 2, 5], [5, 10, 45])
-    assert (low.tolist(), high.tolist()) == ([2.5, 5, 42.5], [7.5, 15, 47.5])
+    assert (places.tolist(), median.tolist()) == ([0, 2, 5], [5, 20, 50])
+    assert (low.tolist(), high.tolist()) == ([2.5, 20, 50], [7.5, 20, 50])
 
 
 def test_a_cells_outline_holds_the_points_nearest_to_its_centroid():

@@ -18,7 +18,7 @@ _HATCHES = ("", "///", "...", "xxx", "\\\\\\", "---")
 def quartile_curve(runs: Sequence[SavedRun], x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
     """Return (points,) places and (3, points) quartiles, as far as all runs reach.
 
-    At each place a run counts with the last value that it had by then.
+    A run is interpolated. Held at its last value, it would lag by up to a whole period.
     """
     known = [np.flatnonzero(~np.isnan(run.column(y))) for run in runs]
     if min(map(len, known)) == 0:
@@ -27,7 +27,7 @@ def quartile_curve(runs: Sequence[SavedRun], x: str, y: str) -> tuple[np.ndarray
     places = min(xs, key=lambda own: own[-1])
     places = places[places >= max(own[0] for own in xs)]
     values = [
-        run.column(y)[rows[np.searchsorted(own, places, side="right") - 1]]
+        np.interp(places, own, run.column(y)[rows])
         for run, rows, own in zip(runs, known, xs, strict=True)
     ]
     return places, np.percentile(values, [25, 50, 75], axis=0)

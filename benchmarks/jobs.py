@@ -28,7 +28,7 @@ def run_job(
     watch_memory: bool = False,
     folder: str | None = None,
 ) -> Measured:
-    import numpy as np
+    from refqd_mpi.policies.stored import read_result
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = folder or scratch
@@ -47,5 +47,4 @@ def run_job(
         seconds = time.perf_counter() - start
         with Path(folder, "metrics.csv").open() as file:
             rows = list(csv.DictReader(file))
-        with np.load(Path(folder, "archive.npz")) as archive:
-            return Measured(seconds, peak, rows, archive["genotypes"][0].nbytes)
+        return Measured(seconds, peak, rows, read_result(Path(folder))["genotypes"][0].nbytes)

@@ -34,4 +34,4 @@ def deal(chunks: Sequence[np.ndarray], n_ranks: int, root_is_busy: bool) -> list
 
 
 def children_of(hand: Sequence[np.ndarray]) -> list[int]:
-    return [int(child) for chunk in hand for child in chunk]
+    return [child for chunk in hand for child in chunk.tolist()]

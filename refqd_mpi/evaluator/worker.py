@@ -33,7 +33,7 @@ class Job:
     transitions: bool
     own_starts: bool = False
     given: dict[int, np.ndarray] = field(default_factory=dict)
-    """This rank's genotypes, if rank 0 has dealt them out, and recipes are not to be built."""
+    """This rank's chunks of genotypes by their first child, if rank 0 has dealt them out."""
     built: dict[int, np.ndarray] = field(default_factory=dict)
     """If the job `keeps` them, the weights of the children that this rank played."""
 
@@ -126,7 +126,8 @@ class Worker:
         else:
             rows, *others = (given[children_of(hand)] for hand in hands)
             self._world.exchange(enumerate(others, start=1), [])
-        self.job.given.update(zip(own, rows, strict=True))
+        for chunk in hands[self._world.rank]:
+            self.job.given[chunk[0]], rows = rows[: len(chunk)], rows[len(chunk) :]
 
     def explain(self) -> list[str | None]:
         """Return each rank's report of its `error`."""
@@ -142,10 +143,7 @@ class Worker:
         longest = max(len(children_of(hand)) for hand in job.hands)
         padding = np.zeros(longest - sum(len(scores) for scores, _ in played), self._score)
         scores = self._world.gather(np.concatenate([*(s for s, _ in played), padding]))
-        carries = []
-        if self._has_carries:
-            parts = [np.ravel(own.carries) for _, own in played if own.carries is not None]
-            carries = self._world.gather_uneven(np.concatenate([np.zeros(0, np.uint8), *parts]))
+        carries = self._gather_carries(scores, played) if self._has_carries else []
         if not job.transitions:
             return Report(scores, [], [], carries)
         own = [rows for _, episodes in played for rows in episodes.transitions]
@@ -199,6 +197,17 @@ class Worker:
         self.device_store = None
         self.store.free()
 
+    def _gather_carries(self, scores: np.ndarray, played: Sequence[Any]) -> list[np.ndarray]:
+        """The gathered scores say how long they are, which spares a round of messages."""
+        parts = [np.ravel(own.carries) for _, own in played if own.carries is not None]
+        own = np.concatenate([np.zeros(0, np.uint8), *parts])
+        if self._world.rank != 0:
+            self._world.exchange([(0, own)], [])
+            return []
+        others = [np.empty(size, np.uint8) for size in scores["carry_bytes"][1:].sum(axis=1)]
+        self._world.exchange([], enumerate(others, start=1))
+        return [own, *others]
+
     def _publish(self, slots: np.ndarray) -> None:
         self.store.synchronise()
         if self.device_store:
@@ -215,7 +224,7 @@ class Worker:
 
     def _build(self, chunk: np.ndarray, device: Any) -> np.ndarray:
         if self.job.given:
-            return np.stack([self.job.given[child] for child in chunk.tolist()])
+            return self.job.given[chunk[0]]
         copy = self.device_store
         near = copy if copy and copy.device == device else None
         return self._operators.build(self.job.recipes[chunk], self.store.array, self._context, near)

@@ -4,7 +4,7 @@ import tempfile
 
 from benchmarks.jobs import run_job
 
-FILLED, EXTRA = 42, 8
+FILLED, EXTRA = 42, 6
 
 
 def main() -> None:

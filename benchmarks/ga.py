@@ -14,7 +14,7 @@ import gymnasium
 
 from benchmarks.jobs import run_job
 
-POPULATION, GENERATIONS, RANKS, ROUNDS = 256, 6, 2, 3
+POPULATION, GENERATIONS, RANKS, ROUNDS = 256, 2, 2, 2
 
 
 def ours() -> tuple[float, float]:

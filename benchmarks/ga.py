@@ -17,8 +17,9 @@ from benchmarks.jobs import run_job
 POPULATION, GENERATIONS, RANKS, ROUNDS = 256, 2, 2, 2
 
 
-def ours() -> tuple[float, float]:
+def ours(chunk_size: int) -> tuple[float, float]:
     words = [f"framework.population_size={POPULATION}", f"generations={GENERATIONS + 1}"]
+    words.append(f"chunk_size={chunk_size}")
     _, first, *rows = run_job(RANKS, "framework=GA", *words).rows  # The first one compiles.
     steps, seconds = (
         float(rows[-1][k]) - float(first[k]) for k in ("total_num_env_steps", "total_time")
@@ -43,7 +44,8 @@ def environment_alone() -> tuple[float, float]:
 
 
 def main() -> None:
-    contenders = {"refqd_mpi": ours, "the environment alone": environment_alone}
+    contenders = {"refqd_mpi": lambda: ours(POPULATION // RANKS), "chunk_size=16": lambda: ours(16)}
+    contenders["the environment alone"] = environment_alone
     contenders |= {name: lambda n=name: plain(n) for name in ("numpy", "torch") if find_spec(name)}
     rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
     rates, sent = (

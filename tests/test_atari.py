@@ -94,7 +94,7 @@ def test_episodes_equal_a_plain_loop_and_finished_games_take_no_step(monkeypatch
     assert played.steps.min() < played.steps.max() and len(stepped) == played.steps.sum()
 
     options = {"stack_num": 1, "img_height": 21, "img_width": 16, "episodic_life": True}
-    for action, fitness, _, _, rows in zip(actions, *played, strict=True):
+    for action, fitness, _, _, rows in zip(actions, *played[:4], strict=True):
         game = envpool.make_gymnasium(task.name, num_envs=1, seed=1, **options)
         frames, rewards, over = [game.reset()[0].ravel()], [], False
         while not over and len(rewards) < 60:
@@ -137,7 +137,7 @@ def test_runs_with_different_seeds_share_no_game_seed(monkeypatch):
         games = task.games(np.tile(task.start_key(seed), (2, 1)), threads=1)
         games.reset()
         for _ in range(20):  # Until the ball is in play, all starts look alike.
-            (one, other), _, _ = games.step(np.arange(2), np.zeros(2, np.int32))
+            (one, other), *_ = games.step(np.arange(2), np.zeros(2, np.int32))
         starts.add(one.tobytes())
         assert one.tobytes() == other.tobytes()
     assert seeds == [[1, 1], [2, 2], [3, 3]] and len(starts) > 1

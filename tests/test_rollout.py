@@ -61,7 +61,7 @@ def test_episodes_equal_a_plain_loop(rollout):
     assert played.steps.min() < played.steps.max() == 12
     trunk, step_once = CONTEXT["trunk"], jax.jit(task.step)
     start = task.reset(jax.random.wrap_key_data(CONTEXT["start_key"]))
-    for head, fitness, descriptor, _, rows in zip(HEADS, *played, strict=True):
+    for head, fitness, descriptor, _, rows in zip(HEADS, *played[:4], strict=True):
         (state, observation), expected = start, []
         for _ in range(12):
             features = np.tanh(np.asarray(observation) @ trunk[:24].reshape(3, 8) + trunk[24:])

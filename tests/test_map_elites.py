@@ -6,6 +6,7 @@ import pytest
 from refqd_mpi.rollout.engines import SimdEngine, cached_kernels
 from refqd_mpi.rollout.rollout import Rollout
 from tests.support.jobs import (
+    ROOT,
     arrays,
     assert_same_run,
     column,
@@ -168,8 +169,9 @@ def test_an_unsupported_primitive_falls_back_with_one_line(train, tmp_path, caps
     words = [*small("ME"), "task.sorts=true", f"engine={engine}", f"out={tmp_path}"]
     assert train(*words, "generations=1") == 0
     output = capsys.readouterr()
-    assert (
-        output.err == "note: toy runs on engine=xla: simd does not support the primitive 'sort'\n"
+    assert output.err == (
+        "note: toy runs on engine=xla: simd does not support the primitive 'sort' "
+        f"({ROOT / 'tests/support/toy.py'}, line 43)\n"
     )
     assert " xla\n" in output.out
     assert train(*words, "generations=2") == 0

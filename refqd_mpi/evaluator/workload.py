@@ -15,6 +15,8 @@ from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import JaxTask, Task
 
 _HEADER_BYTES = 400
+_FIRST_PROCESS_BYTES = 260_000_000
+"""The libraries' code, which a node's ranks share, and what only rank 0 loads."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Workload:
         gathered = self.batch_size * (n_ranks - 1) // n_ranks  # These exist twice for a moment.
         return [
             Need("Python and its libraries", self.task.process_bytes, "rank", "the ranks per node"),
+            Need("the libraries' shared code", _FIRST_PROCESS_BYTES, "root", "nothing"),
             store,
             *[on_gpu] * self.store_on_device,
             Need(

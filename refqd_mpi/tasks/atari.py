@@ -51,7 +51,7 @@ class Atari(HostTask):
     """The task's name is the game's in EnvPool."""
 
     family: ClassVar[str] = "Atari"
-    process_bytes: ClassVar[int] = 500_000_000
+    process_bytes: ClassVar[int] = 370_000_000
 
     episode_len: Count = Field(2000, le=1_000_000)
     log_period: Count = 2

@@ -82,7 +82,7 @@ class Task(Settings):
     """The first half of the name of the networks that suit it."""
     default_emitter: ClassVar[str | None] = None
     """Where the framework's own would not suit it."""
-    process_bytes: ClassVar[int] = 250_000_000
+    process_bytes: ClassVar[int] = 160_000_000
     """What a rank takes once it has loaded and compiled, apart from the run's arrays."""
 
     name: str = Field(frozen=True)

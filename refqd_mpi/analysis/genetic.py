@@ -67,7 +67,7 @@ def chosen_agent(run: SavedRun, choice: Choice) -> tuple[str, StoredPolicy]:
     population = run.arrays(
         "population.npz" if choice.generation is None else points[choice.generation]
     )
-    slot = fittest(population["fitnesses"][:, 0])
+    slot = fittest(population["fitnesses"])
     return f"generation {population['generation']} slot {slot}", pick(population, slot)
 
 

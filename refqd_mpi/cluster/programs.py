@@ -8,21 +8,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import llvmlite.binding as llvm
 from jax._src import compilation_cache
 
 from refqd_mpi.common import cache
+from refqd_mpi.common.processor import host_name_and_features
 
 _WORTH_KEEPING_SECONDS = 0.02
 
 
 class _Store:
     def __init__(self, threads: int) -> None:
-        try:
-            features = llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # Some platforms give only a name, which implies its features.
-            features = ""
-        self._identity = [str(threads), llvm.get_host_cpu_name(), features]
+        self._identity = [str(threads), *host_name_and_features()]
 
     def get(self, key: str) -> bytes | None:
         return cache.read("xla/program", [key, *self._identity])

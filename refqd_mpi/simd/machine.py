@@ -5,6 +5,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from refqd_mpi.common.processor import host_name_and_features
+
 
 @dataclass(frozen=True)
 class Processor:
@@ -16,11 +18,7 @@ class Processor:
 
     @staticmethod
     def host() -> "Processor":
-        try:
-            features = llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # Some platforms give only a name, which implies its features.
-            features = ""
-        return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        return Processor(llvm.get_process_triple(), *host_name_and_features())
 
     @property
     def lanes(self) -> int:

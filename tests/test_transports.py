@@ -69,6 +69,11 @@ def test_messages_over_2_gib_pass(mpi):
     run_job("huge", ranks=2, program=("-m", "tests.support.transfers"), **mpi)
 
 
+@pytest.mark.parametrize("mpi", [{}, pytest.param(OPEN_MPI, marks=needs("mpirun.openmpi"))])
+def test_a_signal_at_the_last_moment_does_not_spoil_the_ending(mpi):
+    assert run_job(ranks=2, program=("-m", "tests.support.late_signal"), **mpi).stderr == ""
+
+
 @contextlib.contextmanager
 def two_hosts():
     """Two network namespaces that a cable joins, and that reach nothing else."""

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 
+import numpy as np
+
 from refqd_mpi.common.errors import Exit, Failure
 
 DEFAULT_TIMEOUT = 1800.0
@@ -42,8 +44,10 @@ class Watch:
         """Gets the report of a failure, just before all ranks are ended."""
         self._mpi = mpi
         self._channel = channel  # All other traffic is on duplicates of it.
+        self._rank, self._size = channel.rank, channel.size  # MPI may be gone when they are needed.
         self._signalled = signalled
-        self._stop_passed_on = False
+        self._stops = 0  # The requests that a worker has sent, or that rank 0 has read.
+        self._is_closed = False
 
     def wait(self, *requests: Any, bulk: bool = False) -> None:
         """Wait for MPI requests, napping for a tenth of the time waited so far.
@@ -82,11 +86,18 @@ class Watch:
     def stop_requested(self) -> bool:
         """On rank 0, return whether any rank has had a signal to stop."""
         self._exchange_news()
-        return self._signalled() or self._stop_passed_on
+        return self._signalled() or self._stops > 0
+
+    def close(self, comm: Any) -> None:
+        """With all ranks of `comm`, leave no request unread: MPICH fails to end if one is."""
+        self._is_closed = True
+        own, sent = np.array([self._stops * (self._rank != 0)]), np.array([0])
+        self.wait(comm.Iallreduce(own, sent))
+        self.wait_until(lambda: self._rank != 0 or self._stops == sent[0])
 
     def fail(self, error: BaseException) -> NoReturn:
         """End every rank, with one report of `error` however many ranks have met it."""
-        rank = self._channel.rank
+        rank = self._rank
         where = f"rank {rank} on {socket.gethostname()}"
         if isinstance(error, Failure):
             report = f"error: {where}: {error}\n"
@@ -102,9 +113,9 @@ class Watch:
         self._abort(report)
 
     def _exchange_news(self) -> None:
-        if self._channel.rank != 0:
-            if self._signalled() and not self._stop_passed_on:
-                self._stop_passed_on = True
+        if self._rank != 0:
+            if self._signalled() and not (self._stops or self._is_closed):
+                self._stops += 1
                 self._channel.Isend(b"", 0, _STOP).Free()
             return
         status = self._mpi.Status()
@@ -113,7 +124,7 @@ class Watch:
             self._channel.Recv(message, status.source, status.tag)
             if status.tag == _FAILED:
                 self._abort(message.decode())
-            self._stop_passed_on = True
+            self._stops += 1
 
     def _abort(self, report: str) -> NoReturn:
         with contextlib.suppress(OSError):
@@ -122,7 +133,7 @@ class Watch:
             print(report, end="", file=sys.stderr, flush=True)
         with contextlib.suppress(OSError):
             self.keep_report(report)
-        if self._channel.size > 1:
+        if self._size > 1:
             time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own notice adds nothing.
             self._channel.Abort(Exit.FAILED)

@@ -85,6 +85,6 @@ class World(Group):
 
     def leave(self) -> None:
         """End MPI, once every rank has finished its work and its output."""
-        self.watch.stop_requested()  # Leaves no message unread.
+        self.watch.close(self._comm)
         with self.watch.blocking(self._comm):
             self._mpi.Finalize()

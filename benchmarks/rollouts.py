@@ -20,10 +20,10 @@ ROUNDS = 5
 def contenders(task_name: str) -> dict[str, Callable[[], float]]:
     """Return functions that each play one batch and give its steps per second."""
     import numpy as np
+    from refqd_mpi.rollout.rollout import Rollout
 
     from refqd_mpi.evaluator.dealing import make_chunks
     from refqd_mpi.rollout.engines import Engine, SimdEngine, XlaEngine, cached_kernels
-    from refqd_mpi.rollout.rollout import Rollout
 
     workload = algorithm_of(f"task={task_name}").workload
     task, policy = workload.task, workload.policy

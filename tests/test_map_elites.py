@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refqd_mpi.rollout.engines import SimdEngine, cached_kernels
-from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.rollout.stage import Stage
 from tests.support.jobs import (
     ROOT,
     arrays,
@@ -83,8 +83,10 @@ def test_it_improves_and_the_saved_policies_earn_their_scores(run, catalog, emit
 
     workload = configure(catalog, *small(emitter))[1].workload
     engine = SimdEngine(cached_kernels(workload.task))
-    again = Rollout(workload.task, workload.policy, engine, 30, False).play(
-        saved["genotypes"], saved, start_keys=saved["start_keys"]
+    again = (
+        Stage(workload.task, engine, 30)
+        .rollout(workload.policy, False)
+        .play(saved["genotypes"], saved, start_keys=saved["start_keys"])
     )
     np.testing.assert_allclose(again.fitness[filled], saved["fitnesses"][filled], atol=1e-4)
     distances = np.linalg.norm(again.descriptors[:, None] - saved["centroids"], axis=2)

@@ -20,7 +20,7 @@ from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Brood
 from refqd_mpi.evaluator.worker import Worker
 from refqd_mpi.rollout.engines import SimdEngine, cached_kernels
-from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.rollout.stage import Stage
 from tests.support.jobs import configure, run_job, small
 
 GB = 10**9
@@ -138,7 +138,7 @@ def test_a_rank_with_several_devices_uses_them_all_and_gets_the_same_bits(world,
     context = {"trunk": np.zeros(0, np.float32), "start_key": seeds[0]}
 
     def fitness_on(devices):
-        rollout, used = Rollout(workload.task, workload.policy, engine, 5, False), set()
+        rollout, used = Stage(workload.task, engine, 5).rollout(workload.policy, False), set()
         play, together = rollout.play, threading.Barrier(len(devices), timeout=60)
 
         def play_together(*arguments):

@@ -14,7 +14,7 @@ import pytest
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.rollout.engines import SimdEngine, XlaEngine, cached_kernels, compile_kernels
 from refqd_mpi.rollout.episode import Tally
-from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.rollout.stage import Stage
 from refqd_mpi.simd import Processor
 from refqd_mpi.tasks.locomotion import LocomotionState
 from refqd_mpi.tasks.robots import load_environment
@@ -149,7 +149,7 @@ def test_the_step_for_avx2_equals_braxs():
 def test_the_step_for_arm_equals_braxs_in_an_emulator(tmp_path):
     graviton = Processor("aarch64-unknown-linux-gnu", "neoverse-n1")
     engine = SimdEngine(compile_kernels(setup("walker2d")[0], graviton))
-    kernel, program = engine._advance, tmp_path / "step"
+    kernel, program = engine.advance_kernel, tmp_path / "step"
     (tmp_path / "kernel.o").write_bytes(kernel.code)
     sources = [Path(__file__).parent / "support" / "arm_main.c", tmp_path / "kernel.o"]
     link = ["aarch64-linux-gnu-gcc", "-static", *sources, "-lm", "-o", program]
@@ -167,7 +167,7 @@ def test_the_step_for_arm_equals_braxs_in_an_emulator(tmp_path):
         (record,) = np.frombuffer(output.stdout, np.dtype(layout))
         return list(record)
 
-    engine._advance = emulated
+    engine.advance_kernel = emulated
     assert_steps_like_brax("walker2d", engine.advance)
 
 
@@ -176,7 +176,7 @@ def play_random_policies(robot, engine, n):
     rng = np.random.default_rng(0)
     context = {"trunk": policy.trunk.init(rng), "start_key": KEYS[0]}
     heads = np.stack([policy.head.init(rng) for _ in range(n)])
-    return Rollout(task, policy, engine, n, records=False).play(heads, context)
+    return Stage(task, engine, n).rollout(policy, records=False).play(heads, context)
 
 
 @pytest.mark.parametrize(("robot", "length"), list(zip(FOOT_LINKS, (1, 2, 2, 4, 2), strict=True)))

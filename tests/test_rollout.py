@@ -7,7 +7,7 @@ import pytest
 
 from refqd_mpi.policies.control import ControlNetwork, SharedControlNetwork
 from refqd_mpi.rollout.engines import SimdEngine, XlaEngine, cached_kernels
-from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.rollout.stage import Stage
 from refqd_mpi.tasks.base import Step
 from tests.support.toy import Toy
 
@@ -20,7 +20,7 @@ CONTEXT = {"trunk": POLICY.trunk.init(np.random.default_rng(99)), "start_key": n
 def rollout(request):
     def make(task, **options):
         engine = SimdEngine(cached_kernels(task)) if request.param == "simd" else XlaEngine(task)
-        return Rollout(task, POLICY, engine, chunk_size=21, records=True, **options)
+        return Stage(task, engine, chunk_size=21).rollout(POLICY, records=True, **options)
 
     return make
 

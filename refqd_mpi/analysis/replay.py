@@ -14,10 +14,11 @@ from refqd_mpi.rollout.base import Episodes
 from refqd_mpi.rollout.engines import SimdEngine, XlaEngine, cached_kernels
 from refqd_mpi.rollout.host_arena import Diary, HostArena
 from refqd_mpi.rollout.jax_arena import JaxArena
-from refqd_mpi.rollout.rollout import Rollout
+from refqd_mpi.rollout.simd_rollout import SimdRollout
 from refqd_mpi.rollout.stage import Stage
 from refqd_mpi.rollout.stint import Entrants, Rules, Stint
 from refqd_mpi.rollout.transitions import transition_dtype
+from refqd_mpi.rollout.xla_rollout import XlaRollout
 from refqd_mpi.tasks.base import Film, HostTask, JaxTask, Task
 from refqd_mpi.tasks.functions import VectorTask
 
@@ -40,7 +41,8 @@ class Replay:
 
     def score(self, policy: Policy, archive: Arrays, cells: np.ndarray) -> Episodes:
         """Play the cells' elites on the archive's trunk, each from its own start."""
-        player, size = self.stage.rollout(policy, records=False), self.stage.chunk_size
+        player = self.stage.rollout(policy, records=False)
+        size = player.chunk_size * player.chunks_at_once
         played = [
             player.play(archive["genotypes"][own], archive, False, archive["start_keys"][own], None)
             for own in np.split(cells, range(size, len(cells), size))
@@ -60,8 +62,8 @@ class Replay:
             return played, task.film(genotypes[0])
         if isinstance(task, HostTask):
             return played, task.film(start, played.transitions[0]["action"])
-        assert isinstance(player, Rollout)
-        return played, self._draw(player.trace(genotypes[0], context)[1])
+        assert isinstance(player, SimdRollout | XlaRollout)
+        return played, self._draw(player.trace(genotypes[0], context))
 
     def show_agent(self, agent: Agent, entrant: Entrants) -> tuple[Stint, Shown]:
         """Play a whole episode of one agent."""

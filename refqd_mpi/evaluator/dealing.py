@@ -33,5 +33,11 @@ def deal(chunks: Sequence[np.ndarray], n_ranks: int, root_is_busy: bool) -> list
     return hands
 
 
+def pool(hand: Sequence[np.ndarray], most: int, n_threads: int) -> list[Sequence[np.ndarray]]:
+    """Split a hand in order into even runs of at `most` so many chunks, as many for each thread."""
+    n_pools = min(len(hand), n_threads * count_chunks(len(hand), most * n_threads))
+    return [hand[i * len(hand) // n_pools : (i + 1) * len(hand) // n_pools] for i in range(n_pools)]
+
+
 def children_of(hand: Sequence[np.ndarray]) -> list[int]:
     return [child for chunk in hand for child in chunk.tolist()]

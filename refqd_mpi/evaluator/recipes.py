@@ -70,13 +70,18 @@ class OperatorTable:
         return np.array([operator.costly for operator in self._operators])[recipes["operator"]]
 
     def build(
-        self, recipes: np.ndarray, store: np.ndarray, context: Arrays, device_store: Any = None
+        self,
+        recipes: np.ndarray,
+        store: np.ndarray,
+        context: Arrays,
+        device_store: Any = None,
+        out: np.ndarray | None = None,
     ) -> np.ndarray:
         """Return the (len(recipes), weights) children of parents in the (slots, weights) store.
 
         Costly operators take their parents from `device_store`, if there is one.
         """
-        children = np.empty((len(recipes), store.shape[1]), np.float32)
+        children = np.empty((len(recipes), store.shape[1]), np.float32) if out is None else out
         for number in np.unique(recipes["operator"]):
             operator = self._operators[number]
             own = np.flatnonzero(recipes["operator"] == number)

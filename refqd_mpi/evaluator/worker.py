@@ -13,7 +13,7 @@ import numpy as np
 
 from refqd_mpi.cluster.group import SharedArray
 from refqd_mpi.cluster.world import World
-from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks
+from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks, pool
 from refqd_mpi.evaluator.device_store import DeviceStore
 from refqd_mpi.evaluator.messages import Message
 from refqd_mpi.evaluator.recipes import RECIPE, digest
@@ -139,7 +139,8 @@ class Worker:
         """Play this rank's chunks, and gather everyone's results on rank 0."""
         job = self.job
         each = self._threads.map if self._threads else map
-        played = list(each(self._play_chunk, job.hands[self._world.rank]))
+        pools = pool(job.hands[self._world.rank], self._rollout.chunks_at_once, len(self._devices))
+        played = list(each(self._play_chunks, pools))
         longest = max(len(children_of(hand)) for hand in job.hands)
         padding = np.zeros(longest - sum(len(scores) for scores, _ in played), self._score)
         scores = self._world.gather(np.concatenate([*(s for s, _ in played), padding]))
@@ -222,19 +223,24 @@ class Worker:
             recipe = self.job.recipes[child : child + 1]
             return self._operators.build(recipe, self.store.array, self._context)[0]
 
-    def _build(self, chunk: np.ndarray, device: Any) -> np.ndarray:
+    def _build(self, chunks: Sequence[np.ndarray], device: Any) -> np.ndarray:
         if self.job.given:
-            return self.job.given[chunk[0]]
-        copy = self.device_store
+            return np.concatenate([self.job.given[chunk[0]] for chunk in chunks])
+        copy, store = self.device_store, self.store.array
         near = copy if copy and copy.device == device else None
-        return self._operators.build(self.job.recipes[chunk], self.store.array, self._context, near)
+        ends = np.cumsum(list(map(len, chunks)))
+        children = np.empty((ends[-1], store.shape[1]), np.float32)
+        for chunk, own in zip(chunks, np.split(children, ends), strict=False):
+            self._operators.build(self.job.recipes[chunk], store, self._context, near, out=own)
+        return children
 
-    def _play_chunk(self, chunk: np.ndarray) -> tuple[np.ndarray, Episodes]:
-        job, device, scores = self.job, self._idle.get(), np.zeros(len(chunk), self._score)
+    def _play_chunks(self, chunks: Sequence[np.ndarray]) -> tuple[np.ndarray, Episodes]:
+        children = np.concatenate(chunks)
+        job, device, scores = self.job, self._idle.get(), np.zeros(len(children), self._score)
         try:
             with jax.default_device(device):
-                recipes, context = job.recipes[chunk], self._context
-                genotypes = self._build(chunk, device)
+                recipes, context = job.recipes[children], self._context
+                genotypes = self._build(chunks, device)
                 starts, aims = recipes["seed"] if job.own_starts else None, recipes["aim"]
                 episodes = self._rollout.play(genotypes, context, job.transitions, starts, aims)
         except Exception as error:
@@ -249,6 +255,6 @@ class Worker:
         if episodes.carries is not None:
             scores["carry_bytes"] = episodes.carries.shape[1]
         if job.keeps:
-            job.built.update(zip(chunk.tolist(), genotypes, strict=True))
+            job.built.update(zip(children.tolist(), genotypes, strict=True))
             scores["digest"] = [digest(genotype) for genotype in genotypes]
         return scores, episodes

@@ -45,7 +45,7 @@ class _Unknown(Task):
 class FunctionSubject:
     """Its own `Player`. The scores are carries, so that they keep their length and precision."""
 
-    engine_name, own_starts = "xla", True
+    engine_name, chunks_at_once, own_starts = "xla", 1, True
 
     def __init__(self, scorer: Scorer, chunk_size: int) -> None:
         self.workload = _workload(_Unknown.model_validate({"name": ""}), Policy.of(Vector(1)), 1)
@@ -86,6 +86,7 @@ class TaskSubject:
             placement = Placement(1, ["0"] * on_gpu, on_gpu)
             self._rollout = agree_on_rollout(world, self.workload, engine, chunk_size, placement)
         self.chunk_size, self.engine_name = chunk_size, self._rollout.engine_name
+        self.chunks_at_once = self._rollout.chunks_at_once
 
     def encode(self, genotypes: Any) -> tuple[np.ndarray, Arrays]:
         context = {"trunk": np.zeros(0, np.float32), "start_key": self._start_key}

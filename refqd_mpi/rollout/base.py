@@ -32,6 +32,8 @@ class Player(Protocol):
     spec: TaskSpec
     chunk_size: int
     engine_name: str
+    chunks_at_once: int
+    """More than one only if no episode's bits depend on those that it is played with."""
 
     def play(
         self,

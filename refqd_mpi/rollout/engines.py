@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -12,15 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from refqd_mpi.common.cache import cached
-from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout import episode
 from refqd_mpi.rollout.episode import Tally
-from refqd_mpi.simd import Kernel, Processor, compile_function, compiler_identity, dense
+from refqd_mpi.simd import Kernel, Processor, compile_function, compiler_identity
 from refqd_mpi.tasks.base import JaxTask
 
 EngineName = Literal["simd", "xla"]
-Actor = Callable[[Array], Array]
-"""Maps (batch, observation size) to (batch, action size)."""
 
 
 class Engine(Protocol):
@@ -38,9 +34,6 @@ class Engine(Protocol):
     def start(self, keys: Array) -> tuple[Tally, Any]: ...
 
     def advance(self, tally: Tally, state: Any, actions: Array) -> tuple[Tally, Any]: ...
-
-    def actor(self, policy: Policy, trunk: Array, heads: Array) -> Actor:
-        """Return the policies with these flat weights: one trunk, and (batch, weights) heads."""
 
     def first_lane(self, state: Any) -> list[Array]:
         """Return the leaves of the first episode's state."""
@@ -63,10 +56,6 @@ class XlaEngine:
     def advance(self, tally: Tally, state: Any, actions: Array) -> tuple[Tally, Any]:
         return self._advance(tally, state, actions)
 
-    def actor(self, policy: Policy, trunk: Array, heads: Array) -> Actor:
-        shared, own = policy.trunk.unflatten(trunk), policy.head.unflatten(heads)
-        return lambda x: jax.vmap(policy.head.apply)(own, policy.trunk.apply(shared, x))
-
     def first_lane(self, state: Any) -> list[Array]:
         return [leaf[0] for leaf in jax.tree.leaves(state)]
 
@@ -79,20 +68,15 @@ class SimdEngine:
 
     def __init__(self, kernels: bytes) -> None:
         length, rest = kernels.split(b"\n", 1)
-        self._start = Kernel.from_bytes(rest[: int(length)])
-        self._advance = Kernel.from_bytes(rest[int(length) :])
-        self.lanes = self._advance.lanes
+        self.start_kernel = Kernel.from_bytes(rest[: int(length)])
+        self.advance_kernel = Kernel.from_bytes(rest[int(length) :])
+        self.lanes = self.advance_kernel.lanes
 
     def start(self, keys: Array) -> tuple[Tally, Any]:
-        return self._split(self._start(keys.T))
+        return self._split(self.start_kernel(keys.T))
 
     def advance(self, tally: Tally, state: Any, actions: Array) -> tuple[Tally, Any]:
-        return self._split(self._advance(*(x.T for x in tally), *state, actions.T))
-
-    def actor(self, policy: Policy, trunk: Array, heads: Array) -> Actor:
-        shared = policy.trunk.unflatten(trunk)
-        own = jax.vmap(policy.head.unflatten, out_axes=-1)(heads)
-        return lambda x: policy.head.apply(own, policy.trunk.apply(shared, x.T, dense), dense).T
+        return self._split(self.advance_kernel(*(x.T for x in tally), *state, actions.T))
 
     def first_lane(self, state: Any) -> list[Array]:
         return [leaf[..., 0] for leaf in state]

@@ -96,7 +96,7 @@ def _scored(result: Any, n: int, is_batch: bool = False) -> Scored:
 class FunctionRollout:
     """A `Player` for a task that is a function of a vector."""
 
-    engine_name = "xla"
+    engine_name, chunks_at_once = "xla", 1
 
     def __init__(self, task: VectorTask, chunk_size: int) -> None:
         own, self.spec, self.chunk_size = task.definition, task.spec, chunk_size

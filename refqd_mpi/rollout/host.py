@@ -16,7 +16,7 @@ _CACHED_WEIGHTS = 250_000
 
 
 class HostRollout:
-    engine_name = "xla"
+    engine_name, chunks_at_once = "xla", 1
 
     def __init__(
         self, task: HostTask, policy: Policy, chunk_size: int, on_gpu: bool, threads: int = 1

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from refqd_mpi.rollout.base import Episodes
+from refqd_mpi.rollout.episode import Tally
 from refqd_mpi.tasks.base import TaskSpec
 
 
@@ -22,4 +24,21 @@ def transition_dtype(spec: TaskSpec) -> np.dtype[Any]:
             ("done", np.bool_),
             ("truncated", np.bool_),
         ]
+    )
+
+
+def episodes_of(tally: Tally, records: np.ndarray | None) -> Episodes:
+    """Return what n finished tallies say. Their (n, length) `records` still lack the flags."""
+    finite, steps = np.asarray(tally.finite), np.asarray(tally.steps)
+    transitions = []
+    if records is not None:
+        lengths = np.where(finite, steps, 0)
+        transitions = [rows[:length] for rows, length in zip(records, lengths, strict=True)]
+        for rows, running in zip(transitions, tally.running, strict=True):
+            rows["done"][-1:], rows["truncated"][-1:] = True, running
+    return Episodes(
+        fitness=np.where(finite, tally.fitness, np.float32(-np.inf)),
+        descriptors=np.where(finite[:, None], tally.descriptor, np.float32(0)),
+        steps=steps,
+        transitions=transitions,
     )

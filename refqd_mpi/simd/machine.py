@@ -1,5 +1,6 @@
 """Turns LLVM IR into object code for a processor, and loads it into this process."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,15 +37,21 @@ def _target_machine(processor: Processor) -> Any:
     )
 
 
-def assemble(ir: str, processor: Processor) -> bytes:
-    """Return object code. No IR passes run: the graph has folded and merged already."""
+def assemble(ir: str, processor: Processor, optimise: bool = False) -> bytes:
+    """Return object code. A graph's IR needs no optimising: it has folded and merged already."""
     machine = _target_machine(processor)
     module = llvm.parse_assembly(ir)
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
     module.verify()
+    if optimise:
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.loop_unrolling = False
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
     return bytes(machine.emit_object(module))
 
 
+@functools.cache
 def load(code: bytes, symbol: str) -> int:
     """Map object code into this process for good, and return the address of `symbol`."""
     machine = _target_machine(Processor.host())

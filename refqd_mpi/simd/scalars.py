@@ -28,7 +28,6 @@ LIBM: Mapping[str, Callable[..., Any]] = {
     "sin": np.sin,
     "sinh": np.sinh,
     "tan": np.tan,
-    "tanh": np.tanh,
 }
 """Left to the C library, lane by lane: slow but right everywhere, and rare in physics."""
 

@@ -4,9 +4,11 @@ import time
 
 from refqd_mpi.cluster.world import World
 
-world = World(lambda: True)
+signals = []
+world = World(lambda: bool(signals))
 if world.rank == 0:
     time.sleep(0.3)
 else:
+    signals.append("stop")
     world.watch.stop_requested()
 world.leave()

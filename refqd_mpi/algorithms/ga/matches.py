@@ -60,12 +60,11 @@ class Matches:
     It reads the context's `start_key` and `heritage`, a table of bytes with a row for each aim.
     """
 
+    chunks_at_once = 1
+
     def __init__(self, terms: Terms, stage: Stage) -> None:
-        self.spec, self.chunk_size, self.engine_name = (
-            stage.task.spec,
-            stage.chunk_size,
-            stage.engine_name,
-        )
+        self.spec, self.chunk_size = stage.task.spec, stage.chunk_size
+        self.engine_name = stage.engine_name
         self._terms, self._stage, self._rules = terms, stage, terms.rules(stage.task.episode_len)
         self._agent = RecurrentAgent(
             terms.network,

@@ -26,13 +26,12 @@ def discounted(stint: Stint, gamma: float) -> np.ndarray:
 class PreferencePlayer:
     """A `Player` whose genotypes are preferences, and whose carries are float64 returns."""
 
+    chunks_at_once = 1
+
     def __init__(self, agent: PreferenceAgent, gamma: float, stage: Stage) -> None:
         self.spec, self.chunk_size = stage.task.spec, stage.chunk_size
-        self.engine_name, self._gamma, rules = (
-            stage.engine_name,
-            gamma,
-            Rules(stage.task.episode_len),
-        )
+        self.engine_name, self._gamma = stage.engine_name, gamma
+        rules = Rules(stage.task.episode_len)
         self._arenas = {
             use_gpi: stage.arena(dataclasses.replace(agent, use_gpi=use_gpi), rules)
             for use_gpi in (False, True)

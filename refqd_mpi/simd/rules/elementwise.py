@@ -168,6 +168,7 @@ RULES: Mapping[str, Rule] = {
     "atan": _formula(formulas.atan),
     "atan2": _formula(formulas.atan2),
     "erf_inv": _formula(formulas.erf_inv),
+    "tanh": _formula(formulas.tanh),
     "sign": _formula(formulas.sign),
     "rsqrt": _formula(lambda x: 1 / jnp.sqrt(x)),
     "logistic": _formula(lambda x: 1 / (1 + jnp.exp(-x))),

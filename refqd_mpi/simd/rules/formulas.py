@@ -26,6 +26,9 @@ _ERF_INV_TAILS = (
     -0.000200214257, 0.000100950558, 0.00134934322, -0.00367342844, 0.00573950773,
     -0.0076224613, 0.00943887047, 1.00167406, 2.83297682,
 )  # fmt: skip
+# tanh(x) / x as a ratio of polynomials in x squared on [0, 9]: a minimax fit (error 2e-8).
+_TANH_ABOVE = (1.341963120e-08, 2.066112622e-05, 3.498987837e-03, 1.338397335e-01, 1.0)
+_TANH_BELOW = (7.804651720e-07, 3.291024867e-04, 2.589017507e-02, 4.671729483e-01, 1.0)
 
 
 def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
@@ -62,6 +65,13 @@ def acos(x: Array) -> Array:
 
 def asin(x: Array) -> Array:
     return atan2(x, jnp.sqrt((1 - x) * (1 + x)))
+
+
+def tanh(x: Array) -> Array:
+    square = x * x
+    ratio = x * _polynomial(_TANH_ABOVE, square) / _polynomial(_TANH_BELOW, square)
+    # The ratio passes 1 where tanh rounds to it, and overflows much later. NaN fails both tests.
+    return jnp.where((square > 81) | (jnp.abs(ratio) > 1), jnp.where(x < 0, -1.0, 1.0), ratio)
 
 
 def erf_inv(x: Array) -> Array:

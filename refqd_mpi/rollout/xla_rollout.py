@@ -1,4 +1,4 @@
-"""Whole episodes of a chunk of policies on a JAX task, in one jitted call."""
+"""Whole episodes of a chunk of policies on the XLA engine, in one jitted call."""
 
 from functools import partial
 from typing import Any
@@ -11,13 +11,13 @@ from jax import Array
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.base import Episodes, starts_of
-from refqd_mpi.rollout.engines import Engine
+from refqd_mpi.rollout.engines import XlaEngine
 from refqd_mpi.rollout.episode import Tally
-from refqd_mpi.rollout.transitions import transition_dtype
+from refqd_mpi.rollout.transitions import episodes_of, transition_dtype
 from refqd_mpi.tasks.base import JaxTask
 
 
-class Rollout:
+class XlaRollout:
     """Plays up to `chunk_size` policies, always in the same compiled shape.
 
     Args:
@@ -25,18 +25,18 @@ class Rollout:
         stops_early: whether to stop once every episode has ended. It changes no result.
     """
 
+    engine_name, chunks_at_once = "xla", 1
+
     def __init__(
         self,
         task: JaxTask,
         policy: Policy,
-        engine: Engine,
+        engine: XlaEngine,
         chunk_size: int,
         records: bool,
         stops_early: bool = True,
     ) -> None:
-        self.chunk_size, self.engine_name = chunk_size, str(engine.name)
-        self._width = chunk_size + -chunk_size % engine.lanes
-        self.spec = task.spec
+        self.spec, self.chunk_size = task.spec, chunk_size
         self._length, self._policy, self._engine = task.episode_len, policy, engine
         self._records, self._stops_early = records, stops_early
         self._jitted = jax.jit(self._episodes, static_argnames="traces")
@@ -50,34 +50,36 @@ class Rollout:
         aims: np.ndarray | None = None,
     ) -> Episodes:
         n = len(genotypes)
-        played = self._run(genotypes, context["trunk"], starts_of(n, context, start_keys))
-        tally = jax.tree.map(lambda field: np.asarray(field)[:n], played[0])
-        return Episodes(
-            fitness=np.where(tally.finite, tally.fitness, np.float32(-np.inf)),
-            descriptors=np.where(tally.finite[:, None], tally.descriptor, np.float32(0)),
-            steps=tally.steps,
-            transitions=self._live_steps(tally, jax.device_get(played[1])) if transitions else [],
-        )
+        tally, record = self._run(genotypes, context["trunk"], starts_of(n, context, start_keys))
+        records = None
+        if transitions:
+            assert self._records, "this rollout was built without a record"
+            records = np.zeros((n, self._length), transition_dtype(self.spec))
+            for name, values in record.items():
+                records[name] = np.asarray(values)[:, :n].swapaxes(0, 1)
+        return episodes_of(jax.tree.map(lambda field: np.asarray(field)[:n], tally), records)
 
-    def trace(self, genotype: np.ndarray, context: Arrays) -> tuple[Tally, list[np.ndarray]]:
-        """Play one head; return its tally and the leaves of its state, from first to last."""
+    def trace(self, genotype: np.ndarray, context: Arrays) -> list[np.ndarray]:
+        """Play one head, and return the leaves of its state from first to last."""
         inputs = (genotype[None], context["trunk"], context["start_key"][None])
         tally, record = jax.device_get(self._run(*inputs, traces=True))
-        tally = Tally(*(field[0] for field in tally))
-        return tally, [leaf[: int(tally.steps) + 1] for leaf in record["states"]]
+        return [leaf[: int(tally.steps[0]) + 1] for leaf in record["states"]]
 
     def _run(
         self, genotypes: np.ndarray, trunk: np.ndarray, keys: np.ndarray, traces: bool = False
     ) -> tuple[Tally, dict[str, Any]]:
         n = len(genotypes)
-        if n < self._width:
-            genotypes, keys = (np.pad(x, ((0, self._width - n), (0, 0))) for x in (genotypes, keys))
+        if n < self.chunk_size:
+            genotypes, keys = (
+                np.pad(x, ((0, self.chunk_size - n), (0, 0))) for x in (genotypes, keys)
+            )
         return self._jitted(genotypes, np.int32(n), trunk, keys, traces)
 
     def _episodes(
         self, genotypes: Array, n_used: Array, trunk: Array, start_keys: Array, traces: bool
     ) -> tuple[Tally, dict[str, Any]]:
-        size, act = self._width, self._engine.actor(self._policy, trunk, genotypes)
+        size, policy = self.chunk_size, self._policy
+        shared, heads = policy.trunk.unflatten(trunk), policy.head.unflatten(genotypes)
         tally, state = self._engine.start(start_keys)
         tally = tally._replace(running=tally.running & (jnp.arange(size) < n_used))
         fields = transition_dtype(self.spec)
@@ -98,7 +100,7 @@ class Rollout:
         def step(carry: Any) -> Any:
             time, tally, state, record = carry
             observations = tally.observation
-            actions = act(observations)
+            actions = jax.vmap(policy.head.apply)(heads, policy.trunk.apply(shared, observations))
             tally, state = self._engine.advance(tally, state, actions)
             now = {"observation": observations, "action": actions, "reward": tally.reward}
             record = record | {
@@ -111,15 +113,3 @@ class Rollout:
 
         _, tally, _, record = jax.lax.while_loop(unfinished, step, (0, tally, state, record))
         return tally, record
-
-    def _live_steps(self, tally: Tally, record: Arrays) -> list[np.ndarray]:
-        assert self._records, "this rollout was built without a record"
-        episodes = []
-        for lane, length in enumerate(np.where(tally.finite, tally.steps, 0)):
-            rows = np.zeros(length, transition_dtype(self.spec))
-            for name, values in record.items():
-                rows[name] = values[:length, lane]
-            rows["done"][-1:] = True
-            rows["truncated"][-1:] = tally.running[lane]
-            episodes.append(rows)
-        return episodes

@@ -1,0 +1,237 @@
+"""The machine code that plays many episodes on a few vector lanes, policies included.
+
+Every episode has a column in a table, which holds its tally and state. Episodes take turns of a
+few steps in the lanes, so that no lane idles while any episode waits.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refqd_mpi.rollout.episode import Tally
+from refqd_mpi.simd import Kernel, Processor
+from refqd_mpi.simd.perceptron import ROWS_AT_ONCE, Layer, row_length, write_layer
+from refqd_mpi.simd.routine import Number, Routine, Value
+
+_TURN = 50
+"""Steps. Longer turns leave more lanes idle at the end, and shorter ones copy more."""
+
+
+class Table:
+    """A kernel's arrays for `size` episodes, in two blocks of rows: of words, and of flags."""
+
+    def __init__(self, kernel: Kernel, size: int) -> None:
+        counts = [0, 0]
+        for shape, dtype in kernel.outputs:
+            counts[dtype == "bool"] += math.prod(shape)
+        self.words = aligned((counts[0], size), np.int32)
+        self.flags = aligned((counts[1], size), np.bool_)
+        self.arrays: list[np.ndarray] = []
+        self.first_rows: list[int] = []
+        counts = [0, 0]
+        for shape, dtype in kernel.outputs:
+            block, first = (self.words, self.flags)[dtype == "bool"], counts[dtype == "bool"]
+            counts[dtype == "bool"] += math.prod(shape)
+            self.arrays.append(block[first:][: math.prod(shape)].view(dtype).reshape(*shape, size))
+            self.first_rows.append(first)
+
+    @property
+    def tally(self) -> Any:
+        return Tally(*self.arrays[: len(Tally._fields)])  # type: ignore[arg-type]
+
+
+class Arguments(NamedTuple):
+    """Those of the code. All but the first four are addresses."""
+
+    n_episodes: Any
+    table_size: Any
+    last_step: Any
+    """Episodes pause once their clock has reached it."""
+    ignores_ends: Any
+    clocks: Any
+    """(episodes,) int64 steps taken."""
+    queue: Any
+    """(episodes,) int64 of room."""
+    words: Any
+    flags: Any
+    lane_words: Any
+    lane_flags: Any
+    """The blocks of the episodes' table, and of the lanes'."""
+    lane_actions: Any
+    advance_buffers: Any
+    trunk: Any
+    heads: Any
+    records: Any
+    """(episodes, episode length) transitions, or 0."""
+    activations: Any
+    """Room for `activation_floats`."""
+
+
+class Shapes(NamedTuple):
+    layers: Sequence[Layer]
+    head_weights: int
+    episode_len: int
+    transition: np.dtype[Any]
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Return zeros that start on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.zeros(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def activation_floats(layers: Sequence[Layer], processor: Processor) -> int:
+    widest = max(max(layer.n_inputs, layer.n_outputs) for layer in layers)
+    return 2 * processor.lanes * row_length(widest, processor)
+
+
+def write_start(start: Kernel, processor: Processor) -> Routine:
+    """Its arguments are the address of the kernel's table of buffers, and the batch."""
+    code = Routine(processor)
+    code.call(start.address, *code.arguments(2))
+    return code
+
+
+def write_episodes(advance: Kernel, shapes: Shapes, processor: Processor) -> Routine:
+    return _Writer(Routine(processor), advance, shapes).write()
+
+
+class _Writer:
+    def __init__(self, code: Routine, advance: Kernel, shapes: Shapes) -> None:
+        self._code, self._advance, self._shapes, self._lanes = code, advance, shapes, advance.lanes
+        self._given = Arguments(*code.arguments(len(Arguments._fields)))
+        self._table = Table(advance, 1)
+        self._row_of = dict(zip(Tally._fields, self._table.first_rows, strict=False))
+        self._joined, self._left = code.variable(0), code.variable(0)  # The queue is a ring.
+        # Each lane's episode or -1, and for the busy ones in a row, their lanes and heads.
+        self._episodes, self._busy_lanes, self._heads = (
+            code.scratch(8 * (self._lanes + ROWS_AT_ONCE)) for _ in range(3)
+        )
+        self._n_busy = code.variable(0)
+
+    def write(self) -> Routine:
+        code, given = self._code, self._given
+        with code.loop(given.n_episodes) as episode:
+            self._join_queue(episode)
+        with code.loop(self._lanes) as lane:
+            code.store(-1, self._episodes + lane * 8)
+            self._copy(0, lane, into_lane=True)  # Idle lanes need a sound state to step.
+        rounds = code.variable(0)
+
+        def any_lane_is_busy() -> Value:
+            rounds.set(rounds.get() + 1)
+            return self._fill_lanes(backwards=(rounds.get() & 1) > 0) > 0
+
+        with code.as_long_as(any_lane_is_busy):
+            self._step(self._n_busy.get())
+        return code
+
+    def _fill_lanes(self, backwards: Value) -> Value:
+        """Going to and fro, a step begins with the weights that are still in the cache."""
+        code, given, n_busy = self._code, self._given, self._n_busy
+        n_busy.set(0)
+        with code.loop(self._lanes) as turn:
+            lane = turn ^ code.choose(backwards, self._lanes - 1, 0)
+            place = self._episodes + lane * 8
+            with code.when((episode := code.load("i64", place)) > -1):
+                clock = code.load("i64", given.clocks + episode * 8)
+                running = given.lane_flags + lane + self._row_of["running"] * self._lanes
+                with code.when((clock % _TURN).equals(0) | self._goes_on(clock, running) ^ 1):
+                    self._copy(episode, lane, into_lane=False)
+                    code.store(-1, place)
+                    self._join_queue(episode)
+            with code.when((code.load("i64", place) < 0) & (self._left.get() < self._joined.get())):
+                episode = code.load("i64", self._queue_place(self._left.get()))
+                self._left.set(self._left.get() + 1)
+                self._copy(episode, lane, into_lane=True)
+                code.store(episode, place)
+            with code.when((episode := code.load("i64", place)) > -1):
+                code.store(lane, self._busy_lanes + n_busy.get() * 8)
+                head = given.heads + episode * (4 * self._shapes.head_weights)
+                for ahead in range(ROWS_AT_ONCE):
+                    code.store(head, self._heads + (n_busy.get() + ahead) * 8)
+                n_busy.set(n_busy.get() + 1)
+        return n_busy.get()
+
+    def _goes_on(self, clock: Value, running: Value) -> Value:
+        wanted = (self._code.load("i8", running) > 0) | (self._given.ignores_ends > 0)
+        return wanted & (clock < self._given.last_step)
+
+    def _join_queue(self, episode: Value) -> None:
+        code, given = self._code, self._given
+        running = given.flags + given.table_size * self._row_of["running"] + episode
+        with code.when(self._goes_on(code.load("i64", given.clocks + episode * 8), running)):
+            code.store(episode, self._queue_place(self._joined.get()))
+            self._joined.set(self._joined.get() + 1)
+
+    def _queue_place(self, count: Value) -> Value:
+        return self._given.queue + count % self._given.n_episodes * 8
+
+    def _copy(self, episode: Number, lane: Value, into_lane: bool) -> None:
+        code, given = self._code, self._given
+        for type, size, n_rows, table, lanes in (
+            ("i32", 4, len(self._table.words), given.words, given.lane_words),
+            ("i8", 1, len(self._table.flags), given.flags, given.lane_flags),
+        ):
+            with code.loop(n_rows) as row:
+                ends = [table + (row * given.table_size + episode) * size]
+                ends.insert(into_lane, lanes + (row * self._lanes + lane) * size)
+                code.store(code.load(type, ends[0]), ends[1])
+
+    def _step(self, n_busy: Value) -> None:
+        code, given, layers = self._code, self._given, self._shapes.layers
+        x, y = given.activations, given.activations + 2 * activation_floats(layers, code.processor)
+        n_observed, n_actions = layers[0].n_inputs, layers[-1].n_outputs
+        observations = given.lane_words + 4 * self._lanes * self._row_of["observation"]
+
+        def each_busy_lane(write: Callable[[Value, Value, Value], None]) -> None:
+            with code.loop(n_busy) as row:
+                lane = code.load("i64", self._busy_lanes + row * 8)
+                write(row, lane, code.load("i64", self._episodes + lane * 8))
+
+        def observe(row: Value, lane: Value, episode: Value) -> None:
+            own = x + row * (4 * row_length(n_observed, code.processor))
+            self._move(n_observed, observations + lane * 4, self._lanes, own, 1)
+            self._record(episode, "observation", own, n_observed)
+
+        def act(row: Value, lane: Value, episode: Value) -> None:
+            own = x + row * (4 * row_length(n_actions, code.processor))
+            self._move(n_actions, own, 1, given.lane_actions + lane * 4, self._lanes)
+            self._record(episode, "action", own, n_actions)
+
+        def tick(_: Value, lane: Value, episode: Value) -> None:
+            reward = given.lane_words + (lane + self._lanes * self._row_of["reward"]) * 4
+            self._record(episode, "reward", reward, 1)
+            clock = given.clocks + episode * 8
+            code.store(code.load("i64", clock) + 1, clock)
+
+        each_busy_lane(observe)
+        for layer in layers:
+            write_layer(code, layer, self._trunk if layer.is_shared else self._head, x, y, n_busy)
+            x, y = y, x
+        each_busy_lane(act)
+        code.call(self._advance.address, given.advance_buffers, self._lanes)
+        each_busy_lane(tick)
+
+    def _trunk(self, _: Value) -> Value:
+        return self._given.trunk
+
+    def _head(self, row: Value) -> Value:
+        return self._code.load("i64", self._heads + row * 8)
+
+    def _record(self, episode: Value, field: str, source: Value, count: int) -> None:
+        code, given, shapes = self._code, self._given, self._shapes
+        assert shapes.transition.fields
+        with code.when(given.records > 0):
+            step = episode * shapes.episode_len + code.load("i64", given.clocks + episode * 8)
+            record = given.records + step * shapes.transition.itemsize
+            self._move(count, source, 1, record + shapes.transition.fields[field][1], 1)
+
+    def _move(self, count: int, source: Value, apart: int, target: Value, spacing: int) -> None:
+        """Copy floats that are so many `apart` to places with this `spacing`."""
+        with self._code.loop(count) as index:
+            value = self._code.load("i32", source + index * (4 * apart))
+            self._code.store(value, target + index * (4 * spacing))

@@ -1,0 +1,141 @@
+"""Whole episodes of many policies on the SIMD engine, in one call of machine code."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from refqd_mpi.common.memory import FLOAT
+from refqd_mpi.common.trees import Arrays
+from refqd_mpi.policies.layers import Layers
+from refqd_mpi.policies.mlp import MLP
+from refqd_mpi.policies.policy import Policy
+from refqd_mpi.rollout import lanes
+from refqd_mpi.rollout.base import Episodes, starts_of
+from refqd_mpi.rollout.engines import SimdEngine
+from refqd_mpi.rollout.episode import Tally
+from refqd_mpi.rollout.lanes import Table, aligned
+from refqd_mpi.rollout.transitions import episodes_of, transition_dtype
+from refqd_mpi.simd import Processor
+from refqd_mpi.simd.perceptron import Layer
+from refqd_mpi.tasks.base import JaxTask
+
+POOL_BYTES, _POOL_EPISODES = 40_000_000, 512
+"""The most that is played together: enough to keep the lanes busy, whenever episodes end."""
+
+
+class SimdRollout:
+    """Plays any number of policies. No episode's bits depend on the others, or on their number.
+
+    Args:
+        records: whether transitions can be asked for.
+        stops_early: whether an episode that has ended gives up its lane. It changes no result.
+    """
+
+    engine_name = "simd"
+
+    def __init__(
+        self,
+        task: JaxTask,
+        policy: Policy,
+        engine: SimdEngine,
+        chunk_size: int,
+        records: bool,
+        stops_early: bool = True,
+        processor: Processor | None = None,
+    ) -> None:
+        self.spec, self.chunk_size = task.spec, chunk_size
+        self._policy, self._kernel, self._stops_early = policy, engine.advance_kernel, stops_early
+        layers = [*_layers(policy.trunk, is_shared=True), *_layers(policy.head, is_shared=False)]
+        self._shapes = shapes = lanes.Shapes(
+            layers, policy.head.n_weights, task.episode_len, transition_dtype(task.spec)
+        )
+        each = FLOAT * shapes.head_weights + records * task.episode_len * shapes.transition.itemsize
+        self.chunks_at_once = max(1, min(POOL_BYTES // each, _POOL_EPISODES) // chunk_size)
+        processor = processor or Processor.host()
+        assert processor.lanes == engine.lanes
+        self._activation_floats = lanes.activation_floats(layers, processor)
+        self._start = lanes.write_start(engine.start_kernel, processor).compile()
+        self._play = lanes.write_episodes(self._kernel, shapes, processor).compile()
+
+    def play(
+        self,
+        genotypes: np.ndarray,
+        context: Arrays,
+        transitions: bool = False,
+        start_keys: np.ndarray | None = None,
+        aims: np.ndarray | None = None,
+    ) -> Episodes:
+        n, shapes = len(genotypes), self._shapes
+        table, clocks = self._begin(starts_of(n, context, start_keys), n)
+        records = np.zeros((n, shapes.episode_len), shapes.transition) if transitions else None
+        self._go_on(table, clocks, genotypes, context["trunk"], shapes.episode_len, records)
+        return episodes_of(Tally(*(field.T[:n].copy() for field in table.tally)), records)
+
+    def trace(self, genotype: np.ndarray, context: Arrays) -> list[np.ndarray]:
+        """Play one head, and return the leaves of its state from first to last."""
+        (table, clock), states = self._begin(context["start_key"][None], 1), []
+        for step in range(self._shapes.episode_len + 1):
+            self._go_on(table, clock, genotype[None], context["trunk"], step, None)
+            if table.tally.steps[0] == step:
+                states.append([leaf[..., 0].copy() for leaf in table.arrays[len(Tally._fields) :]])
+        return [np.stack(leaves) for leaves in zip(*states, strict=True)]
+
+    def _begin(self, keys: np.ndarray, n: int) -> tuple[Table, np.ndarray]:
+        """Return a table of episodes that start from the (n, 2) `keys`, and their clocks."""
+        size = n + -n % self._kernel.lanes
+        table, words = Table(self._kernel, size), np.zeros((2, size), np.uint32)
+        words[:, :n] = keys.T
+        buffers = _addresses(words, *table.arrays)
+        self._start([buffers.ctypes.data, size])
+        return table, np.zeros(n, np.int64)
+
+    def _go_on(
+        self,
+        table: Table,
+        clocks: np.ndarray,
+        heads: np.ndarray,
+        trunk: np.ndarray,
+        last_step: int,
+        records: np.ndarray | None,
+    ) -> None:
+        n, width, policy = len(clocks), self._kernel.lanes, self._policy
+        # The code trusts these sizes, so they are checked here.
+        heads = np.ascontiguousarray(heads, np.float32).reshape(n, policy.head.n_weights)
+        shared = aligned((policy.trunk.n_weights,), np.float32)
+        shared[:] = np.reshape(trunk, shared.shape)
+        own = Table(self._kernel, width)
+        actions = aligned((self.spec.action_size, width), np.float32)
+        arguments = lanes.Arguments(
+            n_episodes=n,
+            table_size=table.words.shape[1],
+            last_step=last_step,
+            ignores_ends=not self._stops_early,
+            clocks=clocks,
+            queue=np.zeros(n, np.int64),
+            words=table.words,
+            flags=table.flags,
+            lane_words=own.words,
+            lane_flags=own.flags,
+            lane_actions=actions,
+            # In place: a kernel reads all of its inputs before it writes anything.
+            advance_buffers=_addresses(*own.arrays, actions, *own.arrays),
+            trunk=shared,
+            heads=heads,
+            records=0 if records is None else records,
+            activations=aligned((self._activation_floats,), np.float32),
+        )
+        if n:
+            self._play([x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments])
+
+
+def _layers(network: Layers, is_shared: bool) -> Iterator[Layer]:
+    assert isinstance(network, MLP), "the policies of JAX tasks are perceptrons"
+    shapes, offset = list(network.kernel_shapes().values()), 0
+    for number, (n_inputs, n_outputs) in enumerate(shapes, start=1):
+        activation = network.final_activation if number == len(shapes) else network.activation
+        yield Layer(n_inputs, n_outputs, activation, offset, is_shared)
+        offset += (n_inputs + 1) * n_outputs
+
+
+def _addresses(*arrays: np.ndarray) -> np.ndarray:
+    return np.array([array.ctypes.data for array in arrays], np.int64)

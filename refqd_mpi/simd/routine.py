@@ -1,0 +1,223 @@
+"""Writes a function with loops and branches as LLVM IR, for what straight-line code cannot do."""
+
+import contextlib
+import ctypes
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from refqd_mpi.simd import machine
+from refqd_mpi.simd.codegen import ENTRY, function_attributes
+from refqd_mpi.simd.machine import Processor
+
+_X86_FLUSH, _ARM_FLUSH = 0x8040, 1 << 24
+
+
+@dataclass(frozen=True)
+class Value:
+    """An integer or a condition, unless its `type` says otherwise. Addresses are integers too."""
+
+    routine: "Routine"
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def _with(self, instruction: str, other: "Number", type: str | None = None) -> "Value":
+        operand = other.name if isinstance(other, Value) else other
+        return self.routine.compute(type or self.type, f"{instruction} {self}, {operand}")
+
+    def __add__(self, other: "Number") -> "Value":
+        return self._with("add", other)
+
+    def __sub__(self, other: "Number") -> "Value":
+        return self._with("sub", other)
+
+    def __mul__(self, other: "Number") -> "Value":
+        return self._with("mul", other)
+
+    def __mod__(self, other: "Number") -> "Value":
+        return self._with("urem", other)
+
+    def __and__(self, other: "Number") -> "Value":
+        return self._with("and", other)
+
+    def __or__(self, other: "Number") -> "Value":
+        return self._with("or", other)
+
+    def __xor__(self, other: "Number") -> "Value":
+        return self._with("xor", other)
+
+    def __lt__(self, other: "Number") -> "Value":
+        return self._with("icmp slt", other, "i1")
+
+    def __gt__(self, other: "Number") -> "Value":
+        return self._with("icmp sgt", other, "i1")
+
+    def equals(self, other: "Number") -> "Value":
+        return self._with("icmp eq", other, "i1")
+
+
+Number = Value | int
+
+
+@dataclass(frozen=True)
+class Variable:
+    _place: Value
+    _type: str
+
+    def get(self) -> Value:
+        return self._place.routine.compute(self._type, f"load {self._type}, {self._place}")
+
+    def set(self, value: Number) -> None:
+        self._place.routine.emit(f"store {_typed(value)}, {self._place}")
+
+
+class Routine:
+    """A function of some 64-bit integers, which runs with subnormal floats flushed as XLA's do."""
+
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
+        self._frame: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: set[str] = set()
+        self._numbers = itertools.count()
+
+    def emit(self, line: str) -> None:
+        self._lines.append(line)
+
+    def compute(self, type: str, expression: str) -> Value:
+        value = Value(self, type, f"%v{next(self._numbers)}")
+        self.emit(f"{value.name} = {expression}")
+        return value
+
+    def arguments(self, count: int) -> list[Value]:
+        first = self._integer("ptr %arguments")
+        return [self.load("i64", first + 8 * index) for index in range(count)]
+
+    def scratch(self, n_bytes: int) -> Value:
+        """Return the address of a little room on the stack."""
+        return self._integer(str(self._allocate(f"[{n_bytes} x i8]")))
+
+    def variable(self, initial: Number) -> Variable:
+        type = initial.type if isinstance(initial, Value) else "i64"
+        variable = Variable(self._allocate(type), type)
+        variable.set(initial)
+        return variable
+
+    def load(self, type: str, address: Value) -> Value:
+        return self.compute(type, f"load {type}, {self._pointer(address)}, align 1")
+
+    def store(self, value: Number, address: Value) -> None:
+        self.emit(f"store {_typed(value)}, {self._pointer(address)}, align 1")
+
+    def load_floats(self, address: Value, count: int) -> Value:
+        """Return a vector of `count` floats and then zeros, without reading past them."""
+        lanes = self.processor.lanes
+        vector = f"<{lanes} x float>"
+        if count >= lanes:
+            return self.load(vector, address)
+        mask = ", ".join(f"i1 {int(lane < count)}" for lane in range(lanes))
+        given = [("i32", "1"), (f"<{lanes} x i1>", f"<{mask}>"), (vector, "zeroinitializer")]
+        arguments = [self._pointer(address), *(Value(self, *constant) for constant in given)]
+        return self._intrinsic(vector, f"masked.load.v{lanes}f32.p0", *arguments)
+
+    def load_into_all_lanes(self, address: Value) -> Value:
+        lanes, one = self.processor.lanes, self.load("float", address)
+        vector = f"<{lanes} x float>"
+        low = self.compute(vector, f"insertelement {vector} poison, {one}, i32 0")
+        mask = f"<{lanes} x i32> zeroinitializer"
+        return self.compute(vector, f"shufflevector {low}, {vector} poison, {mask}")
+
+    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
+        return self._intrinsic(c.type, f"fmuladd.v{self.processor.lanes}f32", a, b, c)
+
+    def choose(self, condition: Value, yes: Number, no: Number) -> Value:
+        return self.compute("i64", f"select {condition}, {_typed(yes)}, {_typed(no)}")
+
+    def call(self, kernel: int, buffers: Number, batch: Number) -> None:
+        """Run the `Kernel` at this address on a table of its buffers' addresses."""
+        table = self._pointer(buffers)
+        self.emit(f"call void {self._pointer(kernel).name}({table}, {_typed(batch)})")
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        label = f"if{next(self._numbers)}"
+        self.emit(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
+        yield
+        self.emit(f"br label %{label}.end\n{label}.end:")
+
+    @contextlib.contextmanager
+    def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:
+        label = f"while{next(self._numbers)}"
+        self.emit(f"br label %{label}\n{label}:")
+        self.emit(f"br {condition()}, label %{label}.body, label %{label}.end\n{label}.body:")
+        yield
+        self.emit(f"br label %{label}\n{label}.end:")
+
+    @contextlib.contextmanager
+    def loop(self, end: Number, step: int = 1) -> Iterator[Value]:
+        """Repeat the block for each of `range(0, end, step)`."""
+        counter = self.variable(0)
+        with self.as_long_as(lambda: counter.get() < end):
+            yield counter.get()
+            counter.set(counter.get() + step)
+
+    def assemble(self) -> bytes:
+        """Return the object code of `void kernel(int64_t *arguments)`."""
+        body, self._lines = self._lines, []
+        with self._flushing_subnormals():
+            self._lines += body
+        head = f"define dso_local void @{ENTRY}(ptr %arguments) #0 {{"
+        tail = [*sorted(self._declarations), function_attributes(self.processor.lanes)]
+        ir = "\n".join([head, *self._frame, *self._lines, "ret void\n}", *tail])
+        return machine.assemble(ir, self.processor, optimise=True)
+
+    def compile(self) -> Callable[[Sequence[int]], None]:
+        """Return it as a Python function. Other threads run while it does."""
+        address = machine.load(self.assemble(), ENTRY)
+        function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+        return lambda arguments: function(struct.pack(f"{len(arguments)}q", *arguments))
+
+    @contextlib.contextmanager
+    def _flushing_subnormals(self) -> Iterator[None]:
+        if self.processor.triple.startswith("x86_64"):
+            before, during = self._allocate("i32"), self._allocate("i32")
+            self._intrinsic("void", "x86.sse.stmxcsr", before)
+            Variable(during, "i32").set(Variable(before, "i32").get() | _X86_FLUSH)
+            self._intrinsic("void", "x86.sse.ldmxcsr", during)
+            yield
+            self._intrinsic("void", "x86.sse.ldmxcsr", before)
+        elif self.processor.triple.startswith("aarch64"):
+            before = self._intrinsic("i64", "aarch64.get.fpcr")
+            self._intrinsic("void", "aarch64.set.fpcr", before | _ARM_FLUSH)
+            yield
+            self._intrinsic("void", "aarch64.set.fpcr", before)
+        else:
+            yield
+
+    def _intrinsic(self, result: str, name: str, *arguments: Value) -> Value:
+        types = ", ".join(argument.type for argument in arguments)
+        self._declarations.add(f"declare {result} @llvm.{name}({types})")
+        call = f"call {result} @llvm.{name}({', '.join(map(str, arguments))})"
+        if result != "void":
+            return self.compute(result, call)
+        self.emit(call)
+        return Value(self, result, "")
+
+    def _allocate(self, type: str) -> Value:
+        place = Value(self, "ptr", f"%v{next(self._numbers)}")
+        self._frame.append(f"{place.name} = alloca {type}, align 64")
+        return place
+
+    def _pointer(self, address: Number) -> Value:
+        return self.compute("ptr", f"inttoptr {_typed(address)} to ptr")
+
+    def _integer(self, pointer: str) -> Value:
+        return self.compute("i64", f"ptrtoint {pointer} to i64")
+
+
+def _typed(number: Number) -> str:
+    return str(number) if isinstance(number, Value) else f"i64 {number}"

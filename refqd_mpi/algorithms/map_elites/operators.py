@@ -41,7 +41,11 @@ def iso_line(iso_sigma: float, line_sigma: float) -> Operator:
     def child(parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         first, second = parents
         along = line_sigma * rng.standard_normal()
-        noise = iso_sigma * rng.standard_normal(len(first), np.float32)
-        return first + noise + along * (second - first)
+        weights, line = rng.standard_normal(len(first), np.float32), second - first
+        weights *= iso_sigma  # In place, since fresh arrays of this size cost more than the sums.
+        weights += first
+        line *= along
+        weights += line
+        return weights
 
     return seeded(child, n_parents=2)

@@ -13,6 +13,7 @@ from refqd_mpi.algorithms.map_elites.emitters.gradient import (
     GradientSettings,
     SharingSettings,
 )
+from refqd_mpi.common.last_result import LastResult
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Count, NonNegative
 from refqd_mpi.common.trees import Arrays
@@ -57,6 +58,8 @@ class CriticAscent:
         self._losses, self._rate, self._policy = losses, rate, children or losses.policy
         self._shape = (steps, losses.settings.batch_size)
         self._children = jax.jit(self._ascend)
+        trunk = self._policy.trunk
+        self._features = LastResult(jax.jit(lambda flat, x: trunk.apply(trunk.unflatten(flat), x)))
         self.operator = Operator(self._build, n_parents=1, costly=True)
         rows, widths = steps * losses.settings.batch_size, self._policy.trunk.widths
         self.context_bytes = FLOAT * (rows * widths[0] + losses.critic.n_weights)
@@ -78,16 +81,16 @@ class CriticAscent:
         aims = np.zeros((len(parents), 0), np.float32)
         if self._policy is not self._losses.policy:
             aims = context["aims"][recipes["aim"]]
-        inputs = (context[name] for name in ("trunk", "critic", "mutation_observations"))
-        return self._children(parents[:, 0], aims, *inputs)
+        observations = context["mutation_observations"]
+        features = self._features(context["trunk"], observations)  # The same for all chunks.
+        return self._children(parents[:, 0], aims, context["critic"], observations, features)
 
     def _ascend(
-        self, parents: Array, aims: Array, trunk: Array, critic: Array, observations: Array
+        self, parents: Array, aims: Array, critic: Array, observations: Array, features: Array
     ) -> Array:
-        """`observations` are (steps, minibatch, observation size); the weights are flat."""
+        """`observations` and `features` are (steps, minibatch, size); the weights are flat."""
         losses, policy = self._losses, self._policy
         critic_params = losses.critic.unflatten(critic)
-        features = policy.trunk.apply(policy.trunk.unflatten(trunk), observations)
 
         def child(parent: Array, aim: Array) -> Array:
             def loss(head: Params, observations: Array, features: Array) -> Array:

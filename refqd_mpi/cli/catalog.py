@@ -23,6 +23,7 @@ COMMANDS: Mapping[str, Command] = {
     "report": Command("a table over seeds: report logs [out=table.tex]", False),
     "plot": Command("curves, maps and box plots: plot logs [format=pdf]", False),
     "render": Command("one elite's episode: render RUN [descriptor=[x,y]] [out=a.gif]", False),
+    "bench": Command("speed: bench [rollouts] [generations] [scaling] [json=FILE]", True),
     "doctor": Command("check the launcher, MPI, devices, cores and memory", True),
 }
 

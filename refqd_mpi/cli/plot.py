@@ -1,11 +1,11 @@
-"""`plot DIR`: the figures of every task under a folder."""
+"""`plot DIR`: the figures of every task under a folder, or of a file that `bench` has saved."""
 
 import io
 import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +14,8 @@ from refqd_mpi.analysis.figures.style import house_style, line_styles
 from refqd_mpi.analysis.frameworks import Analysis
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.study import Studies
+from refqd_mpi.bench.figures import bench_figures
+from refqd_mpi.bench.results import Results
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.reading import groups_by_framework, places_and_settings, write_output
 from refqd_mpi.common.errors import Exit
@@ -28,17 +30,26 @@ class PlotSettings(Settings):
 
 def run(words: Sequence[str], catalog: Catalog) -> Exit:
     places, settings = places_and_settings(words, PlotSettings, catalog)
-    root, frameworks = groups_by_framework(places, catalog)
+    timings = [place for place in places if place.suffix.lower() == ".json" and not place.is_dir()]
+    figures: Iterable[tuple[str, Any]] = (
+        (f"{path.stem}-{name}", figure)
+        for path in timings
+        for name, figure in bench_figures(Results.read(path))
+    )
+    root = timings[0].parent if timings else Path()
+    if folders := [place for place in places if place not in timings]:
+        root, frameworks = groups_by_framework(folders, catalog)
+        studies = Studies(root)
+        of_runs = (_figures(*framework, studies, settings.metric) for framework in frameworks)
+        figures = itertools.chain(figures, *of_runs)
     files: dict[str, bytes] = {}  # All are made first, so that a refusal leaves nothing written.
-    studies = Studies(root)
     with house_style(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for analysis, groups in frameworks:
-            for name, figure in _figures(analysis, groups, studies, settings.metric):
-                figure.savefig(picture := io.BytesIO(), format=settings.format)
-                stem = re.sub(r"[^\w.=-]+", "_", name).strip("_")[:100]
-                stems = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-                files[next(stem for stem in stems if stem not in files)] = picture.getvalue()
+        for name, figure in figures:
+            figure.savefig(picture := io.BytesIO(), format=settings.format)
+            stem = re.sub(r"[^\w.=-]+", "_", name).strip("_")[:100]
+            stems = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+            files[next(stem for stem in stems if stem not in files)] = picture.getvalue()
     folder = Path(os.path.expanduser(settings.out)) if settings.out else root / "figures"
     for stem, data in files.items():
         write_output(path := folder / f"{stem}.{settings.format}", data)

@@ -1,7 +1,8 @@
 """All ranks of a job. One process without a launcher is a world of one."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -31,11 +32,15 @@ class World(Group):
         signalled: Callable[[], bool] = lambda: False,
         comm: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
+        watch: Watch | None = None,
     ) -> None:
-        """`comm` must carry no other messages. By default it is all ranks'."""
+        """`comm` must carry no other messages. By default it is all ranks'.
+
+        `watch` is that of a larger world with the same rank 0.
+        """
         mpi: ModuleType = start_mpi()
         channel = mpi.COMM_WORLD if comm is None else comm
-        self.watch = Watch(mpi, channel, signalled, timeout)
+        self.watch = watch or Watch(mpi, channel, signalled, timeout)
         with self.watch.blocking(channel):
             comm = channel.Dup()
             node = comm.Split_type(mpi.COMM_TYPE_SHARED, comm.rank)
@@ -75,6 +80,17 @@ class World(Group):
         if "refusal" in verdict:
             raise SharedRefusal(verdict["refusal"])
         return verdict["value"]
+
+    @contextlib.contextmanager
+    def first(self, size: int) -> Iterator["World | None"]:
+        """Collective. Give the first `size` ranks a world of their own, and the others None."""
+        with self.watch.blocking(self._comm):
+            comm = self._comm.Split(0 if self.rank < size else self._mpi.UNDEFINED, self.rank)
+        few = World(comm=comm, watch=self.watch) if self.rank < size else None
+        yield few
+        if few:
+            few.free()
+            comm.Free()
 
     def free(self) -> None:
         """Give up its communicators, and leave MPI running."""

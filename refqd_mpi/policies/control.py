@@ -43,7 +43,7 @@ class SharedControlNetwork(ControlNetwork):
 
     shares_trunk: ClassVar[bool] = True
 
-    representation_mlp_hidden_layer_sizes: LayerSizes = Field((256, 256), min_length=1)
+    representation_mlp_hidden_layer_sizes: LayerSizes = Field(default=(256, 256), min_length=1)
     mlp_hidden_layer_sizes: LayerSizes = ()
 
     def _trunk_layers(self) -> tuple[int, ...]:

@@ -4,10 +4,16 @@ Vassiliades, Chatzilygeroudis and Mouret, "Using Centroidal Voronoi Tessellation
 the Multi-dimensional Archive of Phenotypic Elites Algorithm" (IEEE TEVC 2018).
 """
 
+import hashlib
 from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+
+from refqd_mpi.common.cache import cached
+from refqd_mpi.common.processor import host_name_and_features
 
 _TOLERANCE = 1e-4
 """Lloyd's steps end when the centres' summed squared movement in the unit cube is this small."""
@@ -52,16 +58,27 @@ def cvt_centroids(
     rng: np.random.Generator,
 ) -> np.ndarray:
     """Return (cells, size) float32 centroids, by k-means on uniform samples of the unit cube."""
+    samples, seed = rng.random((n_samples, len(low))), int(rng.integers(2**32))
+    identity = [
+        f"{n_cells} {samples.shape} {seed} {hashlib.sha256(samples.data).hexdigest()}",
+        *(f"{package} {version(package)}" for package in ("scikit-learn", "scipy", "numpy")),
+        *host_name_and_features(),
+        Path(__file__).read_text(encoding="utf-8"),
+    ]
+    stored = cached("cells/centroids", identity, lambda: _k_means(samples, n_cells, seed).tobytes())
+    centres = np.frombuffer(stored).reshape(n_cells, len(low))
+    return (np.asarray(low) + centres * np.subtract(high, low)).astype(np.float32)
+
+
+def _k_means(samples: np.ndarray, n_cells: int, seed: int) -> np.ndarray:
     from sklearn.cluster import KMeans  # Imported late: only rank 0 of a new run needs it.
 
-    samples = rng.random((n_samples, len(low)))
     k_means = KMeans(
         n_cells,
         init="k-means++",
         n_init=1,
         max_iter=300,
         tol=_TOLERANCE / max(samples.var(axis=0).mean(), 1e-9),  # Its own is relative to this.
-        random_state=int(rng.integers(2**32)),
+        random_state=seed,
     )
-    centres = k_means.fit(samples).cluster_centers_
-    return (np.asarray(low) + centres * np.subtract(high, low)).astype(np.float32)
+    return np.asarray(k_means.fit(samples).cluster_centers_, np.float64)

@@ -1,0 +1,1 @@
+"""Measures speed, traffic and scaling, and predicts from them."""

@@ -1,0 +1,74 @@
+"""`bench`'s findings as figures."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from refqd_mpi.analysis.figures.style import COLOURS, line_styles, panels
+from refqd_mpi.bench.results import Generation, Results, RolloutRate, Scaling, Series
+
+_HATCHES = ("", "///", "...", "xxx")
+
+
+def bench_figures(results: Results) -> Iterator[tuple[str, Figure]]:
+    if results.rollouts:
+        yield "rollouts", _rollouts(results.rollouts)
+    if results.generations:
+        yield "generations", _generations(results.generations)
+    for scaling in results.scaling:
+        yield f"scaling-{scaling.job}", _scaling(scaling)
+
+
+def _rollouts(rates: Sequence[RolloutRate]) -> Figure:
+    tasks = list(dict.fromkeys(rate.task for rate in rates))
+    policies = list(dict.fromkeys(rate.policy for rate in rates))
+    styles = line_styles(rate.contender for rate in rates)
+    figure, axes = panels(1, len(policies), "Rollouts", sharex=True, sharey=True)
+    marks: dict[str, Any] = {}
+    for rate in rates:
+        own, style = axes[0, policies.index(rate.policy)], styles[rate.contender]
+        place = rate.steps_per_second, tasks.index(rate.task)
+        (marks[rate.contender],) = own.plot(*place, **style | {"linestyle": ""}, fillstyle="none")
+    for own, policy in zip(axes[0], policies, strict=True):
+        own.set(title=policy, xscale="log", xlabel="steps a second", ylim=(len(tasks) - 0.5, -0.5))
+        own.set_yticks(range(len(tasks)), tasks)
+        own.grid(axis="y", color="0.9")
+    figure.legend(marks.values(), marks, loc="outside lower center", ncols=len(marks))
+    return figure
+
+
+def _generations(generations: Sequence[Generation]) -> Figure:
+    figure, ((axes,),) = panels(1, 1, "Generations")
+    figure.set_size_inches(6.5, 1.4 + 0.3 * len(generations))
+    places, left = range(len(generations)), [0.0] * len(generations)
+    looks = zip(generations[0].phases, itertools.cycle(COLOURS), itertools.cycle(_HATCHES))
+    for phase, colour, hatch in looks:
+        widths = [own.phases.get(phase, 0) for own in generations]
+        axes.barh(places, widths, left=left, color=colour, hatch=hatch, label=phase)
+        left = [start + width for start, width in zip(left, widths, strict=True)]
+    if rivals := [(g.qdax_seconds, place) for place, g in enumerate(generations) if g.qdax_seconds]:
+        axes.plot(*zip(*rivals, strict=True), "kD", label="QDax, on 1 thread")
+    axes.set_yticks(places, [own.job for own in generations])
+    axes.set(xlabel="seconds", ylim=(len(generations) - 0.5, -0.5))
+    figure.legend(loc="outside lower center", ncols=5)
+    return figure
+
+
+def _scaling(scaling: Scaling) -> Figure:
+    figure, (axes,) = panels(1, 2, scaling.job, sharey=True)
+    titles: dict[Series, str] = {"strong": "a fixed batch", "weak": "the same batch for each rank"}
+    for own, series in zip(axes, titles, strict=True):
+        own.plot(*_curve(scaling.predictions(series)), "--", color=COLOURS[1], label="predicted")
+        own.plot(*_curve(scaling.points(series)), "o-", color=COLOURS[0], label="measured")
+        own.set_xscale("log", base=2)
+        own.xaxis.set_major_formatter("{x:,.0f}")
+        own.set(title=f"{series}: {titles[series]}", xlabel="ranks")
+    axes[0].set(ylabel="seconds a generation", ylim=(0, None))
+    axes[0].legend()
+    return figure
+
+
+def _curve(points: Sequence[Any]) -> tuple[list[int], list[float]]:
+    return [point.ranks for point in points], [point.seconds for point in points]

@@ -1,0 +1,130 @@
+"""Times whole generations of a job on some ranks, and keeps nothing of the run."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from refqd_mpi.algorithms.base import Algorithm
+from refqd_mpi.bench import peers
+from refqd_mpi.bench.results import Generation
+from refqd_mpi.bench.rollouts import seconds_of
+from refqd_mpi.cluster.devices import Devices
+from refqd_mpi.cluster.placement import Placement
+from refqd_mpi.cluster.world import World
+from refqd_mpi.common.memory import FLOAT
+from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.evaluator.engine_choice import agree_on_rollout
+from refqd_mpi.evaluator.evaluator import Evaluator
+from refqd_mpi.evaluator.worker import Worker
+
+_PHASES = ("ask", "evaluate", "commit", "train")
+_TRAFFIC = ("genotypes", "context", "results")
+_GENERATIONS_A_ROUND = 3
+
+
+class Interrupted(Exception):
+    """A signal has come."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How to time a job."""
+
+    numerics: dict[str, Any]
+    placement: Placement
+    devices: Devices
+    warmup: int
+    rounds: int
+    stops_early: bool = True
+    with_qdax: bool = False
+
+
+class _TimedEvaluator(Evaluator):
+    store_seconds = 0.0
+
+    def commit(self, children: np.ndarray, slots: np.ndarray) -> None:
+        start = time.perf_counter()
+        super().commit(children, slots)
+        self.store_seconds = time.perf_counter() - start
+
+
+def job_name(config: Any) -> str:
+    return f"{config.emitter.name} on {config.task.label}{', overlapped' * config.overlap}"
+
+
+def measure_generations(world: World, config: Any, trial: Trial) -> Generation | None:
+    """Collective. Rank 0 gets the result, unless a signal has come."""
+    algorithm, numerics, devices = config.framework.algorithm(config), trial.numerics, trial.devices
+    workload = algorithm.workload
+    if not trial.stops_early:
+        policy, records = workload.policy, workload.records_transitions
+        workload = replace(workload, player=lambda stage: stage.rollout(policy, records, False))
+    rollout = agree_on_rollout(
+        world, workload, numerics["engine"], numerics["chunk_size"], trial.placement
+    )
+    worker = Worker(world, workload, rollout, devices.players, devices.accelerator)
+    threads = int(world.all_gather(np.array([len(devices.players)])).sum())
+    if world.rank != 0:
+        worker.serve()
+        return None
+    evaluator = _TimedEvaluator(world, worker, SpareCores(devices.spare))
+    try:
+        rows, qdax = _timed_rows(algorithm, evaluator, config, trial, world.watch.stop_requested)
+    except Interrupted:
+        rows, qdax = [], []
+    evaluator.close()
+    if not rows:
+        return None
+
+    def typical(column: str) -> float:
+        """A median, which leaves out the few generations with a refresh or a measurement."""
+        return float(statistics.median(row[column] for row in rows))
+
+    return Generation(
+        job=job_name(config),
+        ranks=world.size,
+        threads=threads,
+        batch=workload.batch_size,
+        seconds=typical("seconds"),
+        phases={phase: typical(f"{phase}_time") for phase in _PHASES},
+        store_seconds=typical("store_seconds"),
+        live_steps=typical("live_steps"),
+        bytes={kind: typical(f"bytes_{kind}") for kind in _TRAFFIC},
+        weight_bytes=workload.batch_size * FLOAT * workload.policy.head.n_weights,
+        qdax_seconds=statistics.median(qdax) if qdax else None,
+    )
+
+
+def _timed_rows(
+    algorithm: Algorithm[Any],
+    evaluator: _TimedEvaluator,
+    config: Any,
+    trial: Trial,
+    should_stop: Callable[[], bool],
+) -> tuple[list[dict[str, Any]], list[float]]:
+    """Return the rows after the warm-up, and the seconds of QDax's generations between them."""
+    rows: list[dict[str, Any]] = []
+    state, _ = algorithm.init(evaluator)
+
+    def go_on(generations: int) -> None:
+        nonlocal state
+        for _ in range(generations):
+            if should_stop():
+                raise Interrupted
+            start, evaluator.store_seconds = time.perf_counter(), 0.0
+            state, row = algorithm.step(evaluator, state, len(rows) + 1)
+            seconds = time.perf_counter() - start
+            rows.append({**row, "seconds": seconds, "store_seconds": evaluator.store_seconds})
+
+    go_on(trial.warmup)
+    rival, rival_seconds = peers.qdax_generations(config) if trial.with_qdax else None, []
+    if rival:
+        rival()  # Compiles.
+    for _ in range(trial.rounds):
+        go_on(_GENERATIONS_A_ROUND)
+        rival_seconds += [seconds_of(rival)] if rival else []
+    return rows[trial.warmup :], rival_seconds

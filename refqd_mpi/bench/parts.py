@@ -1,0 +1,90 @@
+"""Runs the parts of a benchmark on all ranks, a step at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+
+from refqd_mpi.bench import peers
+from refqd_mpi.bench.cost_model import Dealing
+from refqd_mpi.bench.generations import Trial, measure_generations
+from refqd_mpi.bench.results import Generation, Point, Results
+from refqd_mpi.bench.rollouts import NETWORKS, measure_rollouts
+from refqd_mpi.bench.scaling import Size, conclude, measure_wire, sizes_to_time
+from refqd_mpi.bench.settings import BenchSettings
+from refqd_mpi.cluster.devices import cpu_device, start_jax
+from refqd_mpi.cluster.placement import Placement
+from refqd_mpi.cluster.world import World
+
+
+class Job(NamedTuple):
+    config: Any
+    numerics: dict[str, Any]
+
+    def with_batch(self, batch: int) -> Any:
+        emitter = self.config.emitter.model_copy(update={"env_batch_size": batch})
+        return self.config.model_copy(update={"emitter": emitter})
+
+
+class Parts:
+    """Each part is collective. It adds to rank 0's `results`, and yields where all may stop."""
+
+    def __init__(
+        self, world: World, placement: Placement, settings: BenchSettings, results: Results
+    ) -> None:
+        self._world, self._placement, self._settings = world, placement, settings
+        self._devices, self._results = start_jax(placement), results
+
+    def rollouts(self, jobs: Sequence[Job]) -> Iterator[None]:
+        settings, on_gpu = self._settings, self._placement.plays_on_gpu
+        # A CPU device of its own has no cache of programs, so that compiling is timed truly.
+        device = self._devices.players[0] if on_gpu else cpu_device(threads=1)
+        batches = settings.brax_batches if settings.peers else ()
+        for config in {job.config.task: job.config for job in jobs}.values():
+            engines = ("xla",) if on_gpu else ("simd", "xla")
+            engines = engines if config.engine == "auto" else (config.engine,)
+            batch = jobs[0].config.emitter.env_batch_size
+            rates = measure_rollouts(config.task, engines, batch, batches, settings.rounds)
+            for _ in NETWORKS:
+                if self._world.rank == 0:
+                    with jax.default_device(device):
+                        self._results.rollouts += next(rates)
+                yield
+
+    def generations(self, jobs: Sequence[Job]) -> Iterator[None]:
+        for job in jobs:
+            with_qdax = self._settings.peers and peers.has_qdax() and peers.qdax_has_job(job.config)
+            trial = replace(self._trial(job), with_qdax=with_qdax)
+            if found := measure_generations(self._world, job.config, trial):
+                self._results.generations.append(found)
+            yield
+
+    def scaling(self, jobs: Sequence[Job]) -> Iterator[None]:
+        wire = measure_wire(self._world)
+        for job in jobs:
+            chunk_size, batch = job.numerics["chunk_size"], job.config.emitter.env_batch_size
+            timed: dict[Size, Generation | None] = {}
+            sizes = sizes_to_time(self._world.size, batch, chunk_size)
+            for size in dict.fromkeys(size for _, size in sizes):
+                timed[size] = self._on_first_ranks(job, size)
+                yield
+            points = [Point(series=s, **dict(own)) for s, size in sizes if (own := timed[size])]
+            if self._world.rank == 0:
+                learns = job.config.framework.algorithm(job.config).learns
+                dealing = Dealing(chunk_size, overlap=learns == "meanwhile")
+                self._results.scaling.append(conclude(points, dealing, wire))
+
+    def _on_first_ranks(self, job: Job, size: Size) -> Generation | None:
+        """With one thread each, or a few ranks would spread over the others' cores."""
+        devices = self._devices
+        if not self._placement.plays_on_gpu:
+            devices = devices._replace(players=devices.players[:1], spare=None)
+        # Episodes of full length cost the same whatever the policies have learned.
+        trial = replace(self._trial(job), devices=devices, stops_early=False, warmup=2)
+        with self._world.first(size.ranks) as few:
+            return measure_generations(few, job.with_batch(size.batch), trial) if few else None
+
+    def _trial(self, job: Job) -> Trial:
+        settings = self._settings
+        return Trial(job.numerics, self._placement, self._devices, settings.warmup, settings.rounds)

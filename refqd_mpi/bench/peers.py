@@ -1,0 +1,180 @@
+"""What the project is compared with: plain Brax, and QDax as its own examples set it up.
+
+Chalumeau et al., "QDax: A Library for Quality-Diversity and Population-based Algorithms with
+Hardware Acceleration" (JMLR 2024). Each function returns a call that does the work once.
+"""
+
+import contextlib
+import io
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from refqd_mpi.algorithms.map_elites.emitters.genetic import GeneticSettings
+from refqd_mpi.algorithms.map_elites.emitters.pga import PGASettings
+from refqd_mpi.policies.control import ControlNetwork
+from refqd_mpi.tasks.base import Task
+from refqd_mpi.tasks.locomotion import Locomotion
+from refqd_mpi.tasks.robots import RobotTask, load_environment
+
+Work = Callable[[], Any]
+
+
+def has_qdax() -> bool:
+    return find_spec("qdax") is not None
+
+
+def qdax_has_task(task: Task) -> bool:
+    """Its ant has no feet, so that its descriptor is empty, and its other tasks fail to run."""
+    return type(task) is Locomotion and task.robot != "ant"
+
+
+def qdax_has_job(config: Any) -> bool:
+    sizes = getattr(config.network, "mlp_hidden_layer_sizes", ())
+    is_plain = type(config.emitter) in (GeneticSettings, PGASettings) and bool(sizes)
+    return is_plain and type(config.task) is Locomotion
+
+
+def brax_rollouts(task: RobotTask, network: ControlNetwork, batch: int) -> Work:
+    """Brax's robot under `jit(vmap)`, without a descriptor."""
+    env, rng = load_environment(task.robot, task.backend), np.random.default_rng(0)
+    start = jax.jit(env.reset)(jax.random.key(0))
+    policy = network.policy(start.obs.shape, env.action_size)
+    heads = jnp.stack([policy.head.init(rng) for _ in range(batch)])
+    weights = (
+        policy.trunk.unflatten(jnp.array(policy.trunk.init(rng))),
+        policy.head.unflatten(heads),
+    )
+
+    def episode(trunk: Any, head: Any) -> Any:
+        def step(state: Any, _: None) -> tuple[Any, Any]:
+            action = policy.head.apply(head, policy.trunk.apply(trunk, state.obs))
+            after = env.step(state, action)
+            return after, (state.obs, action, after.reward, after.done)
+
+        return jax.lax.scan(step, start, length=task.episode_len)[1]
+
+    episodes = jax.jit(jax.vmap(episode, in_axes=(None, 0)))
+    return lambda: jax.block_until_ready(episodes(*weights))
+
+
+def qdax_rollouts(task: RobotTask, network: ControlNetwork, batch: int) -> Work:
+    *_, score, genotypes = _qdax_task(task, network.mlp_hidden_layer_sizes, batch)
+    score = jax.jit(score)
+    return lambda: jax.block_until_ready(score(genotypes, jax.random.key(0)))
+
+
+def qdax_generations(config: Any) -> Work:
+    """Run generation 0 of QDax's MAP-Elites with these settings. Each call runs one more."""
+    task, settings, spec = config.task, config.emitter, config.task.spec
+    env, network, score, genotypes = _qdax_task(
+        task, config.network.mlp_hidden_layer_sizes, settings.env_batch_size
+    )
+    from qdax.core.containers.mapelites_repertoire import compute_cvt_centroids
+    from qdax.core.map_elites import MAPElites
+    from qdax.utils.metrics import default_qd_metrics
+
+    cells, key = config.framework, jax.random.key(config.seed)
+    centroids = compute_cvt_centroids(
+        spec.descriptor_size, cells.n_init_cvt_samples, cells.n_centroids, 0.0, 1.0, key
+    )
+    metrics = partial(default_qd_metrics, qd_offset=spec.qd_offset)
+    search = MAPElites(score, _qdax_emitter(settings, network, env), metrics)
+    state = (*jax.jit(search.init)(genotypes, centroids, key)[:2], key)
+    # Donated, as the loop in its examples does, or each generation would copy the repertoire.
+    update = jax.jit(search.scan_update, donate_argnums=0)
+
+    def generation() -> Any:
+        nonlocal state
+        state, found = jax.block_until_ready(update(state, None))
+        return found
+
+    return generation
+
+
+def _qdax_task(task: RobotTask, sizes: Sequence[int], batch: int) -> tuple[Any, Any, Any, Any]:
+    """Return its environment, network, scoring function and random genotypes."""
+    plain = load_environment(task.robot, task.backend)  # Also imports Brax without its notices.
+    with _quietly():
+        from qdax.core.neuroevolution.networks.networks import MLP
+        from qdax.tasks.brax import v2
+        from qdax.tasks.brax.v2.env_creators import create_brax_scoring_fn
+
+        name = f"{task.robot}_uni"
+        if qdax_has_task(task):
+            env = v2.create(name, episode_length=task.episode_len, backend=task.backend)
+        else:
+            env = _WithStandInFeet(plain, task.spec.descriptor_size)
+    network = MLP(
+        (*sizes, env.action_size),
+        activation=jnp.tanh,
+        final_activation=jnp.tanh,
+        kernel_init=jax.nn.initializers.lecun_uniform(),
+    )
+    keys, observations = jax.random.split(jax.random.key(0), batch), task.spec.observation_size
+    genotypes = jax.jit(jax.vmap(network.init))(keys, jnp.zeros((batch, observations)))
+    start = jax.jit(env.reset)(keys[0])
+    score = create_brax_scoring_fn(
+        env,
+        network,
+        v2.descriptor_extractor[name],
+        keys[0],
+        episode_length=task.episode_len,
+        deterministic=False,
+        play_reset_fn=lambda _: start,  # Its own fixed start is computed outside jit, slowly.
+    )
+    return env, network, score, genotypes
+
+
+def _qdax_emitter(settings: Any, network: Any, env: Any) -> Any:
+    from qdax.core.emitters.mutation_operators import isoline_variation
+    from qdax.core.emitters.standard_emitters import MixingEmitter
+
+    vary = partial(isoline_variation, iso_sigma=settings.iso_sigma, line_sigma=settings.line_sigma)
+    if not isinstance(settings, PGASettings):
+        return MixingEmitter(lambda x, _: x, vary, 1.0, settings.env_batch_size)
+    # Its emitter names a type from a part of Brax that is gone.
+    gone: Any = ModuleType("qdax.tasks.brax.v1.envs.base_env")
+    gone.QDEnv = object
+    sys.modules.setdefault(gone.__name__, gone)
+    from qdax.core.emitters.pga_me_emitter import PGAMEConfig, PGAMEEmitter
+
+    same = {k: v for k, v in settings if k in PGAMEConfig.__dataclass_fields__}
+    config = PGAMEConfig(
+        critic_hidden_layer_size=settings.critic_net.mlp_hidden_layer_sizes, **same
+    )
+    return PGAMEEmitter(config, network, env, vary)
+
+
+class _WithStandInFeet:
+    """Plain Brax for QDax's algorithms. The signs of some actions stand in for the contacts."""
+
+    def __init__(self, env: Any, n_feet: int) -> None:
+        self._env, self.state_descriptor_length = env, n_feet
+        self.observation_size, self.action_size = env.observation_size, env.action_size
+
+    def reset(self, key: Array) -> Any:
+        return self._described(self._env.reset(key), jnp.zeros(self.action_size))
+
+    def step(self, state: Any, action: Array) -> Any:
+        return self._described(self._env.step(state, action), action)
+
+    def _described(self, state: Any, action: Array) -> Any:
+        feet = jnp.float32(action[: self.state_descriptor_length] > 0)
+        return state.replace(info={"state_descriptor": feet, "truncation": jnp.zeros(())})
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        yield

@@ -1,0 +1,118 @@
+"""Steps a second on one thread or GPU, with every step simulated and recorded."""
+
+import logging
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refqd_mpi.bench import peers
+from refqd_mpi.bench.peers import Work
+from refqd_mpi.bench.results import RolloutRate
+from refqd_mpi.policies.control import ControlNetwork, SharedControlNetwork
+from refqd_mpi.rollout.engines import Engine, SimdEngine, XlaEngine, compile_kernels
+from refqd_mpi.rollout.stage import Stage
+from refqd_mpi.simd import Unsupported
+from refqd_mpi.tasks.base import JaxTask
+from refqd_mpi.tasks.robots import RobotTask
+
+log = logging.getLogger(__name__)
+
+NETWORKS: Mapping[str, ControlNetwork] = {
+    "shared 256-256": SharedControlNetwork(name=""),
+    "own 64-64": ControlNetwork(name="", mlp_hidden_layer_sizes=(64, 64)),
+    "own 256-256": ControlNetwork(name=""),
+}
+
+
+def seconds_of(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+@dataclass
+class _Contender:
+    name: str
+    batch: int
+    work: Work
+    first_seconds: float
+    """From nothing to the end of the first batch."""
+    seconds: list[float] = field(default_factory=list)
+
+    @staticmethod
+    def start(name: str, batch: int, make: Callable[[int], Work], spent: float = 0) -> "_Contender":
+        start = time.perf_counter()
+        (work := make(batch))()
+        return _Contender(name, batch, work, spent + time.perf_counter() - start)
+
+
+def measure_rollouts(
+    task: JaxTask, engines: Sequence[str], batch: int, brax_batches: Sequence[int], rounds: int
+) -> Iterator[list[RolloutRate]]:
+    """Yield each network's rates. Contenders take turns, since a machine's speed drifts.
+
+    Without `brax_batches` there are no peers. Compile times are true only on a device whose
+    programs are not cached.
+    """
+    built = dict(_engines(task, engines))
+    for label, network in NETWORKS.items():
+        rivals = [
+            _Contender.start(name, batch, partial(_rollouts, task, engine, network), spent)
+            for name, (engine, spent) in built.items()
+        ]
+        if brax_batches and isinstance(task, RobotTask):
+            rivals.append(_peer(task, network, batch, brax_batches))
+        for _ in range(rounds):
+            for contender in rivals:
+                contender.seconds.append(seconds_of(contender.work))
+        yield [
+            RolloutRate(
+                task=task.label,
+                policy=label,
+                contender=own.name,
+                is_peer=own.name not in built,
+                batch=own.batch,
+                steps_per_second=own.batch * task.episode_len / statistics.median(own.seconds),
+                compile_seconds=max(0, own.first_seconds - statistics.median(own.seconds)),
+            )
+            for own in rivals
+        ]
+
+
+def _engines(task: JaxTask, names: Sequence[str]) -> Iterator[tuple[str, tuple[Engine, float]]]:
+    task.dynamics()  # So that no contender pays for importing the physics.
+    for name in names:
+        start = time.perf_counter()
+        try:
+            engine = SimdEngine(compile_kernels(task)) if name == "simd" else XlaEngine(task)
+        except Unsupported as error:
+            log.warning("%s has no figure for simd, which does not support %s", task.label, error)
+        else:
+            yield name, (engine, time.perf_counter() - start)
+
+
+def _rollouts(task: JaxTask, engine: Engine, network: ControlNetwork, batch: int) -> Work:
+    policy = network.policy(task.spec.observation_shape, task.spec.action_size)
+    player, rng = Stage(task, engine, batch).rollout(policy, True, False), np.random.default_rng(0)
+    context = {"trunk": policy.trunk.init(rng), "start_key": task.start_key(0)}
+    heads = np.stack([policy.head.init(rng) for _ in range(batch)])
+    return lambda: player.play(heads, context, True, None, None)
+
+
+def _peer(
+    task: RobotTask, network: ControlNetwork, batch: int, batches: Sequence[int]
+) -> _Contender:
+    """QDax has no shared trunk. For that, Brax gets the batch size that suits it best."""
+    if peers.has_qdax() and peers.qdax_has_task(task) and not network.shares_trunk:
+        return _Contender.start("QDax", batch, partial(peers.qdax_rollouts, task, network))
+    make, sizes = (
+        partial(peers.brax_rollouts, task, network),
+        batches if network.shares_trunk else [batch],
+    )
+    tried = [_Contender.start("Brax", size, make) for size in sizes]
+    return min(tried, key=lambda own: seconds_of(own.work) / own.batch) if tried[1:] else tried[0]

@@ -1,0 +1,67 @@
+"""Which sizes of a job to time, and what follows from their times."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import NamedTuple
+
+import numpy as np
+
+from refqd_mpi.bench.cost_model import CostModel, Dealing, Wire
+from refqd_mpi.bench.results import Point, Scaling, Series
+from refqd_mpi.bench.rollouts import seconds_of
+from refqd_mpi.cluster.world import World
+
+_MOST_RANKS = 1024
+_PROBE_BYTES, _PROBES = 1 << 23, 9
+
+
+class Size(NamedTuple):
+    ranks: int
+    batch: int
+
+
+def doublings(most: int) -> list[int]:
+    """Return 1, 2, 4 and so on, ending with `most`."""
+    return sorted({most, *(1 << power for power in range(most.bit_length()))})
+
+
+def sizes_to_time(n_ranks: int, batch: int, chunk_size: int) -> list[tuple[Series, Size]]:
+    """The last is larger than all that the model is fitted to, so that it is a real check."""
+    counts = doublings(n_ranks)
+    # One chunk and a full batch on one rank tell the fixed costs from those of a child.
+    other = chunk_size if batch >= 2 * chunk_size else 2 * batch
+    return [
+        *(("strong", Size(ranks, batch)) for ranks in counts),
+        *(("weak", Size(ranks, ranks * batch)) for ranks in counts),
+        ("calibration", Size(1, other)),
+        ("held out", Size(n_ranks, math.ceil(1.5 * max(n_ranks * batch, other)))),
+    ]
+
+
+def measure_wire(world: World) -> Wire | None:
+    """Collective. Rank 0's answer is the one that counts."""
+    if world.size == 1:
+        return None
+    share = np.zeros(_PROBE_BYTES // (world.size - 1) * (world.rank != 0), np.uint8)
+    rounds = [
+        (seconds_of(lambda: world.gather_uneven(share)), seconds_of(world.barrier))
+        for _ in range(_PROBES)
+    ]
+    gather, barrier = map(statistics.median, zip(*rounds, strict=True))
+    return Wire(barrier / math.ceil(math.log2(world.size)), _PROBE_BYTES / gather)
+
+
+def conclude(points: Sequence[Point], dealing: Dealing, wire: Wire | None) -> Scaling:
+    fitted = {(p.ranks, p.batch): p for p in points if p.series != "held out"}
+    model, batch = CostModel.fit(list(fitted.values()), dealing, wire), points[0].batch
+    counts = doublings(max(_MOST_RANKS, points[-1].ranks))
+    predicted = [
+        *(model.predict("strong", ranks, batch) for ranks in counts),
+        *(model.predict("weak", ranks, ranks * batch) for ranks in counts),
+        *(model.predict(p.series, p.ranks, p.batch) for p in points if p.series == "held out"),
+    ]
+    return Scaling(
+        job=points[0].job, measured=list(points), model=asdict(model), predicted=predicted
+    )

@@ -1,0 +1,110 @@
+"""`bench`'s findings as text."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from refqd_mpi.analysis.tables import Cell, Table
+from refqd_mpi.bench.results import Generation, Prediction, Results, RolloutRate, Scaling
+from refqd_mpi.common.memory import format_bytes
+from refqd_mpi.common.text import plural, printable
+
+
+def text_of(results: Results, part: str) -> str:
+    if part == "rollouts":
+        return _rollouts(results.rollouts) if results.rollouts else ""
+    if part == "generations":
+        return _generations(results.generations) if results.generations else ""
+    return "\n".join(map(_scaling, results.scaling))
+
+
+def _rounded(value: float) -> float:
+    """To three figures, which is more than a timing has."""
+    return float(f"{value:.3g}")
+
+
+def _means(ratios: dict[str, list[float]]) -> Iterator[str]:
+    for name, own in ratios.items():
+        if len(own) > 1:
+            mean = statistics.geometric_mean(own)
+            yield f"geometric mean of {len(own)} ratios, {printable(name)}: {mean:.3g}\n"
+
+
+def _rollouts(rates: Sequence[RolloutRate]) -> str:
+    peers = {(rate.task, rate.policy): rate for rate in rates if rate.is_peer}
+    rows: list[list[Cell]] = []
+    ratios = defaultdict[str, list[float]](list)
+    for rate in rates:
+        ratio = None
+        if (peer := peers.get((rate.task, rate.policy))) and not rate.is_peer:
+            ratio = rate.steps_per_second / peer.steps_per_second
+            ratios[f"{rate.contender}, {rate.policy}"].append(ratio)
+        figures = (rate.batch, _rounded(rate.steps_per_second), ratio and _rounded(ratio))
+        rows.append(
+            [rate.task, rate.policy, rate.contender, *figures, round(rate.compile_seconds, 1)]
+        )
+    titles = ("task", "policy", "engine", "batch", "steps/s", "times the peer", "compile s")
+    heading = "Rollouts on one thread or GPU, with every step simulated\n"
+    return "".join([heading, Table(titles, rows).text(), *_means(ratios)])
+
+
+def _generations(generations: Sequence[Generation]) -> str:
+    times: list[list[Cell]] = []
+    traffic: list[list[Cell]] = []
+    ratios = defaultdict[str, list[float]](list)
+    for own in generations:
+        seconds = map(_rounded, (own.seconds, *own.phases.values()))
+        times.append([own.job, own.threads, own.live_steps, *seconds, None, None])
+        if own.qdax_seconds:
+            times[-1][-2:] = map(_rounded, (own.qdax_seconds, own.qdax_seconds / own.seconds))
+            ratios[own.job.partition(" on ")[0]].append(own.qdax_seconds / own.seconds)
+        if own.ranks > 1:
+            total, others = sum(own.bytes.values()), own.bytes["context"] + own.bytes["results"]
+            sizes = (*own.bytes.values(), total, others + own.weight_bytes)
+            traffic.append([own.job, *(format_bytes(round(size)) for size in sizes)])
+    first = generations[0]
+    titles = ("job", "threads", "live steps", "in all", *first.phases, "QDax, 1 thread", "ratio")
+    parts = [
+        f"Seconds a generation on {plural(first.ranks, 'rank')}\n",
+        Table(titles, times).text(),
+    ]
+    parts += _means(ratios)
+    if traffic:
+        titles = ("job", *first.bytes, "in all", "in all if children went as weights")
+        parts += ["\nBytes on the wire a generation\n", Table(titles, traffic).text()]
+    return "".join(parts)
+
+
+def _outlook(prediction: Prediction) -> list[Cell]:
+    return [_rounded(prediction.seconds), prediction.bottleneck]
+
+
+def _scaling(scaling: Scaling) -> str:
+    alone = scaling.points("strong")[0]
+    measured: list[list[Cell]] = []
+    for point in (*scaling.points("strong"), *scaling.points("weak")):
+        gain = (point.batch / point.seconds) / (alone.batch / alone.seconds)
+        figures = (_rounded(point.seconds), _rounded(gain), f"{gain / point.ranks:.0%}")
+        measured.append([point.series, point.ranks, point.batch, *figures])
+    predicted: list[list[Cell]] = [
+        [strong.ranks, *_outlook(strong), weak.batch, *_outlook(weak)]
+        for strong, weak in zip(
+            scaling.predictions("strong"), scaling.predictions("weak"), strict=True
+        )
+    ]
+    (held_out,), (expected,) = scaling.points("held out"), scaling.predictions("held out")
+    titles = ("ranks", f"s, batch {alone.batch}", "bottleneck", "growing batch", "s", "bottleneck")
+    return "".join(
+        [
+            f"Measured scaling of {printable(scaling.job)}, with every step simulated\n",
+            Table(
+                ("series", "ranks", "batch", "seconds", "speed-up", "efficiency"), measured
+            ).text(),
+            f"\nCheck of the model on a run that it was not fitted to, of {held_out.batch:,} "
+            f"children on {plural(held_out.ranks, 'rank')}: predicted {expected.seconds:.3g} s, "
+            f"measured {held_out.seconds:.3g} s ({expected.seconds / held_out.seconds - 1:+.0%})\n",
+            "\nPredicted, not measured: seconds a generation",
+            "\n" if scaling.model["wire"] else ", without the network, which 1 rank cannot time\n",
+            Table(titles, predicted).text(),
+        ]
+    )

@@ -1,0 +1,158 @@
+"""`bench`: rollouts, generations and scaling, on the ranks that it is started on."""
+
+import itertools
+import os
+import platform
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from refqd_mpi.bench import peers, tables
+from refqd_mpi.bench.parts import Job, Parts
+from refqd_mpi.bench.results import Results
+from refqd_mpi.bench.scaling import sizes_to_time
+from refqd_mpi.bench.settings import BenchSettings
+from refqd_mpi.cli.catalog import Catalog
+from refqd_mpi.cli.config import Tree, compose_runs, validate
+from refqd_mpi.cli.console import log
+from refqd_mpi.cli.job import survey_all, validate_on_this_rank
+from refqd_mpi.cli.plan import Plan, plan_run, run_of
+from refqd_mpi.cli.reading import write_output
+from refqd_mpi.cli.words import alternatives, own_settings, split_words, unquote
+from refqd_mpi.cluster.placement import Placement, place
+from refqd_mpi.cluster.resources import Resources
+from refqd_mpi.cluster.world import World
+from refqd_mpi.common.errors import Exit, Refusal, missing_extra, nearest
+from refqd_mpi.run.settings import RunSettings
+from refqd_mpi.tasks.base import JaxTask
+
+_PARTS = ("rollouts", "generations", "scaling")
+_MOST_JOBS = 100
+_OF_A_JOB = ("seed", "overlap", "engine", "chunk_size", "device", "timeout")
+
+
+def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
+    resources = survey_all(world)
+    plan = world.decide(lambda: _plan(words, catalog, world, resources))
+    jobs = [Job(validate_on_this_rank(job["tree"]), job["numerics"]) for job in plan["jobs"]]
+    world.watch.timeout = jobs[0].config.timeout
+    settings = BenchSettings.model_validate(plan["settings"])
+    results = Results(command=list(words), machine=plan["machine"])
+    parts = Parts(world, Placement(**plan["placements"][world.rank]), settings, results)
+
+    def save() -> bool:
+        """Return whether to stop."""
+        if plan["json"] and (results.rollouts or results.generations or results.scaling):
+            write_output(Path(plan["json"]), f"{results.model_dump_json(indent=1)}\n".encode())
+        return world.watch.stop_requested()
+
+    for part in plan["parts"]:
+        stops = any(world.decide(save) for _ in getattr(parts, part)(jobs)) or world.decide(save)
+        if world.rank == 0:
+            print(tables.text_of(results, part), flush=True)
+        if stops:
+            world.decide(lambda: print("stopped; the figures that were complete are above"))
+            return Exit.STOPPED
+    return Exit.FINISHED
+
+
+def _plan(
+    words: Sequence[str], catalog: Catalog, world: World, resources: Sequence[Resources]
+) -> dict[str, Any]:
+    """Refuse now whatever would be refused after minutes of timing."""
+    named = [_part(word) for word in words if "=" not in word]
+    texts = split_words([word for word in words if "=" in word], catalog)
+    settings, file = own_settings(texts, BenchSettings), _json_file(texts.pop("json", None))
+    trees = list(_trees({k: v for k, v in texts.items() if k not in dict(settings)}, catalog))
+    plans = [plan_run(run_of(validate(tree)), resources) for tree in trees]
+    parts = [part for part in _PARTS if part in (named or _PARTS)]
+    for plan in plans:
+        task = plan.run.algorithm.workload.task
+        if "rollouts" in parts and not isinstance(task, JaxTask):
+            if named:
+                raise Refusal(f"bench rollouts compares engines, and task={task.name} has only one")
+            parts.remove("rollouts")
+    if parts != ["rollouts"]:
+        for plan in plans:
+            _largest(plan, world.size, resources, parts).check_memory(world.nodes, resources)
+    if len(devices := {plan.numerics["device"] for plan in plans}) > 1:
+        raise Refusal("these jobs run on different kinds of device; bench each by itself")
+    learns = max((plan.run.algorithm.learns for plan in plans), key=lambda own: own != "never")
+    placements = place(devices.pop(), world.nodes, resources, learns)
+    _note_surprises(settings, parts, world, resources)
+    return {
+        "parts": parts,
+        "json": file,
+        "settings": settings.model_dump(),
+        "jobs": [{"tree": t, "numerics": p.numerics} for t, p in zip(trees, plans, strict=True)],
+        "placements": list(map(asdict, placements)),
+        "machine": {
+            "ranks": world.size,
+            "nodes": len(world.nodes),
+            "devices": sorted({placement.describe() for placement in placements}),
+            "mpi": world.library,
+            "python": platform.python_version(),
+            **{key: plans[0].numerics[key] for key in ("processors", "versions")},
+        },
+    }
+
+
+def _part(word: str) -> str:
+    if word.lower() in _PARTS:
+        return word.lower()
+    hint = f" Did you mean {guess}?" if (guess := nearest(word, _PARTS)) else ""
+    raise Refusal(f"bench has the parts {', '.join(_PARTS)}, and not {word!r}.{hint}")
+
+
+def _json_file(text: str | None) -> str | None:
+    if text is None:
+        return None
+    path = Path(os.path.expanduser(unquote(text)))
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if path.suffix.lower() != ".json" or os.path.isdir(path):
+        raise Refusal(f"json={text} should name a file that ends in .json, by which plot knows it")
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise Refusal(f"cannot write {path}: {folder} is not a folder that you may write to")
+    return str(path)
+
+
+def _trees(texts: Mapping[str, str], catalog: Catalog) -> Iterator[Tree]:
+    """Yield a job for each of the listed emitters on each of the listed tasks."""
+    for key in texts:
+        if key in RunSettings.model_fields and key not in _OF_A_JOB:
+            raise Refusal(
+                f"{key} means nothing to bench, which keeps no run; see warmup and rounds"
+            )
+    listed = {k: alternatives(texts[k], _MOST_JOBS) for k in ("emitter", "task") if k in texts}
+    choices = list(itertools.product(*listed.values()))
+    if len(choices) > _MOST_JOBS:
+        raise Refusal(f"bench takes at most {_MOST_JOBS} pairs of an emitter and a task")
+    for choice in choices:
+        own = {**texts, **dict(zip(listed, choice, strict=True))}
+        tree, *others = compose_runs([f"{key}={text}" for key, text in own.items()], catalog)
+        if others:
+            raise Refusal("bench takes one seed; rounds says how often it repeats a timing")
+        if "emitter" not in tree:
+            raise Refusal(f"bench times framework=ME, not {tree['framework']['name']}")
+        yield tree
+
+
+def _largest(plan: Plan, n_ranks: int, resources: Sequence[Resources], parts: list[str]) -> Plan:
+    if "scaling" not in parts:
+        return plan
+    job = Job(plan.run.settings, plan.numerics)
+    _, size = sizes_to_time(n_ranks, job.config.emitter.env_batch_size, job.numerics["chunk_size"])[
+        -1
+    ]
+    return plan_run(run_of(job.with_batch(size.batch)), resources)
+
+
+def _note_surprises(
+    settings: BenchSettings, parts: list[str], world: World, resources: Sequence[Resources]
+) -> None:
+    if settings.peers and parts != ["scaling"] and not peers.has_qdax():
+        log.warning("%s", missing_extra("figures for QDax", "qdax"))
+    cores = sum(len({c for rank in node for c in resources[rank].cores}) for node in world.nodes)
+    if cores < world.size and parts != ["rollouts"]:
+        log.warning("%d ranks share %d cores, so more ranks cannot be faster", world.size, cores)

@@ -1,6 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 
+from refqd_mpi.algorithms.map_elites import cells
 from refqd_mpi.common.cache import cached
+from refqd_mpi.common.last_result import LastResult
 from refqd_mpi.rollout import engines
 from refqd_mpi.simd import Processor
 from refqd_mpi.tasks import robots
@@ -45,6 +50,32 @@ def test_kernels_are_keyed_by_robot_versions_and_processor(folder, catalog, monk
     host = Processor.host()
     monkeypatch.setattr(Processor, "host", lambda: Processor(host.triple, host.name, "-avx"))
     assert compiles()
+
+
+def test_centroids_are_reused_only_for_the_same_draw_and_change_no_bit(folder, monkeypatch):
+    computed, k_means = [], cells._k_means
+    monkeypatch.setattr(cells, "_k_means", lambda *given: computed.append(1) or k_means(*given))
+
+    def centroids(n_cells=9, n_samples=300, high=(1, 1), seed=0):
+        low, rng = (0,) * len(high), np.random.default_rng(seed)
+        return cells.cvt_centroids(n_cells, n_samples, low, high, rng)
+
+    first = centroids()
+    np.testing.assert_array_equal(centroids(), first)
+    np.testing.assert_array_equal(centroids(high=(2, 4)), first * [2, 4])
+    assert len(computed) == 1
+    for other in ({"n_cells": 8}, {"n_samples": 301}, {"high": (1,) * 3}, {"seed": 1}):
+        centroids(**other)
+    assert len(computed) == 5
+
+
+def test_a_result_is_remembered_for_the_same_arrays_on_the_same_thread():
+    calls, a, b = [], np.ones(2), np.ones(2)
+    total = LastResult(lambda x, y: calls.append(1) or (x + y).sum())
+    assert [total(a, b), total(a, b), len(calls)] == [4, 4, 1]
+    assert [total(a, 2 * b), total(a, b), len(calls)] == [6, 4, 3]
+    with ThreadPoolExecutor(1) as other:
+        assert [other.submit(total, a, b).result(), total(a, b), len(calls)] == [4, 4, 4]
 
 
 @pytest.mark.slow

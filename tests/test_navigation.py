@@ -12,7 +12,7 @@ from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.rollout.engines import SimdEngine, cached_kernels
 from refqd_mpi.tasks.robots import Robot
-from tests.support.jobs import arrays, column, configure, replace, run_job, small
+from tests.support.jobs import HASTY, arrays, column, configure, replace, run_job, small
 
 # Observation size, descriptor bounds, and the QD offset of a cell.
 FACTS = {
@@ -176,8 +176,7 @@ def test_the_point_maze(start, action, end):
 @pytest.mark.parametrize("backend", ["positional", "generalized", "mjx"])
 def test_another_back_end_trains_and_is_another_task(train, tmp_path, backend):
     words = [*small("ME", "hopper_uni"), "task.episode_len=30", "generations=2", f"out={tmp_path}"]
-    hasty = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}  # Optimising takes minutes.
-    result = run_job(*words, f"task.backend={backend}", env=hasty)
+    result = run_job(*words, f"task.backend={backend}", env=HASTY)
     engine = json.loads((tmp_path / "runtime_env.json").read_text())["numerics"]["engine"]
     assert result.stderr.count("runs on engine=xla") == (engine == "xla")
     assert arrays(tmp_path / "archive.npz")["task"] == f"hopper_uni ({backend})"

@@ -7,7 +7,7 @@ from refqd_mpi.algorithms.map_elites.archive import Archive, Entries
 from refqd_mpi.algorithms.map_elites.cells import Cells
 from refqd_mpi.algorithms.map_elites.operators import iso_line
 from refqd_mpi.common import randomness
-from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks
+from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks, pool
 from refqd_mpi.evaluator.messages import Message
 from refqd_mpi.rollout.base import Episodes
 from refqd_mpi.rollout.transitions import transition_dtype
@@ -32,6 +32,14 @@ def test_every_child_is_dealt_once_and_the_costly_ones_evenly(costly, size, rank
     players = hands[1:] if busy and ranks > 1 else hands
     assert sum(map(len, players)) == len(chunks)
     assert np.ptp(list(map(len, players))) <= 1
+
+
+@given(st.integers(0, 40), st.integers(1, 9), st.integers(1, 5))
+def test_pools_keep_the_order_and_give_every_thread_work(n_chunks, most, n_threads):
+    pools = pool(list(range(n_chunks)), most, n_threads)
+    assert [chunk for own in pools for chunk in own] == list(range(n_chunks))
+    assert all(0 < len(own) <= most for own in pools)
+    assert len(pools) == n_chunks or (pools and len(pools) % n_threads == 0)
 
 
 def test_a_message_survives_its_bytes():

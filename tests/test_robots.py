@@ -18,7 +18,7 @@ from refqd_mpi.rollout.stage import Stage
 from refqd_mpi.simd import Processor
 from refqd_mpi.tasks.locomotion import LocomotionState
 from refqd_mpi.tasks.robots import load_environment
-from tests.support.jobs import configure
+from tests.support.jobs import UNOPTIMISED, configure
 from tests.support.requirements import needs
 
 pytestmark = pytest.mark.slow
@@ -43,7 +43,7 @@ def setup(robot):
 @functools.cache
 def brax(robot):
     env = load_environment(robot, debug=True)  # It then reports contacts itself.
-    return env, jax.jit(jax.vmap(env.step))
+    return env, jax.jit(jax.vmap(env.step), compiler_options=UNOPTIMISED)
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def brax_trajectories(robot):
     Actions are random and held for a while, and go on after a fall.
     """
     env, step = brax(robot)
-    states = [jax.jit(jax.vmap(env.reset))(KEYS)]
+    states = [jax.jit(jax.vmap(env.reset), compiler_options=UNOPTIMISED)(KEYS)]
     held = np.random.default_rng(0).uniform(-1, 1, (N_STEPS // 4, N_EPISODES, env.action_size))
     actions = held.repeat(4, axis=0).astype(np.float32)
     for action in actions:

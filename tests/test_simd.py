@@ -198,6 +198,14 @@ def test_polynomials_are_accurate_to_single_precision():
     np.testing.assert_allclose(got, [np.arctan2(y, x), np.arccos(x), np.arcsin(x)], atol=6e-7)
 
 
+def test_tanh_is_accurate_from_tiny_to_huge_and_never_passes_one():
+    sizes = np.concatenate([np.geomspace(1e-30, 1e38, 4001), np.linspace(0, 10, 20_001), [np.inf]])
+    x = np.float32([*sizes, *-sizes, np.nan])
+    (got,) = compile_function(jnp.tanh, [x[0]])(x)
+    np.testing.assert_allclose(got, np.tanh(x.astype(float)), rtol=6e-7)
+    assert np.nanmax(np.abs(got)) == 1
+
+
 def test_random_numbers_are_jaxs():
     def function(words):
         key, other = jax.random.split(jax.random.wrap_key_data(words))

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from refqd_mpi.bench.results import Results
 from refqd_mpi.cli import status, sweep
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.common.errors import Refusal
@@ -170,8 +171,6 @@ def test_the_launch_scripts(work, monkeypatch):
         return (work / f"{script}.log").read_text()
 
     assert "finished: " in sbatch("job.sbatch", "--nodes=1", "--ntasks-per-node=2")
-    lines = sbatch("scaling.sbatch", "--ntasks=2").splitlines()
-    assert [re.fullmatch(r"(\d) ranks: 0\.\d+ s a generation", line)[1] for line in lines] == [
-        "1",
-        "2",
-    ]
+    assert "Predicted, not measured" in sbatch("scaling.sbatch", "--ntasks=2")
+    (saved,) = (work / "logs").glob("scaling-*.json")
+    assert [point.ranks for point in Results.read(saved).scaling[0].points("strong")] == [1, 2]

@@ -20,7 +20,7 @@ def test_there_is_one_for_each_format_version():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stored", sorted(STORED.glob("*/*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", sorted(STORED.glob("*/*/")), ids=lambda path: path.name)
 def test_a_stored_run_opens_whole_and_goes_on(train, tmp_path, stored):
     out = shutil.copytree(stored, tmp_path / "run")
     words = [f"config={out / 'cfg.yaml'}", f"out={out}"]

@@ -17,6 +17,9 @@ ROOT = Path(__file__).parents[2]
 MPIRUN = str(Path(sys.executable).with_name("mpirun"))
 TWO_NODES = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 TEST_LAUNCHER = ("-m", "tests.support.launch")
+# XLA takes far longer to optimise Brax than a test takes to run it.
+UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+HASTY = {"XLA_FLAGS": " ".join(f"--{k}={str(v).lower()}" for k, v in UNOPTIMISED.items())}
 
 
 def small(emitter, task="toy"):

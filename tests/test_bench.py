@@ -1,0 +1,129 @@
+"""`bench`: what it counts, saves and refuses. No test judges a time."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from refqd_mpi.bench.results import Results
+from refqd_mpi.common.errors import Refusal
+from tests.support.jobs import (
+    HASTY,
+    TWO_NODES,
+    finish,
+    replace,
+    run_job,
+    small,
+    started,
+    wait_until,
+)
+from tests.test_stored_runs import STORED
+
+QUICK = ("rounds=1", "warmup=1", "task.episode_len=10")
+
+
+@pytest.mark.slow
+def test_all_parts_on_three_ranks_of_two_nodes(command, tmp_path):
+    saved = tmp_path / "new folder" / "b.json"
+    words = ["bench", *small("ME"), *QUICK, f"json={saved}"]
+    printed = run_job(*words, ranks=3, env=TWO_NODES, cwd=tmp_path).stdout
+    assert [path.name for path in tmp_path.rglob("*")] == ["new folder", "b.json"]
+    found = Results.read(saved)
+    assert (found.machine["ranks"], found.machine["nodes"]) == (3, 2)
+    assert [rate.contender for rate in found.rollouts] == ["simd", "xla"] * 3
+
+    (generation,) = found.generations
+    assert generation.weight_bytes == 23 * 4 * (4 * 8 + 9 * 8 + 9 * 2)
+    assert 23 * 24 < generation.bytes["genotypes"] < generation.weight_bytes / 4
+    assert sum(generation.phases.values()) > 0 and 23 <= generation.live_steps <= 230
+
+    (scaling,) = found.scaling
+    assert [(point.series, point.ranks, point.batch) for point in scaling.measured] == [
+        *(("strong", ranks, 23) for ranks in (1, 2, 3)),
+        *(("weak", ranks, ranks * 23) for ranks in (1, 2, 3)),
+        ("calibration", 1, 5),
+        ("held out", 3, 104),
+    ]
+    assert [point.bytes["results"] > 0 for point in scaling.points("strong")] == [False, True, True]
+    assert scaling.predictions("weak")[-1].ranks == 1024
+    assert printed.count("Predicted, not measured") == printed.count("not fitted to") == 1
+
+    assert command("plot", saved) == 0
+    assert sorted(path.stem for path in (saved.parent / "figures").iterdir()) == [
+        "b-generations",
+        "b-rollouts",
+        "b-scaling-ME_on_toy",
+    ]
+
+
+@pytest.mark.slow
+def test_a_signal_keeps_the_finished_figures_and_exits_75(tmp_path):
+    saved = tmp_path / "b.json"
+    jobs = replace(small("Ref-PGA-ME"), "task=" + ",".join(["toy"] * 50), "overlap=true")
+    with started("bench", "generations", *jobs, "rounds=20", f"json={saved}", ranks=2) as job:
+        wait_until(saved.exists)
+        os.kill(job.pid, signal.SIGTERM)
+        result = finish(job)
+    assert result.returncode == 75, result.stderr
+    kept = Results.read(saved).generations
+    assert 0 < len(kept) < 50 and kept[0].job == "Ref-PGA-ME on toy, overlapped"
+    assert kept[0].bytes["context"] > 0 and kept[0].job in result.stdout
+
+
+@pytest.mark.slow
+def test_brax_and_qdax_are_timed_beside_a_robot(tmp_path):
+    words = [*small("ME", "hopper_uni"), *QUICK, "engine=simd", "json=b.json"]
+    words += ["brax_batches=[3]"]
+    printed = run_job("bench", "rollouts", "generations", *words, env=HASTY, cwd=tmp_path).stdout
+    found = Results.read(tmp_path / "b.json")
+    assert [(rate.contender, rate.batch) for rate in found.rollouts if rate.is_peer] == [
+        ("Brax", 3),
+        *[("QDax", 23)] * 2,
+    ]
+    ours, theirs = (rate.steps_per_second for rate in found.rollouts[:2])
+    assert f"{float(f'{ours / theirs:.3g}'):,g}" in printed.splitlines()[2].split()
+    assert found.generations[0].qdax_seconds > 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("rolouts", "Did you mean rollouts"),
+        ("generations=5", "means nothing to bench"),
+        ("out=somewhere", "means nothing to bench"),
+        ("rounds=0", "rounds"),
+        ("brax_batches=[]", "brax_batches"),
+        ("json=b.txt", r"ends in \.json"),
+        ("json=/dev/null/b.json", "cannot write"),
+        ("seed=[1,2]", "one seed"),
+        ("framework=GA", "times framework=ME"),
+        ("task=hopper_uni,hoper_uni", "hoper_uni"),
+        ("rollouts task=Pong-v5 emitter=Ref-DQN-ME", "has only one"),
+        ("scaling emitter=ME emitter.env_batch_size=900000", "memory"),
+    ],
+)
+def test_refusals(command, words, message):
+    with pytest.raises(Refusal, match=message):
+        command("bench", *words.split())
+
+
+def test_a_stored_file_is_drawn(command, tmp_path):
+    assert command("plot", STORED / "v1" / "bench.json", f"out={tmp_path}", "format=svg") == 0
+    assert "predicted" in next(tmp_path.glob("*scaling*")).read_text()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:200], "not a file that bench"),
+        (lambda text: "[]", "not a file that bench"),
+        (lambda text: text.replace('"batch": ', '"batch": -'), "batch"),
+        (lambda text: json.dumps(json.loads(text) | {"format_version": 99}), "upgrade refqd_mpi"),
+    ],
+)
+def test_a_damaged_file_is_named(command, tmp_path, change, message):
+    (path := tmp_path / "b.json").write_text(change((STORED / "v1" / "bench.json").read_text()))
+    with pytest.raises(Refusal, match=message) as refusal:
+        command("plot", path)
+    assert "b.json" in str(refusal.value) and list(tmp_path.iterdir()) == [path]

@@ -1,6 +1,7 @@
 """Sets up this process as one rank on one core, for the benchmarks that look inside a run."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from refqd_mpi.cluster.environment import prepare_environment
@@ -16,9 +17,33 @@ def start_on_one_core() -> Any:
     return start_jax(Placement(threads=1, gpus=[], plays_on_gpu=False)).players[0]
 
 
-def algorithm_of(*words: str) -> Any:
+def config_of(*words: str) -> Any:
     from refqd_mpi.cli.catalog import Catalog
     from refqd_mpi.cli.config import compose, validate
 
-    config = validate(compose(words, Catalog()))
+    return validate(compose(words, Catalog()))
+
+
+def algorithm_of(*words: str) -> Any:
+    config = config_of(*words)
     return config.framework.algorithm(config)
+
+
+def evaluators_of(algorithm: Any, device: Any) -> Callable[[], tuple[Any, Any]]:
+    """Return what makes an evaluator and its worker, each time with an empty store."""
+    from refqd_mpi.cluster.placement import Placement
+    from refqd_mpi.cluster.world import World
+    from refqd_mpi.common.spare_cores import SpareCores
+    from refqd_mpi.evaluator.engine_choice import agree_on_rollout
+    from refqd_mpi.evaluator.evaluator import Evaluator
+    from refqd_mpi.evaluator.worker import Worker
+
+    world, workload = World(), algorithm.workload
+    engine: Any = "xla" if workload.task.spec.discrete_actions else "simd"
+    rollout = agree_on_rollout(world, workload, engine, 16, Placement(1, [], False))
+
+    def make() -> tuple[Any, Any]:
+        worker = Worker(world, workload, rollout, [device])
+        return Evaluator(world, worker, SpareCores()), worker
+
+    return make

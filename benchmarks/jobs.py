@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,19 @@ class Measured(NamedTuple):
     rows: list[dict[str, str]]
     genotype_bytes: int
 
+    @property
+    def generation_seconds(self) -> float:
+        """The mean after generation 2, up to which some include compiling."""
+        first, last = (float(self.rows[row]["total_time"]) for row in (2, -1))
+        return (last - first) / (len(self.rows) - 3)
+
+
+def first_cores(count: int) -> list[int]:
+    cores = sorted(os.sched_getaffinity(0))[:count]
+    if len(cores) < count:
+        sys.exit(f"this benchmark needs {count} cores")
+    return cores
+
 
 def run_job(
     ranks: int,
@@ -27,12 +41,15 @@ def run_job(
     environment: dict[str, str] | None = None,
     watch_memory: bool = False,
     folder: str | None = None,
+    cores: Sequence[int] = (),
 ) -> Measured:
     from refqd_mpi.policies.stored import read_result
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = folder or scratch
         command = ["mpirun", "-n", str(ranks), sys.executable, "-m", "refqd_mpi", f"out={folder}"]
+        if cores:
+            command = ["taskset", "--cpu-list", ",".join(map(str, cores)), *command]
         start, peak = time.perf_counter(), 0
         job = psutil.Popen(
             [*command, *settings], stdout=subprocess.DEVNULL, env=os.environ | (environment or {})

@@ -12,9 +12,8 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
-from benchmarks.alone import algorithm_of, start_on_one_core
+from benchmarks.alone import algorithm_of, evaluators_of, start_on_one_core
 
 PAIRS = {
     "humanoid_uni": ("PGA-ME", "Ref-PGA-ME", []),
@@ -31,21 +30,11 @@ def peak_bytes(words: list[str]) -> int:
     device = start_on_one_core()
     import numpy as np
 
-    from refqd_mpi.cluster.placement import Placement
-    from refqd_mpi.cluster.world import World
-    from refqd_mpi.common.spare_cores import SpareCores
-    from refqd_mpi.evaluator.engine_choice import agree_on_rollout
-    from refqd_mpi.evaluator.evaluator import Evaluator
-    from refqd_mpi.evaluator.worker import Worker
-
-    world, algorithm = World(), algorithm_of(*words)
-    workload = algorithm.workload
-    engine: Any = "xla" if workload.task.spec.discrete_actions else "simd"
-    rollout = agree_on_rollout(world, workload, engine, 16, Placement(1, [], False))
+    algorithm = algorithm_of(*words)
+    workload, new_evaluator = algorithm.workload, evaluators_of(algorithm, device)
 
     def generation(full: bool) -> None:
-        worker = Worker(world, workload, rollout, [device])
-        evaluator = Evaluator(world, worker, SpareCores())
+        evaluator, worker = new_evaluator()
         state, _ = algorithm.init(evaluator)
         if full:
             worker.store.array[:] = workload.policy.head.init(np.random.default_rng(0))

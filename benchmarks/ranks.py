@@ -1,33 +1,61 @@
-"""The default job on 8 ranks beside 2 ranks, both on the same two cores, and its memory."""
+"""What a second core gains, and what too many ranks cost. Arguments choose among the parts."""
 
-import os
 import statistics
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.jobs import run_job
+from benchmarks.jobs import first_cores, run_job
 
-JOB = "generations=40"
-ROUNDS = 2
+ROUNDS = 3
+
+
+def compare(title: str, first: Callable[[], float], second: Callable[[], float]) -> None:
+    rounds = [(first(), second()) for _ in range(ROUNDS)]
+    a, b = (statistics.median(seconds) for seconds in zip(*rounds, strict=True))
+    ratios = ", ".join(f"{one / other:.2f}" for one, other in rounds)
+    print(f"{title}: {a:.3f} s and {b:.3f} s a generation; ratios {ratios}", flush=True)
+
+
+def timing(ranks: int, cores: list[int], *settings: str) -> Callable[[], float]:
+    return lambda: run_job(ranks, *settings, cores=cores).generation_seconds
+
+
+def independent(cores: list[int]) -> None:
+    """On the half cheetah, whose episodes cost the same whatever each job has learned."""
+    job = ("task=halfcheetah_uni", "emitter=ME", "generations=10")
+
+    def halves() -> float:
+        runs = [timing(1, [core], *job, "emitter.env_batch_size=256") for core in cores]
+        with ThreadPoolExecutor() as threads:
+            return statistics.harmonic_mean(list(threads.map(lambda run: run(), runs)))
+
+    whole = timing(2, cores, *job, "emitter.env_batch_size=512")
+    compare("ME, two processes at batch 256 and 2 ranks at 512", halves, whole)
+
+
+def overlap(cores: list[int]) -> None:
+    for title, *phase in (
+        ("while the trunk trains", "generations=10"),
+        ("once it is frozen", "generations=15", "emitter.representation_lr_floor=1"),
+    ):
+        both = timing(2, cores, *phase, "overlap=true")
+        compare(f"1 rank and 2 overlapped, {title}", timing(1, cores[:1], *phase), both)
+
+
+def crowded(cores: list[int]) -> None:
+    job = "generations=10"
+    compare("8 ranks and 2, on two cores", timing(8, cores, job), timing(2, cores, job))
+    # Apart from the timings, because reading the memory maps slows a job down.
+    peak = run_job(8, job, watch_memory=True, cores=cores).peak_memory
+    print(f"peak memory on 8 ranks, summed PSS: {peak / 1e9:.2f} GB", flush=True)
 
 
 def main() -> None:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    parts = {part.__name__: part for part in (independent, overlap, crowded)}
     run_job(1, "generations=0")  # Fills the kernel cache.
-    rounds = [{ranks: run_job(ranks, JOB) for ranks in (2, 8)} for _ in range(ROUNDS)]
-    whole, each = {}, {}
-    for ranks in (2, 8):
-        jobs = [by_ranks[ranks] for by_ranks in rounds]
-        # Generations 1 and 2 include compiling.
-        steady = [float(j.rows[-1]["total_time"]) - float(j.rows[2]["total_time"]) for j in jobs]
-        whole[ranks] = statistics.median(job.seconds for job in jobs)
-        each[ranks] = statistics.median(steady) / (len(jobs[0].rows) - 3)
-        listing = ", ".join(f"{job.seconds:.1f}" for job in jobs)
-        print(f"{ranks} ranks: {listing} s in all; median {each[ranks]:.3f} s a generation")
-    print(
-        f"8 ranks / 2 ranks: {whole[8] / whole[2]:.2f} in all, {each[8] / each[2]:.2f} a generation"
-    )
-    # Apart from the timings, because reading the memory maps slows a job down.
-    peak = run_job(8, JOB, watch_memory=True).peak_memory
-    print(f"peak memory on 8 ranks, summed PSS: {peak / 1e9:.2f} GB", flush=True)
+    for name in sys.argv[1:] or parts:
+        parts[name](first_cores(2))
 
 
 if __name__ == "__main__":

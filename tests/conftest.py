@@ -1,3 +1,4 @@
+import gc
 import importlib
 import logging
 import os
@@ -8,6 +9,7 @@ from refqd_mpi.cluster.environment import prepare_environment
 from refqd_mpi.cluster.resources import survey
 
 prepare_environment()  # Before NumPy and JAX are loaded, as in a real run.
+gc.set_threshold(50_000)  # Tracing makes millions of objects.
 # Only the tests that ask for a GPU get one.
 os.environ.setdefault("TEST_GPUS", ",".join(survey().gpus if survey().has_cuda else []))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

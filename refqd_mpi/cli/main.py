@@ -1,5 +1,6 @@
 """The entry point. It imports little, so that `--help` is quick and no signal is missed."""
 
+import gc
 import importlib
 import sys
 import time
@@ -42,8 +43,13 @@ def main(argv: Sequence[str] | None = None, config_folder: Path | None = None) -
 
 
 def _load(command: str) -> ModuleType:
-    importlib.import_module("refqd_mpi.cli.console").show_notes()
-    return importlib.import_module(f"refqd_mpi.cli.{command}")
+    gc.disable()  # What imports make stays for good, so searching it for garbage is wasted time.
+    try:
+        importlib.import_module("refqd_mpi.cli.console").show_notes()
+        return importlib.import_module(f"refqd_mpi.cli.{command}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _on_all_ranks(command: str, words: Sequence[str], catalog: Catalog) -> Exit:

@@ -4,13 +4,17 @@ import json
 import os
 import signal
 
+import jax
 import pytest
 
+from refqd_mpi.bench.peers import qdax_has_job
 from refqd_mpi.bench.results import Results
+from refqd_mpi.cluster.devices import Devices
 from refqd_mpi.common.errors import Refusal
 from tests.support.jobs import (
     HASTY,
     TWO_NODES,
+    configure,
     finish,
     replace,
     run_job,
@@ -87,6 +91,35 @@ def test_brax_and_qdax_are_timed_beside_a_robot(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("words", "can"),
+    [
+        ("emitter=ME", True),
+        ("emitter=PGA-ME task=ant_uni", True),
+        ("emitter=Ref-PGA-ME", False),
+        ("emitter=PGA-ME emitter.proportion_mutation_ga=0", False),
+        ("emitter=ME framework.grid_shape=[32,32] framework.n_init_cvt_samples=1000", False),
+        ("emitter=ME network=QDaxBrax-DCRL", False),
+        ("emitter=ME task.random_starts=true", False),
+        ("emitter=ME task=pointmaze", False),
+    ],
+)
+def test_qdax_is_a_peer_only_for_jobs_that_it_can_match(catalog, words, can):
+    assert qdax_has_job(configure(catalog, *words.split())[0]) == can
+
+
+def test_a_stopped_scaling_keeps_its_points(command, world, tmp_path, monkeypatch, capsys):
+    saved = tmp_path / "b.json"
+    monkeypatch.setattr(world.watch, "stop_requested", saved.exists)
+    monkeypatch.setattr(
+        "refqd_mpi.bench.parts.start_jax", lambda _: Devices(jax.devices(), None, None)
+    )
+    assert command("bench", "scaling", *small("ME"), *QUICK, f"json={saved}") == 75
+    (scaling,) = Results.read(saved).scaling
+    assert [point.series for point in scaling.measured] == ["strong", "weak"]
+    assert "Predicted" not in capsys.readouterr().out and command("plot", saved) == 0
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         ("rolouts", "Did you mean rollouts"),
@@ -101,6 +134,7 @@ def test_brax_and_qdax_are_timed_beside_a_robot(tmp_path):
         ("task=hopper_uni,hoper_uni", "hoper_uni"),
         ("rollouts task=Pong-v5 emitter=Ref-DQN-ME", "has only one"),
         ("scaling emitter=ME emitter.env_batch_size=900000", "memory"),
+        ("rollouts emitter.env_batch_size=900000", "for the rollouts"),
     ],
 )
 def test_refusals(command, words, message):

@@ -49,7 +49,7 @@ def _generations(generations: Sequence[Generation]) -> Figure:
         axes.barh(places, widths, left=left, color=colour, hatch=hatch, label=phase)
         left = [start + width for start, width in zip(left, widths, strict=True)]
     if rivals := [(g.qdax_seconds, place) for place, g in enumerate(generations) if g.qdax_seconds]:
-        axes.plot(*zip(*rivals, strict=True), "kD", label="QDax, on 1 thread")
+        axes.plot(*zip(*rivals, strict=True), "kD", label="QDax, on one thread or GPU")
     axes.set_yticks(places, [own.job for own in generations])
     axes.set(xlabel="seconds", ylim=(len(generations) - 0.5, -0.5))
     figure.legend(loc="outside lower center", ncols=5)

@@ -4,8 +4,10 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from refqd_mpi.algorithms.base import Algorithm
@@ -67,7 +69,7 @@ def measure_generations(world: World, config: Any, trial: Trial) -> Generation |
         world, workload, numerics["engine"], numerics["chunk_size"], trial.placement
     )
     worker = Worker(world, workload, rollout, devices.players, devices.accelerator)
-    threads = int(world.all_gather(np.array([len(devices.players)])).sum())
+    threads = int(world.all_gather(np.array([worker.n_threads])).sum())
     if world.rank != 0:
         worker.serve()
         return None
@@ -121,10 +123,15 @@ def _timed_rows(
             rows.append({**row, "seconds": seconds, "store_seconds": evaluator.store_seconds})
 
     go_on(trial.warmup)
-    rival, rival_seconds = peers.qdax_generations(config) if trial.with_qdax else None, []
-    if rival:
-        rival()  # Compiles.
+    if not trial.with_qdax:
+        go_on(trial.rounds * _GENERATIONS_A_ROUND)
+        return rows[trial.warmup :], []
+    where_children_play = partial(jax.default_device, trial.devices.players[0])
+    with where_children_play():
+        (rival := peers.qdax_generations(config))()  # Compiles.
+    rival_seconds = []
     for _ in range(trial.rounds):
         go_on(_GENERATIONS_A_ROUND)
-        rival_seconds += [seconds_of(rival)] if rival else []
+        with where_children_play():
+            rival_seconds.append(seconds_of(rival))
     return rows[trial.warmup :], rival_seconds

@@ -9,13 +9,14 @@ import jax
 from refqd_mpi.bench import peers
 from refqd_mpi.bench.cost_model import Dealing
 from refqd_mpi.bench.generations import Trial, measure_generations
-from refqd_mpi.bench.results import Generation, Point, Results
+from refqd_mpi.bench.results import Generation, Point, Results, Scaling
 from refqd_mpi.bench.rollouts import NETWORKS, measure_rollouts
 from refqd_mpi.bench.scaling import Size, conclude, measure_wire, sizes_to_time
 from refqd_mpi.bench.settings import BenchSettings
 from refqd_mpi.cluster.devices import cpu_device, start_jax
 from refqd_mpi.cluster.placement import Placement
 from refqd_mpi.cluster.world import World
+from refqd_mpi.tasks.base import JaxTask
 
 
 class Job(NamedTuple):
@@ -42,6 +43,8 @@ class Parts:
         device = self._devices.players[0] if on_gpu else cpu_device(threads=1)
         batches = settings.brax_batches if settings.peers else ()
         for config in {job.config.task: job.config for job in jobs}.values():
+            if not isinstance(config.task, JaxTask):
+                continue
             engines = ("xla",) if on_gpu else ("simd", "xla")
             engines = engines if config.engine == "auto" else (config.engine,)
             batch = jobs[0].config.emitter.env_batch_size
@@ -54,7 +57,7 @@ class Parts:
 
     def generations(self, jobs: Sequence[Job]) -> Iterator[None]:
         for job in jobs:
-            with_qdax = self._settings.peers and peers.has_qdax() and peers.qdax_has_job(job.config)
+            with_qdax = self._settings.peers and peers.qdax_has_job(job.config)
             trial = replace(self._trial(job), with_qdax=with_qdax)
             if found := measure_generations(self._world, job.config, trial):
                 self._results.generations.append(found)
@@ -66,14 +69,17 @@ class Parts:
             chunk_size, batch = job.numerics["chunk_size"], job.config.emitter.env_batch_size
             timed: dict[Size, Generation | None] = {}
             sizes = sizes_to_time(self._world.size, batch, chunk_size)
+            earlier = list(self._results.scaling)
             for size in dict.fromkeys(size for _, size in sizes):
                 timed[size] = self._on_first_ranks(job, size)
+                points = [Point(series=s, **dict(own)) for s, z in sizes if (own := timed.get(z))]
+                if len(points) == len(sizes):
+                    learns = job.config.framework.algorithm(job.config).learns
+                    dealing = Dealing(chunk_size, overlap=learns == "meanwhile")
+                    self._results.scaling = [*earlier, conclude(points, dealing, wire)]
+                elif points:
+                    self._results.scaling = [*earlier, Scaling(job=points[0].job, measured=points)]
                 yield
-            points = [Point(series=s, **dict(own)) for s, size in sizes if (own := timed[size])]
-            if self._world.rank == 0:
-                learns = job.config.framework.algorithm(job.config).learns
-                dealing = Dealing(chunk_size, overlap=learns == "meanwhile")
-                self._results.scaling.append(conclude(points, dealing, wire))
 
     def _on_first_ranks(self, job: Job, size: Size) -> Generation | None:
         """With one thread each, or a few ranks would spread over the others' cores."""

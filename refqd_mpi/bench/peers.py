@@ -21,6 +21,7 @@ from jax import Array
 
 from refqd_mpi.algorithms.map_elites.emitters.genetic import GeneticSettings
 from refqd_mpi.algorithms.map_elites.emitters.pga import PGASettings
+from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.policies.control import ControlNetwork
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.locomotion import Locomotion
@@ -39,9 +40,33 @@ def qdax_has_task(task: Task) -> bool:
 
 
 def qdax_has_job(config: Any) -> bool:
-    sizes = getattr(config.network, "mlp_hidden_layer_sizes", ())
-    is_plain = type(config.emitter) in (GeneticSettings, PGASettings) and bool(sizes)
-    return is_plain and type(config.task) is Locomotion
+    """Whether it can run the same job, with the same amount of work."""
+    task, emitter, network, cells = config.task, config.emitter, config.network, config.framework
+    return (
+        has_qdax()
+        and type(task) is Locomotion
+        and not task.random_starts
+        and type(network) is ControlNetwork
+        and bool(network.mlp_hidden_layer_sizes)
+        and cells.n_init_cvt_samples >= cells.n_centroids
+        and emitter.repertoire_kwargs.depth == 1
+        and (
+            type(emitter) is GeneticSettings
+            or (type(emitter) is PGASettings and 0 < emitter.n_genetic < emitter.env_batch_size - 1)
+        )
+    )
+
+
+def qdax_memory_need(config: Any) -> Need:
+    """An estimate: its repertoire is copied once, and its buffer keeps both observations."""
+    spec, emitter = config.task.spec, config.emitter
+    head = config.network.policy(spec.observation_shape, spec.action_size).head
+    rows = config.task.episode_len * emitter.env_batch_size + getattr(
+        emitter, "replay_buffer_size", 0
+    )
+    genotypes = 2 * config.framework.n_centroids + 4 * emitter.env_batch_size
+    size = genotypes * head.n_weights + rows * 2 * (spec.observation_size + spec.action_size)
+    return Need("QDax", FLOAT * size, "root", "the job's sizes, or set peers=false")
 
 
 def brax_rollouts(task: RobotTask, network: ControlNetwork, batch: int) -> Work:

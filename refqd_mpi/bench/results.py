@@ -57,8 +57,9 @@ class Prediction(BaseModel):
 class Scaling(BaseModel):
     job: str
     measured: list[Point]
-    model: dict[str, Any]
-    predicted: list[Prediction]
+    model: dict[str, Any] = {}
+    predicted: list[Prediction] = []
+    """Both stay empty if the timings were stopped."""
 
     def points(self, series: Series) -> list[Point]:
         return [point for point in self.measured if point.series == series]

@@ -13,9 +13,11 @@ import numpy as np
 from refqd_mpi.bench import peers
 from refqd_mpi.bench.peers import Work
 from refqd_mpi.bench.results import RolloutRate
+from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.policies.control import ControlNetwork, SharedControlNetwork
 from refqd_mpi.rollout.engines import Engine, SimdEngine, XlaEngine, compile_kernels
 from refqd_mpi.rollout.stage import Stage
+from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.simd import Unsupported
 from refqd_mpi.tasks.base import JaxTask
 from refqd_mpi.tasks.robots import RobotTask
@@ -49,6 +51,15 @@ class _Contender:
         start = time.perf_counter()
         (work := make(batch))()
         return _Contender(name, batch, work, spent + time.perf_counter() - start)
+
+
+def rollouts_memory_need(task: JaxTask, batch: int) -> Need:
+    """Three contenders hold weights and transitions, and each may copy its own once."""
+    spec = task.spec
+    heads = (own.policy(spec.observation_shape, spec.action_size).head for own in NETWORKS.values())
+    each = FLOAT * max(head.n_weights for head in heads)
+    each += task.episode_len * transition_dtype(spec).itemsize
+    return Need("the rollouts", 6 * batch * each, "root", "emitter.env_batch_size or brax_batches")
 
 
 def measure_rollouts(

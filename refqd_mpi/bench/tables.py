@@ -15,7 +15,7 @@ def text_of(results: Results, part: str) -> str:
         return _rollouts(results.rollouts) if results.rollouts else ""
     if part == "generations":
         return _generations(results.generations) if results.generations else ""
-    return "\n".join(map(_scaling, results.scaling))
+    return "\n".join(_measured(own) + _predicted(own) for own in results.scaling)
 
 
 def _rounded(value: float) -> float:
@@ -63,12 +63,13 @@ def _generations(generations: Sequence[Generation]) -> str:
             sizes = (*own.bytes.values(), total, others + own.weight_bytes)
             traffic.append([own.job, *(format_bytes(round(size)) for size in sizes)])
     first = generations[0]
-    titles = ("job", "threads", "live steps", "in all", *first.phases, "QDax, 1 thread", "ratio")
+    titles = ("job", "threads", "live steps", "in all", *first.phases, "QDax", "ratio")
     parts = [
         f"Seconds a generation on {plural(first.ranks, 'rank')}\n",
         Table(titles, times).text(),
     ]
-    parts += _means(ratios)
+    if ratios:
+        parts += ["QDax has one thread or GPU, however many the job has.\n", *_means(ratios)]
     if traffic:
         titles = ("job", *first.bytes, "in all", "in all if children went as weights")
         parts += ["\nBytes on the wire a generation\n", Table(titles, traffic).text()]
@@ -79,13 +80,21 @@ def _outlook(prediction: Prediction) -> list[Cell]:
     return [_rounded(prediction.seconds), prediction.bottleneck]
 
 
-def _scaling(scaling: Scaling) -> str:
+def _measured(scaling: Scaling) -> str:
     alone = scaling.points("strong")[0]
     measured: list[list[Cell]] = []
     for point in (*scaling.points("strong"), *scaling.points("weak")):
         gain = (point.batch / point.seconds) / (alone.batch / alone.seconds)
         figures = (_rounded(point.seconds), _rounded(gain), f"{gain / point.ranks:.0%}")
         measured.append([point.series, point.ranks, point.batch, *figures])
+    table = Table(("series", "ranks", "batch", "seconds", "speed-up", "efficiency"), measured)
+    return f"Measured scaling of {printable(scaling.job)}\n{table.text()}"
+
+
+def _predicted(scaling: Scaling) -> str:
+    if not scaling.predicted:
+        return ""
+    alone = scaling.points("strong")[0]
     predicted: list[list[Cell]] = [
         [strong.ranks, *_outlook(strong), weak.batch, *_outlook(weak)]
         for strong, weak in zip(
@@ -96,10 +105,6 @@ def _scaling(scaling: Scaling) -> str:
     titles = ("ranks", f"s, batch {alone.batch}", "bottleneck", "growing batch", "s", "bottleneck")
     return "".join(
         [
-            f"Measured scaling of {printable(scaling.job)}, with every step simulated\n",
-            Table(
-                ("series", "ranks", "batch", "seconds", "speed-up", "efficiency"), measured
-            ).text(),
             f"\nCheck of the model on a run that it was not fitted to, of {held_out.batch:,} "
             f"children on {plural(held_out.ranks, 'rank')}: predicted {expected.seconds:.3g} s, "
             f"measured {held_out.seconds:.3g} s ({expected.seconds / held_out.seconds - 1:+.0%})\n",

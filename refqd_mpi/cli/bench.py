@@ -11,6 +11,7 @@ from typing import Any
 from refqd_mpi.bench import peers, tables
 from refqd_mpi.bench.parts import Job, Parts
 from refqd_mpi.bench.results import Results
+from refqd_mpi.bench.rollouts import rollouts_memory_need
 from refqd_mpi.bench.scaling import sizes_to_time
 from refqd_mpi.bench.settings import BenchSettings
 from refqd_mpi.cli.catalog import Catalog
@@ -21,9 +22,10 @@ from refqd_mpi.cli.plan import Plan, plan_run, run_of
 from refqd_mpi.cli.reading import write_output
 from refqd_mpi.cli.words import alternatives, own_settings, split_words, unquote
 from refqd_mpi.cluster.placement import Placement, place
-from refqd_mpi.cluster.resources import Resources
+from refqd_mpi.cluster.resources import Resources, check_memory
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit, Refusal, missing_extra, nearest
+from refqd_mpi.common.memory import Need
 from refqd_mpi.run.settings import RunSettings
 from refqd_mpi.tasks.base import JaxTask
 
@@ -49,8 +51,8 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
 
     for part in plan["parts"]:
         stops = any(world.decide(save) for _ in getattr(parts, part)(jobs)) or world.decide(save)
-        if world.rank == 0:
-            print(tables.text_of(results, part), flush=True)
+        if text := tables.text_of(results, part):  # Only rank 0 has results.
+            print(text, flush=True)
         if stops:
             world.decide(lambda: print("stopped; the figures that were complete are above"))
             return Exit.STOPPED
@@ -67,15 +69,13 @@ def _plan(
     trees = list(_trees({k: v for k, v in texts.items() if k not in dict(settings)}, catalog))
     plans = [plan_run(run_of(validate(tree)), resources) for tree in trees]
     parts = [part for part in _PARTS if part in (named or _PARTS)]
-    for plan in plans:
-        task = plan.run.algorithm.workload.task
-        if "rollouts" in parts and not isinstance(task, JaxTask):
-            if named:
-                raise Refusal(f"bench rollouts compares engines, and task={task.name} has only one")
-            parts.remove("rollouts")
-    if parts != ["rollouts"]:
-        for plan in plans:
-            _largest(plan, world.size, resources, parts).check_memory(world.nodes, resources)
+    tasks = [plan.run.settings.task for plan in plans]
+    if "rollouts" in named and (other := [own for own in tasks if not isinstance(own, JaxTask)]):
+        raise Refusal(f"bench rollouts compares engines, and task={other[0].name} has only one")
+    for part, plan in itertools.product(parts, plans):
+        first_batch = plans[0].run.settings.emitter.env_batch_size
+        needs = _needs(part, plan, settings, first_batch, resources)
+        check_memory(needs, world.nodes, resources)
     if len(devices := {plan.numerics["device"] for plan in plans}) > 1:
         raise Refusal("these jobs run on different kinds of device; bench each by itself")
     learns = max((plan.run.algorithm.learns for plan in plans), key=lambda own: own != "never")
@@ -138,14 +138,21 @@ def _trees(texts: Mapping[str, str], catalog: Catalog) -> Iterator[Tree]:
         yield tree
 
 
-def _largest(plan: Plan, n_ranks: int, resources: Sequence[Resources], parts: list[str]) -> Plan:
-    if "scaling" not in parts:
-        return plan
-    job = Job(plan.run.settings, plan.numerics)
-    _, size = sizes_to_time(n_ranks, job.config.emitter.env_batch_size, job.numerics["chunk_size"])[
-        -1
-    ]
-    return plan_run(run_of(job.with_batch(size.batch)), resources)
+def _needs(
+    part: str, plan: Plan, settings: BenchSettings, first_batch: int, resources: Sequence[Resources]
+) -> list[Need]:
+    job, n_ranks = Job(plan.run.settings, plan.numerics), len(resources)
+    if part == "rollouts":
+        task, batch = job.config.task, max(first_batch, *settings.brax_batches)
+        return [rollouts_memory_need(task, batch)] if isinstance(task, JaxTask) else []
+    if part == "scaling":
+        sizes = sizes_to_time(
+            n_ranks, job.config.emitter.env_batch_size, job.numerics["chunk_size"]
+        )
+        largest = job.with_batch(max(size.batch for _, size in sizes))
+        return plan_run(run_of(largest), resources).memory_needs(n_ranks)
+    with_qdax = settings.peers and peers.qdax_has_job(job.config)
+    return plan.memory_needs(n_ranks) + ([peers.qdax_memory_need(job.config)] if with_qdax else [])
 
 
 def _note_surprises(

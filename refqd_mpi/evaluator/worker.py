@@ -96,6 +96,10 @@ class Worker:
             ]
         )
 
+    @property
+    def n_threads(self) -> int:
+        return len(self._devices)
+
     def serve(self) -> None:
         """On ranks other than 0, do as announced until told to close."""
         actions: dict[str, Callable[[Message], Any]]
@@ -139,7 +143,7 @@ class Worker:
         """Play this rank's chunks, and gather everyone's results on rank 0."""
         job = self.job
         each = self._threads.map if self._threads else map
-        pools = pool(job.hands[self._world.rank], self._rollout.chunks_at_once, len(self._devices))
+        pools = pool(job.hands[self._world.rank], self._rollout.chunks_at_once, self.n_threads)
         played = list(each(self._play_chunks, pools))
         longest = max(len(children_of(hand)) for hand in job.hands)
         padding = np.zeros(longest - sum(len(scores) for scores, _ in played), self._score)

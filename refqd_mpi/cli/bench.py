@@ -69,11 +69,11 @@ def _plan(
     trees = list(_trees({k: v for k, v in texts.items() if k not in dict(settings)}, catalog))
     plans = [plan_run(run_of(validate(tree)), resources) for tree in trees]
     parts = [part for part in _PARTS if part in (named or _PARTS)]
-    tasks = [plan.run.settings.task for plan in plans]
+    configs: list[Any] = [plan.run.settings for plan in plans]
+    tasks, first_batch = [config.task for config in configs], configs[0].emitter.env_batch_size
     if "rollouts" in named and (other := [own for own in tasks if not isinstance(own, JaxTask)]):
         raise Refusal(f"bench rollouts compares engines, and task={other[0].name} has only one")
     for part, plan in itertools.product(parts, plans):
-        first_batch = plans[0].run.settings.emitter.env_batch_size
         needs = _needs(part, plan, settings, first_batch, resources)
         check_memory(needs, world.nodes, resources)
     if len(devices := {plan.numerics["device"] for plan in plans}) > 1:

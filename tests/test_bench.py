@@ -145,6 +145,7 @@ def test_refusals(command, words, message):
 def test_a_stored_file_is_drawn(command, tmp_path):
     assert command("plot", STORED / "v1" / "bench.json", f"out={tmp_path}", "format=svg") == 0
     assert "predicted" in next(tmp_path.glob("*scaling*")).read_text()
+    assert not any("mathdefault" in path.read_text() for path in tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """`bench`'s findings as figures."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, NullFormatter
 
 from refqd_mpi.analysis.figures.style import COLOURS, line_styles, panels
 from refqd_mpi.bench.results import Generation, Results, RolloutRate, Scaling, Series
@@ -26,6 +28,7 @@ def _rollouts(rates: Sequence[RolloutRate]) -> Figure:
     policies = list(dict.fromkeys(rate.policy for rate in rates))
     styles = line_styles(rate.contender for rate in rates)
     figure, axes = panels(1, len(policies), "Rollouts", sharex=True, sharey=True)
+    powers = [math.log10(rate.steps_per_second) for rate in rates]
     marks: dict[str, Any] = {}
     for rate in rates:
         own, style = axes[0, policies.index(rate.policy)], styles[rate.contender]
@@ -34,6 +37,8 @@ def _rollouts(rates: Sequence[RolloutRate]) -> Figure:
     for own, policy in zip(axes[0], policies, strict=True):
         own.set(title=policy, xscale="log", xlabel="steps a second", ylim=(len(tasks) - 0.5, -0.5))
         own.set_yticks(range(len(tasks)), tasks)
+        own.set_xlim(10 ** math.floor(min(powers)), 10 ** math.floor(max(powers) + 1))
+        own.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
         own.grid(axis="y", color="0.9")
     figure.legend(marks.values(), marks, loc="outside lower center", ncols=len(marks))
     return figure

@@ -32,15 +32,17 @@ def products(config: Any) -> tuple[int, int]:
     to_actions = (
         critic[0] * policy.head.widths[-1] // (policy.trunk.widths[0] + policy.head.widths[-1])
     )
-    judged = 2 * sum(critic) - critic[0] + to_actions
+    observed = critic[0] - to_actions  # Needed once for all the heads on a minibatch.
+    judged = 2 * (sum(critic) - observed)
     critic_step = sum(trunk + head) + 2 * sum(critic) + 2 * trained(critic)
     n_elites = settings.num_decision_updating_representation if trunk else 0
-    actor_step = trained(trunk + head) + judged + n_elites * (2 * sum(head) + judged)
+    actor_step = trained(trunk + head) + observed + judged + n_elites * (2 * sum(head) + judged)
     training = settings.num_critic_training_steps * (
         critic_step + actor_step / settings.policy_delay
     )
     n_mutated = settings.env_batch_size - settings.n_genetic - 1
-    mutation = settings.num_pg_training_steps * (sum(trunk) + n_mutated * (trained(head) + judged))
+    mutation_step = sum(trunk) + observed + n_mutated * (trained(head) + judged)
+    mutation = settings.num_pg_training_steps * mutation_step
     return int(2 * settings.batch_size * training), 2 * settings.batch_size * mutation
 
 

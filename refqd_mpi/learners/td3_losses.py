@@ -14,7 +14,7 @@ from jax import Array
 from refqd_mpi.common.settings import Count, Fraction, LayerSizes, NonNegative, Settings
 from refqd_mpi.learners.base import LearnerSettings
 from refqd_mpi.learners.replay import Minibatch
-from refqd_mpi.policies.layers import Activation, Params, linear
+from refqd_mpi.policies.layers import Activation, Params, affine, linear
 from refqd_mpi.policies.mlp import MLP
 from refqd_mpi.policies.policy import Policy
 
@@ -49,7 +49,12 @@ class TD3Losses:
         return MLP(sizes, self.critic_activation, linear)
 
     def value(self, critic: Params, observations: Array, actions: Array) -> Array:
-        return self.critic.apply(critic, jnp.concatenate([observations, actions], -1))[..., 0]
+        # The observations enter as a bias, so that heads on one minibatch share that product
+        # and their gradients flow back to the actions alone.
+        first, size = critic["layer0"], observations.shape[-1]
+        bias = affine(observations, first["kernel"][:size], first["bias"])
+        given = critic | {"layer0": {"kernel": first["kernel"][size:], "bias": bias}}
+        return self.critic.apply(given, actions)[..., 0]
 
     def critic_loss(
         self,

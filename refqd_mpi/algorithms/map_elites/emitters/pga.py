@@ -94,8 +94,9 @@ class CriticAscent:
 
         def child(parent: Array, aim: Array) -> Array:
             def loss(head: Params, observations: Array, features: Array) -> Array:
-                aimed = jnp.concatenate([observations, jnp.tile(aim, (len(observations), 1))], 1)
-                return -losses.value(critic_params, aimed, policy.head.apply(head, features)).mean()
+                if aim.size:  # Even an empty aim would give each child its own observations.
+                    observations = jnp.hstack([observations, jnp.tile(aim, (len(observations), 1))])
+                return losses.head_loss(head, critic_params, observations, features)
 
             def step(carry: Any, minibatch: tuple[Array, Array]) -> tuple[Any, None]:
                 head, moments = carry

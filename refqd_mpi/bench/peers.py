@@ -4,11 +4,8 @@ Chalumeau et al., "QDax: A Library for Quality-Diversity and Population-based Al
 Hardware Acceleration" (JMLR 2024). Each function returns a call that does the work once.
 """
 
-import contextlib
-import io
 import sys
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
@@ -25,7 +22,7 @@ from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.policies.control import ControlNetwork
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.locomotion import Locomotion
-from refqd_mpi.tasks.robots import RobotTask, load_environment
+from refqd_mpi.tasks.robots import RobotTask, load_environment, without_notices
 
 Work = Callable[[], Any]
 
@@ -128,8 +125,8 @@ def qdax_generations(config: Any) -> Work:
 
 def _qdax_task(task: RobotTask, sizes: Sequence[int], batch: int) -> tuple[Any, Any, Any, Any]:
     """Return its environment, network, scoring function and random genotypes."""
-    plain = load_environment(task.robot, task.backend)  # Also imports Brax without its notices.
-    with _quietly():
+    plain = load_environment(task.robot, task.backend)
+    with without_notices():
         from qdax.core.neuroevolution.networks.networks import MLP
         from qdax.tasks.brax import v2
         from qdax.tasks.brax.v2.env_creators import create_brax_scoring_fn
@@ -196,10 +193,3 @@ class _WithStandInFeet:
     def _described(self, state: Any, action: Array) -> Any:
         feet = jnp.float32(action[: self.state_descriptor_length] > 0)
         return state.replace(info={"state_descriptor": feet, "truncation": jnp.zeros(())})
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
-        yield

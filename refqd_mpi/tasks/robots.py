@@ -94,7 +94,7 @@ def _brax_files(name: RobotName) -> tuple[Path, Path]:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def without_notices() -> Iterator[None]:
     """Hide Brax's and MuJoCo's notices on Warp, maintenance and old attributes."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
@@ -113,7 +113,7 @@ def load_environment(
     name: RobotName, backend: Backend = "spring", walls: Sequence[Wall] = (), **options: Any
 ) -> Any:
     """Return Brax's environment. `options` go to its constructor."""
-    with _quietly():
+    with without_notices():
         from brax import envs
         from brax.io import mjcf
 

@@ -82,7 +82,7 @@ def settle_numerics(
     device = device or ("cpu" if engine == "simd" else automatic_device(resources))
     engine = engine or ("xla" if device == "gpu" or not isinstance(task, JaxTask) else "simd")
     if engine == "simd" and device == "gpu" and is_new:
-        raise Refusal("engine=simd runs on CPUs: use device=cpu or device=learner_gpu")
+        raise Refusal("engine=simd runs on CPUs: use engine=xla, or a device other than gpu")
     chunk_size = chunk_size or (_GPU_CHUNK if device == "gpu" else _CPU_CHUNK)
     return {"engine": engine, "chunk_size": chunk_size, "device": device}
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from refqd_mpi.cli.catalog import Catalog
 from refqd_mpi.cli.config import compose, validate
+from refqd_mpi.cli.plan import settle_numerics
 from refqd_mpi.cli.words import split_words
 from refqd_mpi.cluster.placement import Placement
 from refqd_mpi.cluster.world import World
@@ -23,7 +24,7 @@ from refqd_mpi.policies.layers import Vector
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.base import Episodes
 from refqd_mpi.rollout.function import Scored, Scorer
-from refqd_mpi.tasks.base import JaxTask, Task, TaskSpec
+from refqd_mpi.tasks.base import Task, TaskSpec
 
 _SETTINGS = ("task.", "network", "seed", "engine")
 
@@ -81,8 +82,9 @@ class TaskSubject:
             self.network = config.network.policy(self.spec.observation_shape, self.spec.action_size)
             self.workload, self.own_starts = _workload(task, self.network), task.random_starts
             self._start_key = task.start_key(config.seed)
-            automatic: Any = "simd" if isinstance(task, JaxTask) and not on_gpu else "xla"
-            engine = automatic if config.engine == "auto" or on_gpu else config.engine
+            given = None if config.engine == "auto" else config.engine
+            device = "gpu" if on_gpu else "cpu"
+            engine = settle_numerics(task, (), True, given, chunk_size, device)["engine"]
             placement = Placement(1, ["0"] * on_gpu, on_gpu)
             self._rollout = agree_on_rollout(world, self.workload, engine, chunk_size, placement)
         self.chunk_size, self.engine_name = chunk_size, self._rollout.engine_name

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from refqd_mpi.algorithms.map_elites.archive import Archive, Entries
 from refqd_mpi.algorithms.map_elites.cells import Cells
@@ -74,6 +75,15 @@ def test_isotropic_noise_is_drawn_for_each_weight_of_each_child():
     moves, _ = iso_line_children(0.005, 0.0)
     for axis in (0, 1):
         assert moves.std(axis).mean() == pytest.approx(0.005, rel=0.02)
+
+
+def test_tabled_noise_is_normal_and_independent():
+    noise = randomness.TabledNormal(3.0).draw(np.random.Generator(np.random.SFC64(0)), 1_000_001)
+    assert (noise.shape, noise.dtype) == ((1_000_001,), np.float32)
+    assert stats.kstest(noise, stats.norm(scale=3).cdf).pvalue > 0.01
+    assert noise.max() == -noise.min() == pytest.approx(3 * stats.norm.isf(2**-17))
+    for lag in range(1, 5):  # Four neighbours share one draw of 64 bits.
+        assert abs(np.corrcoef(noise[lag:], noise[:-lag])[0, 1]) < 0.004
 
 
 @pytest.mark.parametrize(

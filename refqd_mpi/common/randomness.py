@@ -4,6 +4,7 @@ So no generator is carried from step to step, and none has to be saved.
 """
 
 import zlib
+from statistics import NormalDist
 
 import numpy as np
 
@@ -24,3 +25,20 @@ def keys(seed: int, purpose: str, generation: int, count: int) -> np.ndarray:
 def key(seed: int, purpose: str, generation: int = 0) -> np.ndarray:
     """Return one (2,) uint32 key."""
     return keys(seed, purpose, generation, 1)[0]
+
+
+class TabledNormal:
+    """Noise from the 65,536 quantiles of a normal distribution, which end at 4.3 deviations.
+
+    A value takes 16 random bits and no branch, so it costs a fraction of NumPy's own.
+    """
+
+    def __init__(self, deviation: float) -> None:
+        shares = (np.arange(2**16) + 0.5) / 2**16
+        quantiles = np.array(list(map(NormalDist().inv_cdf, shares.tolist())))
+        self._values = (deviation * quantiles).astype(np.float32)
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Return (count,) float32 values. `rng` must give 64 bits at a time."""
+        bits = rng.bit_generator.random_raw(-(-count // 4))
+        return self._values.take(bits.view(np.uint16)[:count])

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from refqd_mpi.common.randomness import TabledNormal
 from refqd_mpi.evaluator.operators import seeded
 from refqd_mpi.evaluator.recipes import Operator
 from refqd_mpi.policies.policy import Policy
@@ -37,13 +38,13 @@ def iso_line(iso_sigma: float, line_sigma: float) -> Operator:
     Vassiliades and Mouret, "Discovering the Elite Hypervolume by Leveraging Interspecies
     Correlation" (GECCO 2018).
     """
+    noise = TabledNormal(iso_sigma)
 
     def child(parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         first, second = parents
         along = line_sigma * rng.standard_normal()
-        weights, line = rng.standard_normal(len(first), np.float32), second - first
-        weights *= iso_sigma  # In place, since fresh arrays of this size cost more than the sums.
-        weights += first
+        weights, line = noise.draw(rng, len(first)), second - first
+        weights += first  # In place, since fresh arrays of this size cost more than the sums.
         line *= along
         weights += line
         return weights

@@ -26,7 +26,8 @@ def trained(tmp_path_factory, world, catalog):
     folder = tmp_path_factory.mktemp("trained")
     for name, words in {
         "me/10": replace(small("ME"), "seed=10", "framework.n_centroids=20"),
-        "me/2": [*small("ME"), "seed=2", "task.poison=reward"],
+        # Half of the starts lie above the line, so an elite fails from some of them.
+        "me/2": [*small("ME"), "seed=2", "task.poison=reward", "task.poisoned_above=0"],
         "dcrl": small("DCRL-ME"),
     }.items():
         run(world, [*words, "generations=3", f"out={folder / name}"], catalog)
@@ -112,7 +113,7 @@ def test_failures_are_counted_apart_from_empty_cells(command, runs):
     command("reeval", runs / "me/2", "episodes=50")
     study = arrays(runs / "me/2/study-archive-50.npz")
     filled = np.isfinite(study["stored_fitnesses"][0])
-    assert study["failures"].sum() > 0
+    assert 0 < study["failures"].sum() < 50 * filled.sum()
     np.testing.assert_array_equal(
         study["failures"][0], np.isnan(study["fitnesses"][0]).sum(0) * filled
     )

@@ -24,6 +24,8 @@ def front_figure(task: str, fronts: Mapping[str, np.ndarray], true_front: np.nda
         if len(view) == 3:
             axes.remove()
             axes = figure.add_subplot(2, 2, 4, projection="3d")
+            # Numbers would run into the labels, and the flat panels have them.
+            axes.tick_params(labelcolor="none", pad=-12)
             axes.set_zlabel("objective 3")
             axes.set_box_aspect(None, zoom=0.85)
         if len(true_front):

@@ -44,10 +44,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    """One cache for all tests, empty at first, and not the user's."""
+    """One cache for all tests, not the user's. It begins empty, unless TEST_CACHE names one."""
     shared = tmp_path_factory.getbasetemp()
     shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
-    os.environ["REFQD_MPI_CACHE"] = str(shared / "cache")
+    os.environ["REFQD_MPI_CACHE"] = os.environ.get("TEST_CACHE") or str(shared / "cache")
 
 
 @pytest.fixture(scope="session", autouse=True)

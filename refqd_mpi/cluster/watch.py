@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from refqd_mpi.cluster.clock import PathClock
 from refqd_mpi.cluster.ending import Ending
 from refqd_mpi.cluster.reports import name_of, report_error
 from refqd_mpi.common.errors import Exit, Refusal
@@ -48,7 +49,7 @@ class Watch:
         timeout: float,
         ending: Ending,
     ) -> None:
-        self.ending = ending
+        self.ending, self.clock = ending, PathClock()
         self.hosts = ["an unknown host"] * channel.size
         """Each rank's, once the ranks have met."""
         self._mpi = mpi
@@ -81,8 +82,13 @@ class Watch:
 
     def wait_until(self, is_done: Callable[[], bool], sleeps_itself: bool = False) -> None:
         """Poll `is_done`, napping unless it `sleeps_itself`, and end the job after the timeout."""
-        waited, last = 0.0, time.monotonic()
         self._beat()
+        if not is_done():
+            with self.clock.waiting():
+                self._poll(is_done, sleeps_itself)
+
+    def _poll(self, is_done: Callable[[], bool], sleeps_itself: bool) -> None:
+        waited, last = 0.0, time.monotonic()
         while not is_done():
             self._exchange_news()
             if waited > _LONGEST_NAP:  # No earlier, to keep short waits short.

@@ -1,6 +1,8 @@
 """Rank 0's handle on all ranks."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from refqd_mpi.cluster.group import PIECE_BYTES
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.common.team import Team
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.gathering import FAILED, NEW_LAYOUT, in_order
 from refqd_mpi.evaluator.messages import Message
@@ -47,7 +50,7 @@ class Evaluator:
         self._world, self._worker = world, worker
         self._context: dict[str, np.ndarray] = {}
         self._digests = np.zeros(0, np.uint64)
-        self._traffic = Traffic()
+        self._traffic, self._is_busy = Traffic(), False
 
     @property
     def genotypes(self) -> np.ndarray:
@@ -60,6 +63,16 @@ class Evaluator:
     def learners_genotypes(self) -> Any:
         """The store or, where there is one, its copy on rank 0's GPU. Index it with slots."""
         return self._worker.device_store or self.genotypes
+
+    @contextlib.contextmanager
+    def learning(self) -> Iterator[Team]:
+        """Yield the learner's team. Between `submit` and `collect`, that must have been `busy`."""
+        team = self._worker.team
+        if not self._is_busy:
+            self._announce(Message("train", {}, {}))
+        yield team
+        if not self._is_busy:
+            team.dismiss()
 
     def submit(
         self,
@@ -89,6 +102,7 @@ class Evaluator:
             if name not in self._context or not np.array_equal(array, self._context[name])
         }
         self._context.update(changed)
+        self._is_busy = busy
         options: dict[str, Any] = {"keeps": keep, "transitions": transitions, "root_is_busy": busy}
         options["separate_starts"] = separate_starts
         if given is not None:
@@ -99,6 +113,9 @@ class Evaluator:
 
     def collect(self) -> Evaluations:
         """Play rank 0's share, wait for the others, and return all in the recipes' order."""
+        if self._is_busy:
+            self._worker.team.dismiss()
+            self._is_busy = False
         current, report = self._worker.current, self._worker.play()
         fields = in_order(self._complete(report.records), current.children)
         self._digests = fields.pop("digest")

@@ -14,6 +14,7 @@ from refqd_mpi.cluster.group import SharedArray
 from refqd_mpi.cluster.reports import name_of
 from refqd_mpi.cluster.signals import is_in_a_signal_handler
 from refqd_mpi.cluster.world import World
+from refqd_mpi.common.team import Team
 from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks, pool
 from refqd_mpi.evaluator.device_store import DeviceStore
 from refqd_mpi.evaluator.gathering import Gatherer
@@ -78,10 +79,11 @@ class Worker:
         rollout: Rollout,
         devices: Sequence[Any],
         accelerator: Any | None = None,
+        team: Team | None = None,
     ) -> None:
         """Allocate the node's store. Each of the `devices` gets a thread that plays chunks."""
         self.store = SharedArray(world.node, (workload.n_slots, workload.genotype_size))
-        self.device_store = None
+        self.team, self.device_store = team or Team(), None
         if workload.store_on_device and world.rank == 0 and accelerator is not None:
             self.device_store = DeviceStore(self.store.array, accelerator)
         self.current = Submission(np.zeros(0, RECIPE), [], keeps=False, transitions=False)
@@ -99,6 +101,7 @@ class Worker:
         actions: dict[str, Callable[[Message], Any]]
         actions = {"play": self._accept_and_play, "commit": self.commit, "load": self.load}
         actions |= {"explain": lambda _: self.explain(), "regather": lambda _: self.regather()}
+        actions["train"] = lambda _: self.team.serve()
         while (message := Message.from_bytes(self._world.broadcast())).command != "close":
             actions[message.command](message)
         self.close()
@@ -205,6 +208,7 @@ class Worker:
         if self._threads:
             self._threads.shutdown()
         self.device_store = None
+        self.team.close()
         self.store.free()
         self._world.watch.ending.beat(timeout=0)  # What follows may be a long wait for wandb.
 
@@ -225,6 +229,8 @@ class Worker:
 
     def _accept_and_play(self, message: Message) -> None:
         self.accept(message)
+        if message.options["root_is_busy"]:
+            self.team.serve()
         self.play()
 
     def _rebuild(self, child: int) -> np.ndarray:

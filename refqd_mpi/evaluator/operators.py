@@ -7,13 +7,13 @@ import numpy as np
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.recipes import Operator
 
-STORED = Operator(lambda parents, _recipes, _context: parents[:, 0], n_parents=1)
+STORED = Operator(lambda parents, _recipes, _context: parents[:, 0], 1, vectorised=True)
 """The parent itself, to evaluate it again."""
 
 
 def from_table(name: str) -> Operator:
     """Return an operator whose child is the recipe's row of the context's table `name`."""
-    return Operator(lambda _, recipes, context: context[name][recipes["row"]], n_parents=0)
+    return Operator(lambda _, recipes, context: context[name][recipes["row"]], 0, vectorised=True)
 
 
 def seeded(

@@ -13,6 +13,8 @@ RECIPE = np.dtype(
     [("operator", "<i4"), ("parents", "<i4", (2,)), ("seed", "<u4", (2,)), ("row", "<i4")]
 )
 """`row` is a row of the context's tables, by default the child's position in its batch."""
+_BLOCK_WEIGHTS = 2**15
+"""The weights that a vectorised operator makes in one call, so that its arrays stay in cache."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,19 @@ class Operator:
     Attributes:
         build: maps (n, n_parents, weights) parents, (n,) recipes and the context
             to (n, weights) children.
-        costly: a cheap operator builds one child at a time, so that any rank can repeat
-            it bit for bit. A costly one builds all of its children in a chunk at once,
-            and those that are kept travel as weights.
+        costly: any rank can repeat a cheap operator's child bit for bit. A costly one builds all
+            the children that it is given at once, and those that are kept travel as weights.
+        group_size: the most children that a costly operator wants to build at once. Above 1, a
+            child's last bits may depend on its group, so the groups depend on the recipes alone.
+        vectorised: whether a cheap operator takes many children at once, and gives each the bits
+            that it has alone. Otherwise it is called for one child at a time.
     """
 
     build: Callable[[np.ndarray, np.ndarray, Arrays], Any]
     n_parents: int
     costly: bool = False
+    group_size: int = 1
+    vectorised: bool = False
 
 
 class Offspring(NamedTuple):
@@ -85,11 +92,16 @@ class OperatorTable:
         Costly operators take their parents from `device_store`, if there is one.
         """
         children = np.empty((len(recipes), store.shape[1]), np.float32) if out is None else out
-        for number in np.unique(recipes["operator"]):
+        for number in np.flatnonzero(np.bincount(recipes["operator"])):
             operator = self._operators[number]
             chosen = np.flatnonzero(recipes["operator"] == number)
-            source = device_store if operator.costly and device_store is not None else store
-            for group in [chosen] if operator.costly else chosen[:, None]:
+            source, size = store, 1
+            if operator.costly:
+                source, size = store if device_store is None else device_store, len(chosen)
+            elif operator.vectorised:
+                size = max(1, _BLOCK_WEIGHTS // store.shape[1])
+            for start in range(0, len(chosen), size):
+                group = chosen[start : start + size]
                 parents = source[recipes["parents"][group, : operator.n_parents]]
                 children[group] = operator.build(parents, recipes[group], context)
         return children

@@ -1,22 +1,25 @@
 """Times whole generations of a job on some ranks, and keeps nothing of the run."""
 
+import contextlib
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from refqd_mpi.algorithms.base import Algorithm
-from refqd_mpi.algorithms.config import EmitterConfig
-from refqd_mpi.bench import peers
+from refqd_mpi.bench import critical_path, peers
+from refqd_mpi.bench.jobs import Job
 from refqd_mpi.bench.results import Generation
 from refqd_mpi.bench.rollouts import seconds_of
-from refqd_mpi.cluster.devices import Devices
+from refqd_mpi.cluster.devices import Devices, start_jax
 from refqd_mpi.cluster.placement import Placement
+from refqd_mpi.cluster.watch import Watch
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.memory import FLOAT
 from refqd_mpi.evaluator.evaluator import Evaluator
@@ -25,6 +28,9 @@ from refqd_mpi.job.start import agree_on_engine, start_evaluator
 _PHASES = ("ask", "evaluate", "commit", "train")
 _TRAFFIC = ("genotypes", "context", "results")
 _GENERATIONS_A_ROUND = 3
+_GA_STEPS = "total_num_env_steps"
+
+_Row = dict[str, Any]
 
 
 class Interrupted(Exception):
@@ -33,40 +39,38 @@ class Interrupted(Exception):
 
 @dataclass(frozen=True)
 class Timing:
-    """Says where a job is timed, and for how many generations."""
+    """Says where a job is timed, and how."""
 
-    numerics: dict[str, Any]
     placement: Placement
-    devices: Devices
+    shares_cores: bool
     warmup: int
     rounds: int
     stops_early: bool = True
     with_qdax: bool = False
+    with_critical_path: bool = False
 
 
-def job_name(config: EmitterConfig) -> str:
-    """Return what the tables call a job: its emitter, its task and whether it overlaps."""
-    return f"{config.emitter.name} on {config.task.label}{', overlapped' * config.overlap}"
-
-
-def measure_generations(world: World, config: EmitterConfig, timing: Timing) -> Generation | None:
+def measure_generations(world: World, job: Job, timing: Timing) -> Generation | None:
     """Time a job on all ranks together. Rank 0 gets the result, unless a signal has come."""
-    algorithm, numerics, devices = (
-        config.framework.algorithm(config),
-        timing.numerics,
-        timing.devices,
-    )
-    workload, engine, chunk_size = algorithm.workload, numerics["engine"], numerics["chunk_size"]
+    algorithm, devices = job.algorithm(), start_jax(timing.placement)
+    engine, chunk_size = job.numerics["engine"], job.numerics["chunk_size"]
+    workload = algorithm.workload
     factory = agree_on_engine(world, workload.task, engine, chunk_size, timing.placement)
-    rollout = factory.rollout(workload.policy, workload.records_transitions, timing.stops_early)
+    if timing.stops_early or workload.custom_rollout:
+        rollout = workload.make_rollout(factory)
+    else:
+        rollout = factory.rollout(workload.policy, workload.records_transitions, stops_early=False)
     threads = int(world.all_gather(np.array([len(workload.usable(devices.for_rollouts))])).sum())
-    if (evaluator := start_evaluator(world, workload, rollout, devices)) is None:
-        return None
-    try:
-        rows, qdax = _timed_rows(algorithm, evaluator, config, timing, world.watch.stop_requested)
-    except Interrupted:
-        rows, qdax = [], []
-    evaluator.close()
+    with world.watch.clock.running() if timing.with_critical_path else contextlib.nullcontext():
+        if (evaluator := start_evaluator(world, workload, rollout, devices)) is None:
+            return None
+        try:
+            with world.busy_workers():
+                generations = _generations(algorithm, evaluator, world.watch)
+                rows, qdax = _after_warmup(generations, job, timing, devices)
+        except Interrupted:
+            rows, qdax = [], []
+        evaluator.close()
     if not rows:
         return None
 
@@ -74,8 +78,9 @@ def measure_generations(world: World, config: EmitterConfig, timing: Timing) -> 
         """Return the median, which leaves out the few generations that refresh or measure."""
         return float(statistics.median(row[column] for row in rows))
 
+    path_phases = critical_path.PHASES if timing.with_critical_path else ()
     return Generation(
-        job=job_name(config),
+        job=job.name,
         ranks=world.size,
         threads=threads,
         batch=workload.batch_size,
@@ -84,42 +89,54 @@ def measure_generations(world: World, config: EmitterConfig, timing: Timing) -> 
         store_seconds=typical("store_seconds"),
         live_steps=typical("live_steps"),
         bytes={kind: typical(f"bytes_{kind}") for kind in _TRAFFIC},
-        weight_bytes=workload.batch_size * FLOAT * workload.genotype_size,
+        weight_bytes=workload.batch_size * workload.match_size * FLOAT * workload.genotype_size,
         qdax_seconds=statistics.median(qdax) if qdax else None,
+        shares_cores=timing.shares_cores,
+        critical_path=typical("path") if path_phases else None,
+        critical_phases={phase: typical(f"path_{phase}") for phase in path_phases},
     )
 
 
-def _timed_rows(
-    algorithm: Algorithm[Any],
-    evaluator: Evaluator,
-    config: EmitterConfig,
-    timing: Timing,
-    should_stop: Callable[[], bool],
-) -> tuple[list[dict[str, Any]], list[float]]:
+def _generations(algorithm: Algorithm[Any], evaluator: Evaluator, watch: Watch) -> Iterator[_Row]:
+    """Run one generation after another, and yield each one's metrics and times."""
+    timed = critical_path.TimedEvaluator(evaluator, watch.clock)
+    row: _Row
+    state, row = algorithm.init(cast(Evaluator, timed))
+    for generation in itertools.count(1):
+        if watch.stop_requested():
+            raise Interrupted
+        timed.take_seconds()
+        before, start, evaluator.commit_seconds = row, time.perf_counter(), 0.0
+        state, row = algorithm.step(cast(Evaluator, timed), state, generation)
+        seconds, path = time.perf_counter() - start, timed.take_seconds()
+        # The GA has no learner, and counts its steps from the start.
+        steps = row.get(_GA_STEPS, 0) - before.get(_GA_STEPS, 0)
+        yield {
+            "train_time": 0.0,
+            "live_steps": steps,
+            **row,
+            "seconds": seconds,
+            "store_seconds": evaluator.commit_seconds,
+            "path": sum(path.values()),
+            **{f"path_{phase}": part for phase, part in path.items()},
+        }
+
+
+def _after_warmup(
+    generations: Iterator[_Row], job: Job, timing: Timing, devices: Devices
+) -> tuple[list[_Row], list[float]]:
     """Return the rows after the warm-up, and the seconds of QDax's generations between them."""
-    rows: list[dict[str, Any]] = []
-    state, _ = algorithm.init(evaluator)
-
-    def go_on(generations: int) -> None:
-        nonlocal state
-        for _ in range(generations):
-            if should_stop():
-                raise Interrupted
-            start, evaluator.commit_seconds = time.perf_counter(), 0.0
-            state, row = algorithm.step(evaluator, state, len(rows) + 1)
-            seconds = time.perf_counter() - start
-            rows.append({**row, "seconds": seconds, "store_seconds": evaluator.commit_seconds})
-
-    go_on(timing.warmup)
+    for _ in range(timing.warmup):
+        next(generations)
     if not timing.with_qdax:
-        go_on(timing.rounds * _GENERATIONS_A_ROUND)
-        return rows[timing.warmup :], []
-    where_children_play = partial(jax.default_device, timing.devices.for_rollouts[0])
+        return list(itertools.islice(generations, timing.rounds * _GENERATIONS_A_ROUND)), []
+    where_children_play = partial(jax.default_device, devices.for_rollouts[0])
     with where_children_play():
-        (rival := peers.qdax_generations(config))()  # Compiles.
+        (rival := peers.qdax_generations(job.config))()  # Compiles.
+    rows: list[_Row] = []
     rival_seconds = []
     for _ in range(timing.rounds):
-        go_on(_GENERATIONS_A_ROUND)
+        rows += itertools.islice(generations, _GENERATIONS_A_ROUND)
         with where_children_play():
             rival_seconds.append(seconds_of(rival))
-    return rows[timing.warmup :], rival_seconds
+    return rows, rival_seconds

@@ -1,64 +1,60 @@
 """Runs the parts of a benchmark on all ranks, a step at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
 
 import jax
 
-from refqd_mpi.algorithms.config import Config, EmitterConfig
 from refqd_mpi.bench import peers
-from refqd_mpi.bench.cost_model import Dealing
+from refqd_mpi.bench.cores import ranks_with_own_cores, unshared
+from refqd_mpi.bench.cost_model import Dealing, Wire
 from refqd_mpi.bench.generations import Timing, measure_generations
+from refqd_mpi.bench.jobs import Job
 from refqd_mpi.bench.results import Generation, Point, Results, Scaling
 from refqd_mpi.bench.rollouts import NETWORKS, measure_rollouts
-from refqd_mpi.bench.scaling import Size, conclude, measure_wire, sizes_to_time
+from refqd_mpi.bench.scaling import Size, conclude, measure_wire, plan_sizes
 from refqd_mpi.bench.settings import BenchSettings
 from refqd_mpi.cluster.devices import cpu_device, start_jax
-from refqd_mpi.cluster.placement import Placement
+from refqd_mpi.cluster.placement import Placement, place
+from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.cluster.world import World
 
+_WARMUP, _SCALING_WARMUP = 5, 2
 
-class Job(NamedTuple):
-    """The settings of one job to time, and the engine, chunk size and device settled for it."""
 
-    config: EmitterConfig
-    numerics: dict[str, Any]
-
-    @staticmethod
-    def of(config: Config, numerics: dict[str, Any]) -> "Job":
-        """Return the job of a configuration that is known to have an emitter."""
-        assert isinstance(config, EmitterConfig)
-        return Job(config, numerics)
-
-    def with_batch(self, batch: int) -> EmitterConfig:
-        """Return the job's settings with another number of children in a generation."""
-        emitter = self.config.emitter.model_copy(update={"env_batch_size": batch})
-        return self.config.model_copy(update={"emitter": emitter})
+def place_job(
+    job: Job, nodes: Sequence[Sequence[int]], resources: Sequence[Resources]
+) -> list[Placement]:
+    """Return every rank's placement, as `train` would make it on these nodes."""
+    return place(job.numerics["device"], nodes, resources, job.algorithm().learns)
 
 
 class Parts:
     """Runs the parts on all ranks. Each adds to rank 0's results, and yields where all may stop."""
 
     def __init__(
-        self, world: World, placement: Placement, settings: BenchSettings, results: Results
+        self,
+        world: World,
+        resources: Sequence[Resources],
+        settings: BenchSettings,
+        results: Results,
     ) -> None:
-        self._world, self._placement, self._settings = world, placement, settings
-        self._devices, self._results = start_jax(placement), results
+        self._world, self._resources = world, resources
+        self._settings, self._results = settings, results
+        self._most_with_own_cores = ranks_with_own_cores(world.nodes, resources)
 
     def rollouts(self, jobs: Sequence[Job]) -> Iterator[None]:
         """Time each JAX task's rollouts on rank 0, for each network and engine."""
-        settings, on_gpu = self._settings, self._placement.evaluates_on_gpu
+        settings, placement = self._settings, self._placements(jobs[0])[self._world.rank]
+        devices, on_gpu = start_jax(placement), placement.evaluates_on_gpu
         # A CPU device of its own has no cache of programs, so that compiling is timed truly.
-        device = self._devices.for_rollouts[0] if on_gpu else cpu_device(threads=1)
+        device = devices.for_rollouts[0] if on_gpu else cpu_device(threads=1)
         batches = settings.brax_batches if settings.peers else ()
         for config in {job.config.task: job.config for job in jobs}.values():
             if not (task := config.task.compilable):
                 continue
             engines = ("xla",) if on_gpu else ("simd", "xla")
             engines = engines if config.engine == "auto" else (config.engine,)
-            batch = jobs[0].config.emitter.env_batch_size
-            rates = measure_rollouts(task, engines, batch, batches, settings.rounds)
+            rates = measure_rollouts(task, engines, jobs[0].batch, batches, settings.rounds)
             for _ in NETWORKS:
                 if self._world.rank == 0:
                     with jax.default_device(device):
@@ -67,46 +63,60 @@ class Parts:
 
     def generations(self, jobs: Sequence[Job]) -> Iterator[None]:
         """Time each job's whole generations, beside QDax's where it has the same job."""
+        world, settings = self._world, self._settings
         for job in jobs:
-            with_qdax = self._settings.peers and peers.qdax_has_job(job.config)
-            timing = replace(self._timing(job), with_qdax=with_qdax)
-            if found := measure_generations(self._world, job.config, timing):
+            timing = Timing(
+                self._placements(job)[world.rank],
+                shares_cores=world.size > self._most_with_own_cores,
+                warmup=settings.warmup or _WARMUP,
+                rounds=settings.rounds,
+                with_qdax=settings.peers and peers.qdax_has_job(job.config),
+            )
+            if found := measure_generations(world, job, timing):
                 self._results.generations.append(found)
             yield
 
     def scaling(self, jobs: Sequence[Job]) -> Iterator[None]:
         """Time each job on growing numbers of ranks, and fit the cost model to those times."""
-        wire = measure_wire(self._world)
+        wire = self._wire() if self._settings.predict else None
         for job in jobs:
-            chunk_size, batch = job.numerics["chunk_size"], job.config.emitter.env_batch_size
             timed: dict[Size, Generation | None] = {}
-            sizes = sizes_to_time(self._world.size, batch, chunk_size)
+            sizes = plan_sizes(job, self._settings, self._world.size)
             earlier = list(self._results.scaling)
             for size in dict.fromkeys(size for _, size in sizes):
-                timed[size] = self._on_first_ranks(job, size)
+                timed[size] = self._on_first_ranks(job.with_batch(size.batch), size.ranks)
                 points = [
                     Point(series=s, **dict(found)) for s, z in sizes if (found := timed.get(z))
                 ]
-                if len(points) == len(sizes):
-                    learns = job.config.framework.algorithm(job.config).learns
-                    dealing = Dealing(chunk_size, overlap=learns == "meanwhile")
+                if len(points) == len(sizes) and self._settings.predict:
+                    overlap = job.algorithm().learns == "meanwhile"
+                    dealing = Dealing(job.numerics["chunk_size"], overlap)
                     self._results.scaling = [*earlier, conclude(points, dealing, wire)]
                 elif points:
-                    self._results.scaling = [*earlier, Scaling(job=points[0].job, measured=points)]
+                    self._results.scaling = [*earlier, Scaling(job=job.name, measured=points)]
                 yield
 
-    def _on_first_ranks(self, job: Job, size: Size) -> Generation | None:
-        """Time with one thread a rank, or a few ranks would spread over the others' cores."""
-        devices = self._devices
-        if not self._placement.evaluates_on_gpu:
-            devices = devices._replace(for_rollouts=devices.for_rollouts[:1], spare=None)
-        # Episodes of full length cost the same whatever the policies have learned.
-        timing = replace(self._timing(job), devices=devices, stops_early=False, warmup=2)
-        with self._world.first(size.ranks) as few:
-            return measure_generations(few, job.with_batch(size.batch), timing) if few else None
+    def _wire(self) -> Wire | None:
+        """Ranks that take turns on a core would time the scheduler, so they are left out."""
+        with self._world.first(self._most_with_own_cores) as few:
+            wire = measure_wire(few) if few else None
+        self._world.broadcast()  # The others sleep here, and would poll in the next `first`.
+        return wire
 
-    def _timing(self, job: Job) -> Timing:
-        settings = self._settings
-        return Timing(
-            job.numerics, self._placement, self._devices, settings.warmup, settings.rounds
-        )
+    def _on_first_ranks(self, job: Job, count: int) -> Generation | None:
+        settings, resources = self._settings, unshared(self._resources, self._placements(job))
+        with self._world.first(count) as few:
+            if few is None:
+                return None
+            timing = Timing(
+                place_job(job, few.nodes, resources[:count])[few.rank],
+                shares_cores=count > self._most_with_own_cores,
+                warmup=settings.warmup or _SCALING_WARMUP,
+                rounds=settings.rounds,
+                stops_early=not settings.whole_episodes,
+                with_critical_path=job.numerics["device"] == "cpu",
+            )
+            return measure_generations(few, job, timing)
+
+    def _placements(self, job: Job) -> list[Placement]:
+        return place_job(job, self._world.nodes, self._resources)

@@ -41,7 +41,8 @@ def qdax_has_task(task: Task) -> bool:
 
 def qdax_has_job(config: Config) -> bool:
     """Return whether QDax can run the same job, with the same amount of work."""
-    assert isinstance(config, EmitterConfig) and isinstance(config.framework, MapElitesSettings)
+    if not (isinstance(config, EmitterConfig) and isinstance(config.framework, MapElitesSettings)):
+        return False
     task, emitter, network, cells = config.task, config.emitter, config.network, config.framework
     return (
         has_qdax()

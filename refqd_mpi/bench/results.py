@@ -41,6 +41,16 @@ class Generation(BaseModel):
     weight_bytes: int
     """The bytes of all its children's weights."""
     qdax_seconds: PositiveFloat | None = None
+    shares_cores: bool = False
+    """Whether some node had more ranks than cores, so that the clock says nothing of scaling."""
+    critical_path: PositiveFloat | None = None
+    """The seconds if each rank had a core of its own. Only `scaling` on CPUs measures it."""
+    critical_phases: dict[str, NonNegativeFloat] = {}
+
+    @property
+    def goes_by_critical_path(self) -> bool:
+        """Whether the critical path must stand in for the clock."""
+        return self.shares_cores and self.critical_path is not None
 
 
 class Point(Generation):
@@ -67,7 +77,7 @@ class Scaling(BaseModel):
     measured: list[Point]
     model: dict[str, Any] = {}
     predicted: list[Prediction] = []
-    """The model and the predictions stay empty if the timings were stopped."""
+    """These two stay empty if they were not wanted or a signal came."""
 
     def points(self, series: Series) -> list[Point]:
         """Return the measured generations of one series."""

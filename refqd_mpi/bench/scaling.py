@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from refqd_mpi.bench.cost_model import CostModel, Dealing, Wire
+from refqd_mpi.bench.jobs import Job
 from refqd_mpi.bench.results import Point, Scaling, Series
 from refqd_mpi.bench.rollouts import seconds_of
+from refqd_mpi.bench.settings import BenchSettings
 from refqd_mpi.cluster.world import World
 
 _MOST_RANKS = 1024
@@ -29,20 +31,28 @@ def doublings(most: int) -> list[int]:
     return sorted({most, *(1 << power for power in range(most.bit_length()))})
 
 
-def sizes_to_time(n_ranks: int, batch: int, chunk_size: int) -> list[tuple[Series, Size]]:
-    """Return the sizes to time, each with its series.
+def sizes_to_time(counts: Sequence[int], batch: int, other: int) -> list[tuple[Series, Size]]:
+    """Return the sizes that the model needs, each with its series, given rising rank counts.
 
-    The last is larger than all that the model is fitted to, so that it is a real check.
+    An `other` batch on one rank tells the fixed costs from those of a child. The last size is
+    larger than all that the model is fitted to, so that it is a real check.
     """
-    counts = doublings(n_ranks)
-    # One chunk and a full batch on one rank tell the fixed costs from those of a child.
-    other = chunk_size if batch >= 2 * chunk_size else 2 * batch
     return [
         *(("strong", Size(ranks, batch)) for ranks in counts),
         *(("weak", Size(ranks, ranks * batch)) for ranks in counts),
         ("calibration", Size(1, other)),
-        ("held out", Size(n_ranks, math.ceil(1.5 * max(n_ranks * batch, other)))),
+        ("held out", Size(counts[-1], math.ceil(1.5 * max(counts[-1] * batch, other)))),
     ]
+
+
+def plan_sizes(job: Job, settings: BenchSettings, n_ranks: int) -> list[tuple[Series, Size]]:
+    """Return the sizes of a job that the settings ask for."""
+    counts = sorted({1, *settings.ranks}) if settings.ranks else doublings(n_ranks)
+    batch, small = job.batch, job.numerics["chunk_size"]
+    if not settings.predict:
+        return [("strong", Size(ranks, batch)) for ranks in counts]
+    other = small if batch >= 2 * small and job.takes_batch(small) else 2 * batch
+    return sizes_to_time(counts, batch, other)
 
 
 def measure_wire(world: World) -> Wire | None:

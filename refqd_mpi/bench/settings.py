@@ -8,9 +8,12 @@ from refqd_mpi.common.settings import Count, LayerSizes, Settings
 
 
 class BenchSettings(Settings):
-    """How often to time, and which peers. docs/bench.md says what each setting means."""
+    """What to time, and how often. docs/bench.md says what each setting means."""
 
     rounds: Count = 3
-    warmup: Count = 5
+    warmup: Count | None = None
     peers: bool = True
     brax_batches: Annotated[LayerSizes, Field(min_length=1)] = (32, 100, 256)
+    ranks: Annotated[LayerSizes, Field(min_length=1)] | None = None
+    predict: bool = True
+    whole_episodes: bool = True

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from refqd_mpi.analysis.tables import Cell, Table
-from refqd_mpi.bench.results import Generation, Prediction, Results, RolloutRate, Scaling
+from refqd_mpi.bench.results import Generation, Point, Prediction, Results, RolloutRate, Scaling
 from refqd_mpi.common.memory import format_bytes
 from refqd_mpi.common.text import plural, printable
 
@@ -84,15 +84,41 @@ def _outlook(prediction: Prediction) -> list[Cell]:
     return [_rounded(prediction.seconds), prediction.bottleneck]
 
 
+def _gain(point: Point, alone: Point, seconds: float | None, of_one: float | None) -> list[Cell]:
+    """Return the seconds, the speed-up in children a second, and that for each rank."""
+    if not (seconds and of_one):
+        return [None] * 3
+    gain = (point.batch / seconds) / (alone.batch / of_one)
+    return [_rounded(seconds), _rounded(gain), f"{gain / point.ranks:.0%}"]
+
+
 def _measured(scaling: Scaling) -> str:
-    alone = scaling.points("strong")[0]
-    measured: list[list[Cell]] = []
-    for point in (*scaling.points("strong"), *scaling.points("weak")):
-        gain = (point.batch / point.seconds) / (alone.batch / alone.seconds)
-        figures = (_rounded(point.seconds), _rounded(gain), f"{gain / point.ranks:.0%}")
-        measured.append([point.series, point.ranks, point.batch, *figures])
-    table = Table(("series", "ranks", "batch", "seconds", "speed-up", "efficiency"), measured)
-    return f"Measured scaling of {printable(scaling.job)}\n{table.text()}"
+    points = [*scaling.points("strong"), *scaling.points("weak")]
+    alone, rows = points[0], list[list[Cell]]()
+    for point in points:
+        clock = _gain(point, alone, point.seconds, alone.seconds)
+        if point.shares_cores:
+            clock[1:] = "shared cores", None
+        path = _gain(point, alone, point.critical_path, alone.critical_path)
+        rows.append([point.series, point.ranks, point.batch, *clock, *path])
+    titles = ["series", "ranks", "batch", "clock s", "speed-up", "efficiency"]
+    titles += ["critical path s", "speed-up", "efficiency"] * bool(alone.critical_path)
+    parts = [
+        f"Measured scaling of {printable(scaling.job)}\n",
+        Table(titles, [row[: len(titles)] for row in rows]).text(),
+    ]
+    if any(point.shares_cores for point in points):
+        parts.append("Where ranks outnumber a node's cores, the clock says nothing of scaling.\n")
+    if alone.critical_path:
+        rows = [
+            [p.series, p.ranks, p.batch, *map(_rounded, p.critical_phases.values())] for p in points
+        ]
+        parts += [
+            "\nThe critical path is CPU time along the slowest ranks, not time on a clock. It "
+            "leaves out\nwaits, the wire and contention for memory. Its seconds by phase:\n",
+            Table((*titles[:3], *alone.critical_phases), rows).text(),
+        ]
+    return "".join(parts)
 
 
 def _predicted(scaling: Scaling) -> str:

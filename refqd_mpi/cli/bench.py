@@ -4,24 +4,25 @@ import itertools
 import os
 import platform
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from refqd_mpi.analysis.reading import write_output
 from refqd_mpi.bench import peers, tables
-from refqd_mpi.bench.parts import Job, Parts
+from refqd_mpi.bench.cores import ranks_with_own_cores
+from refqd_mpi.bench.jobs import Job, check_timeable
+from refqd_mpi.bench.parts import Parts, place_job
 from refqd_mpi.bench.results import Results
 from refqd_mpi.bench.rollouts import rollouts_memory_need
-from refqd_mpi.bench.scaling import sizes_to_time
+from refqd_mpi.bench.scaling import plan_sizes
 from refqd_mpi.bench.settings import BenchSettings
-from refqd_mpi.cluster.placement import Placement, place
 from refqd_mpi.cluster.resources import Resources, check_memory
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit, Refusal, missing_extra, nearest
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.run_settings import RunSettings
+from refqd_mpi.common.text import plural
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import Tree, compose_runs, validate
 from refqd_mpi.config.words import alternatives, command_settings, split_words, unquote
@@ -31,18 +32,18 @@ from refqd_mpi.job.ranks import survey_all, validate_on_this_rank
 
 _PARTS = ("rollouts", "generations", "scaling")
 _MOST_JOBS = 100
-_OF_A_JOB = ("seed", "overlap", "engine", "chunk_size", "device", "timeout")
+_OF_A_JOB = ("seed", "overlap", "engine", "chunk_size", "device", "learner_ranks", "timeout")
 
 
 def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
     """Time the named parts, or all of them, and print each part's table as it ends."""
     resources = survey_all(world)
     plan = world.decide(lambda: _plan(words, catalog, world, resources))
-    jobs = [Job.of(validate_on_this_rank(job["tree"]), job["numerics"]) for job in plan["jobs"]]
+    jobs = [Job(validate_on_this_rank(job["tree"]), job["numerics"]) for job in plan["jobs"]]
     world.watch.timeout = jobs[0].config.timeout
     settings = BenchSettings.model_validate(plan["settings"])
     results = Results(command=list(words), machine=plan["machine"])
-    parts = Parts(world, Placement(**plan["placements"][world.rank]), settings, results)
+    parts = Parts(world, resources, settings, results)
 
     def save() -> bool:
         """Return whether to stop."""
@@ -67,27 +68,30 @@ def _plan(
     named = [_part(word) for word in words if "=" not in word]
     texts = split_words([word for word in words if "=" in word], catalog)
     settings, file = command_settings(texts, BenchSettings), _json_file(texts.pop("json", None))
+    if settings.ranks and (most := max(settings.ranks)) > world.size:
+        raise Refusal(
+            f"ranks lists {most}, and bench was started on {plural(world.size, 'rank')}; start it "
+            f"with mpirun -n {most}, which works on fewer cores too"
+        )
     trees = list(_trees({k: v for k, v in texts.items() if k not in dict(settings)}, catalog))
-    plans = [plan_run(run_of(validate(tree)), resources) for tree in trees]
+    plans = [_plan_job(tree, resources) for tree in trees]
     parts = [part for part in _PARTS if part in (named or _PARTS)]
-    configs = [Job.of(plan.run.settings, plan.numerics).config for plan in plans]
-    tasks, first_batch = [config.task for config in configs], configs[0].emitter.env_batch_size
+    jobs = [Job(plan.run.settings, plan.numerics) for plan in plans]
+    tasks, first_batch = [job.config.task for job in jobs], jobs[0].batch
     if "rollouts" in named and (other := [task for task in tasks if not task.compilable]):
         raise Refusal(f"bench rollouts compares engines, and task={other[0].name} has only one")
     for part, plan in itertools.product(parts, plans):
         needs = _needs(part, plan, settings, first_batch, resources)
         check_memory(needs, world.nodes, resources)
-    if len(devices := {plan.numerics["device"] for plan in plans}) > 1:
+    if len({plan.numerics["device"] for plan in plans}) > 1:
         raise Refusal("these jobs run on different kinds of device; bench each by itself")
-    learns = max((plan.run.algorithm.learns for plan in plans), key=lambda when: when != "never")
-    placements = place(devices.pop(), world.nodes, resources, learns)
+    placements = [p for job in jobs for p in place_job(job, world.nodes, resources)]
     _note_surprises(settings, parts, world, resources)
     return {
         "parts": parts,
         "json": file,
         "settings": settings.model_dump(),
         "jobs": [{"tree": t, "numerics": p.numerics} for t, p in zip(trees, plans, strict=True)],
-        "placements": list(map(asdict, placements)),
         "machine": {
             "ranks": world.size,
             "nodes": len(world.nodes),
@@ -97,6 +101,12 @@ def _plan(
             **{key: plans[0].numerics[key] for key in ("processors", "versions")},
         },
     }
+
+
+def _plan_job(tree: Tree, resources: Sequence[Resources]) -> Plan:
+    config = validate(tree)
+    check_timeable(config)
+    return plan_run(run_of(config), resources)
 
 
 def _part(word: str) -> str:
@@ -134,24 +144,20 @@ def _trees(texts: Mapping[str, str], catalog: Catalog) -> Iterator[Tree]:
         tree, *others = compose_runs([f"{key}={text}" for key, text in chosen.items()], catalog)
         if others:
             raise Refusal("bench takes one seed; rounds says how often it repeats a timing")
-        if "emitter" not in tree:
-            raise Refusal(f"bench times framework=ME, not {tree['framework']['name']}")
         yield tree
 
 
 def _needs(
     part: str, plan: Plan, settings: BenchSettings, first_batch: int, resources: Sequence[Resources]
 ) -> list[Need]:
-    job, n_ranks = Job.of(plan.run.settings, plan.numerics), len(resources)
+    job, n_ranks = Job(plan.run.settings, plan.numerics), len(resources)
     if part == "rollouts":
         task, batch = job.config.task.compilable, max(first_batch, *settings.brax_batches)
         return [rollouts_memory_need(task, batch)] if task else []
     if part == "scaling":
-        sizes = sizes_to_time(
-            n_ranks, job.config.emitter.env_batch_size, job.numerics["chunk_size"]
-        )
-        largest = job.with_batch(max(size.batch for _, size in sizes))
-        return plan_run(run_of(largest), resources).memory_needs(n_ranks)
+        sizes = [size for _, size in plan_sizes(job, settings, n_ranks)]
+        largest = job.with_batch(max(size.batch for size in sizes))
+        return plan_run(run_of(largest.config), resources).memory_needs(n_ranks)
     with_qdax = settings.peers and peers.qdax_has_job(job.config)
     return plan.memory_needs(n_ranks) + ([peers.qdax_memory_need(job.config)] if with_qdax else [])
 
@@ -161,6 +167,10 @@ def _note_surprises(
 ) -> None:
     if settings.peers and parts != ["scaling"] and not peers.has_qdax():
         log.warning("%s", missing_extra("figures for QDax", "qdax"))
-    cores = sum(len({c for rank in node for c in resources[rank].cores}) for node in world.nodes)
-    if cores < world.size and parts != ["rollouts"]:
-        log.warning("%d ranks share %d cores, so more ranks cannot be faster", world.size, cores)
+    if (most := ranks_with_own_cores(world.nodes, resources)) < world.size and parts != [
+        "rollouts"
+    ]:
+        log.warning(
+            "more than %s must share cores here, so by the clock they cannot be faster",
+            plural(most, "rank"),
+        )

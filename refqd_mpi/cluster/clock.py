@@ -5,6 +5,7 @@ System", 1978), ticking in CPU seconds.
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 
@@ -19,6 +20,16 @@ class PathClock:
     def __init__(self) -> None:
         self.is_running = False
         self._offset = 0.0
+        self._latest_reading = -math.inf
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Enclose the work whose critical path is wanted. All its ranks must enter."""
+        self.is_running = True
+        try:
+            yield
+        finally:
+            self.is_running = False
 
     def now(self) -> float:
         """Return the seconds of the longest chain of work that has led here."""
@@ -26,11 +37,12 @@ class PathClock:
 
     def catch_up(self, reading: float) -> None:
         """Take in the `reading` of another rank, from when it sent what this one has received."""
+        self._latest_reading = max(self._latest_reading, reading)
         self._offset += max(0.0, reading - self.now())
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Enclose a wait for other ranks, whose polling is no work."""
+        """Enclose a wait for other ranks, whose polling is no work. It may call `catch_up`."""
         before = self.now()
         yield
-        self._offset = before - time.process_time()
+        self._offset = max(before, self._latest_reading) - time.process_time()

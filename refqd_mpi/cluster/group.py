@@ -1,16 +1,20 @@
 """Transfers among a set of ranks. Nothing is pickled, and no message is too large."""
 
+import contextlib
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from refqd_mpi.cluster.watch import Watch
+from refqd_mpi.cluster.watch import Watch, exit_if_stuck
 
 PIECE_BYTES = 1 << 24
 """Larger messages go in pieces. Open MPI cannot count past 2 GiB."""
+GATHERED_BYTES = 1 << 30
+"""The most that one `Gatherv` brings to the root. Each call costs time for every rank."""
 
 Buffer = bytes | np.ndarray
 
@@ -26,22 +30,31 @@ def _pieces(data: np.ndarray) -> Iterable[np.ndarray]:
 
 
 class Group:
-    """Ranks that call each collective method together. Their root is their rank 0."""
+    """Ranks that call each collective method together. Their root is their rank 0.
+
+    While the watch's clock runs, a rank catches up with the clock of every rank that it waits for.
+    """
 
     def __init__(self, mpi: ModuleType, comm: Any, watch: Watch) -> None:
         self.rank: int = comm.rank
         self.size: int = comm.size
-        self._mpi, self._comm, self._watch = mpi, comm, watch
+        self._mpi, self._comm, self._watch, self._clock = mpi, comm, watch, watch.clock
 
     def barrier(self) -> None:
         """Wait until every rank has come here, or end the job after the timeout."""
-        self._watch.wait(self._comm.Ibarrier())
+        if self._clock.is_running:
+            self._wait_for_all()
+        else:
+            self._watch.wait(self._comm.Ibarrier())
 
     def broadcast(self, data: bytes = b"") -> bytes:
         """Return the root's `data` on every rank."""
-        length = np.array([len(data)], np.int64)
-        self._wait_for_root(self._comm.Ibcast(length))
-        buffer = _as_bytes(data) if self.rank == 0 else np.empty(length[0], np.uint8)
+        header = np.array([len(data), self._clock.now()], np.float64)
+        self._wait_for_root(self._comm.Ibcast(header))
+        length, reading = header.tolist()
+        if self._clock.is_running:
+            self._clock.catch_up(reading)
+        buffer = _as_bytes(data) if self.rank == 0 else np.empty(int(length), np.uint8)
         for piece in _pieces(buffer):
             self._watch.wait(self._comm.Ibcast(piece), bulk=True)
         return data if self.rank == 0 else buffer.tobytes()
@@ -49,30 +62,31 @@ class Group:
     def gather(self, records: np.ndarray) -> np.ndarray:
         """Return all ranks' like-shaped `records` as (size, ...) on the root, else (0, ...)."""
         gathered = np.empty((self.size if self.rank == 0 else 0, *records.shape), records.dtype)
-        with self._watch.blocking(self._comm):
+        self.barrier()  # A rank can sleep in this, and only spin in the `Gather`.
+        with self._spinning():
             self._comm.Gather(_as_bytes(records), _as_bytes(gathered))
         return gathered
 
     def gather_uneven(self, rows: np.ndarray) -> list[np.ndarray]:
         """Return each rank's (any,) `rows` on the root, and an empty list elsewhere."""
         sent = _as_bytes(rows)
-        lengths = self.all_gather(np.array([len(sent)], np.int64))[:, 0]
-        gathered = [np.empty(length, np.uint8) for length in lengths if self.rank == 0]
-        share = max(PIECE_BYTES // self.size, 1)
-        for start in range(0, lengths.max(), share):
-            counts = np.clip(lengths - start, 0, share)
-            piece = np.empty(counts.sum() if self.rank == 0 else 0, np.uint8)
-            with self._watch.blocking(self._comm):
-                target = (piece, counts.tolist()) if self.rank == 0 else None
-                self._comm.Gatherv(sent[start : start + share], target)
-            for whole, part in zip(gathered, np.split(piece, counts.cumsum()), strict=False):
-                whole[start : start + share] = part
-        return [whole.view(rows.dtype) for whole in gathered]
+        lengths = self.all_gather(np.array([len(sent)], np.int64))[:, 0]  # It is a barrier too.
+        edges = np.concatenate([[0], lengths.cumsum()])
+        gathered = np.empty(edges[-1] if self.rank == 0 else 0, np.uint8)
+        for start in range(0, edges[-1], GATHERED_BYTES):
+            within = np.clip(edges, start, start + GATHERED_BYTES)
+            first, last = np.maximum(within[self.rank : self.rank + 2] - edges[self.rank], 0)
+            piece = gathered[start : start + GATHERED_BYTES]
+            target = (piece, np.diff(within).tolist()) if self.rank == 0 else None
+            with self._spinning():
+                self._comm.Gatherv(sent[first:last], target)
+        parts = itertools.pairwise(edges.tolist() if self.rank == 0 else ())
+        return [gathered[start:end].view(rows.dtype) for start, end in parts]
 
     def all_gather(self, values: np.ndarray) -> np.ndarray:
         """Return every rank's equally shaped `values` as (size, ...) on every rank."""
         gathered = np.empty((self.size, *values.shape), values.dtype)
-        self._watch.wait(self._comm.Iallgather(_as_bytes(values), _as_bytes(gathered)))
+        self._wait_for_all(self._comm.Iallgather(_as_bytes(values), _as_bytes(gathered)))
         return gathered
 
     def all_gather_json(self, value: Any) -> list[Any]:
@@ -84,11 +98,36 @@ class Group:
         self, sends: Iterable[tuple[int, np.ndarray]], receives: Iterable[tuple[int, np.ndarray]]
     ) -> None:
         """Send and fill (peer, contiguous array) pairs. Two peers list theirs in the same order."""
+        sends, receives = list(sends), list(receives)
+        readings = np.zeros((len(receives) * self._clock.is_running, 1))
+        if self._clock.is_running:
+            sends += [(peer, np.array([self._clock.now()])) for peer, _ in sends]
+            receives += [(peer, x) for (peer, _), x in zip(receives, readings, strict=True)]
         self._watch.wait(
             *(self._comm.Irecv(p, peer) for peer, x in receives for p in _pieces(_as_bytes(x))),
             *(self._comm.Isend(p, peer) for peer, x in sends for p in _pieces(_as_bytes(x))),
             bulk=True,
         )
+        if readings.size:
+            self._clock.catch_up(readings.max())
+
+    def _wait_for_all(self, *requests: Any) -> None:
+        """Wait for a collective that no rank leaves before the last has come."""
+        if not self._clock.is_running:
+            self._watch.wait(*requests)
+            return
+        own, latest = np.array([self._clock.now()]), np.zeros(1)
+        self._watch.wait(*requests, self._comm.Iallreduce(own, latest, self._mpi.MAX))
+        self._clock.catch_up(latest.item())
+
+    @contextlib.contextmanager
+    def _spinning(self) -> Iterator[None]:
+        """Enclose a blocking call that all ranks have come to, and exit if it hangs."""
+        if self.size == 1:
+            yield
+            return
+        with self._clock.waiting(), exit_if_stuck(self._watch.timeout):
+            yield
 
     def _wait_for_root(self, request: Any) -> None:
         self._watch.wait(request)

@@ -3,7 +3,8 @@
 import contextlib
 import json
 import socket
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +21,12 @@ from refqd_mpi.common.run_settings import DEFAULT_TIMEOUT
 
 class SharedRefusal(Refusal):
     """A refusal that every rank raises at the same point, so that none is left waiting."""
+
+
+def has_a_core_each(cores: Sequence[Sequence[int]]) -> bool:
+    """Return whether a node's ranks, which may run on these `cores`, get a whole one each."""
+    users = Counter(core for of_rank in cores for core in of_rank)
+    return all(sum(1 / users[core] for core in of_rank) > 1 - 1e-9 for of_rank in cores)
 
 
 class World(Group):

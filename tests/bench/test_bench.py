@@ -111,7 +111,7 @@ def test_a_stopped_scaling_keeps_its_points(command, world, tmp_path, monkeypatc
     saved = tmp_path / "b.json"
     monkeypatch.setattr(world.watch, "stop_requested", saved.exists)
     monkeypatch.setattr(
-        "refqd_mpi.bench.parts.start_jax", lambda _: Devices(jax.devices(), None, None)
+        "refqd_mpi.bench.generations.start_jax", lambda _: Devices(jax.devices(), None, None)
     )
     assert command("bench", "scaling", *small("ME"), *QUICK, f"json={saved}") == 75
     (scaling,) = Results.read(saved).scaling
@@ -130,7 +130,8 @@ def test_a_stopped_scaling_keeps_its_points(command, world, tmp_path, monkeypatc
         ("json=b.txt", r"ends in \.json"),
         ("json=/dev/null/b.json", "cannot write"),
         ("seed=[1,2]", "one seed"),
-        ("framework=GA", "times framework=ME"),
+        ("framework=GPI-LS", "times framework=ME and framework=GA"),
+        ("ranks=[1,2]", "mpirun -n 2"),
         ("task=hopper_uni,hoper_uni", "hoper_uni"),
         ("rollouts task=Pong-v5 emitter=Ref-DQN-ME", "has only one"),
         ("scaling emitter=ME emitter.env_batch_size=900000", "memory"),

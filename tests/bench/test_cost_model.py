@@ -40,7 +40,9 @@ def timed(series, ranks, batch, learner, overlap):
 
 
 def points(learner=0.0, overlap=False):
-    return [timed(series, *size, learner, overlap) for series, size in sizes_to_time(4, 80, 10)]
+    return [
+        timed(series, *size, learner, overlap) for series, size in sizes_to_time([1, 2, 4], 80, 10)
+    ]
 
 
 def outlook(scaling, series, ranks):

@@ -45,6 +45,12 @@ class FunctionTask(_Task):
     """Whether the function is pure JAX, to be compiled."""
     stochastic: bool = False
     """Whether the function also takes a JAX key (with `jit`) or a NumPy generator (without)."""
+    batched: bool = False
+    """Whether the function scores a chunk of at most `chunk_size` genotypes in one call.
+
+    It then maps (n, size) genotypes to (n,) fitnesses and (n, dimensions) descriptors. With
+    `stochastic` it also takes n keys or generators.
+    """
     draw: Callable[[Any], Any] | None = None
     """Maps a genotype to a (height, width, 3) uint8 array or a Pillow image, for `render`."""
 

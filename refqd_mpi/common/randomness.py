@@ -4,10 +4,26 @@ So no generator is carried from step to step, and none has to be saved.
 """
 
 import zlib
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+
+
+class Hash(NamedTuple):
+    """A hash of NumPy's `SeedSequence`. Its constant is multiplied by `factor` at each word."""
+
+    first: int
+    factor: int
+
+    def constants(self, n_words: int) -> np.ndarray:
+        """Return the (n_words + 1,) uint32 values of the constant, before and after each word."""
+        factors = np.full(n_words + 1, self.factor, np.uint32)
+        factors[0] = self.first
+        return np.multiply.accumulate(factors, out=factors, dtype=np.uint32)
+
+
+POOL_HASH, STATE_HASH = Hash(0x43B0D7E5, 0x931E8875), Hash(0x8B51F9DD, 0x58F38DED)
+"""Those for the words that go into its pool, and for the words that it generates."""
 
 
 def _sequence(seed: int, purpose: str, generation: int) -> np.random.SeedSequence:
@@ -21,7 +37,10 @@ def generator(seed: int, purpose: str, generation: int = 0) -> np.random.Generat
 
 def keys(seed: int, purpose: str, generation: int, count: int) -> np.ndarray:
     """Return (count, 2) uint32 keys, for NumPy or JAX. Key `i` does not depend on `count`."""
-    return _sequence(seed, purpose, generation).generate_state(2 * count).reshape(count, 2)
+    # This is the sequence's `generate_state(2 * count)`, which takes a Python step for each word.
+    pool, constants = _sequence(seed, purpose, generation).pool, STATE_HASH.constants(2 * count)
+    words = (np.tile(pool, count // 2 + 1)[: 2 * count] ^ constants[:-1]) * constants[1:]
+    return (words ^ words >> 16).reshape(count, 2)
 
 
 def key(seed: int, purpose: str, generation: int = 0) -> np.ndarray:
@@ -43,20 +62,3 @@ class Streams(NamedTuple):
     def within(self, prefix: str) -> "Streams":
         """Return streams of their own, for one of several parts that may have the same purposes."""
         return self._replace(prefix=self.prefix + prefix)
-
-
-class TabledNormal:
-    """Noise from the 65,536 quantiles of a normal distribution, which end at 4.3 deviations.
-
-    A value takes 16 random bits and no branch, so it costs a fraction of NumPy's own.
-    """
-
-    def __init__(self, deviation: float) -> None:
-        shares = (np.arange(2**16) + 0.5) / 2**16
-        quantiles = np.array(list(map(NormalDist().inv_cdf, shares.tolist())))
-        self._values = (deviation * quantiles).astype(np.float32)
-
-    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Return (count,) float32 values. `rng` must give 64 bits at a time."""
-        bits = rng.bit_generator.random_raw(-(-count // 4))
-        return self._values.take(bits.view(np.uint16)[:count])

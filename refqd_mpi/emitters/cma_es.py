@@ -79,11 +79,12 @@ class CMA(Strategy):
         transform = (state.eigenvectors * np.sqrt(state.eigenvalues)).astype(np.float32)
         return {"mean": state.mean, "sigma": np.array(state.sigma), "transform": transform}
 
-    def sample(self, distribution: Arrays, rng: np.random.Generator) -> np.ndarray:
-        noise = rng.standard_normal(self.size).astype(np.float32)
+    def sample(self, distribution: Arrays, normals: np.ndarray) -> np.ndarray:
+        transform, steps = distribution["transform"], normals.astype(np.float32)
         # A matrix product would go to BLAS, whose order of summing depends on the processor.
-        step = (distribution["transform"] * noise).sum(axis=1)
-        return distribution["mean"] + distribution["sigma"] * step
+        for step in steps:
+            step[:] = (transform * step).sum(axis=1)
+        return distribution["mean"] + distribution["sigma"] * steps
 
     @np.errstate(over="ignore", invalid="ignore")  # `has_converged` reports an overflow.
     def update(self, state: CMAState, parents: np.ndarray) -> CMAState:

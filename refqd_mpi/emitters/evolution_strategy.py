@@ -15,6 +15,7 @@ from refqd_mpi.common.memory import Need
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.trees import Arrays, from_arrays, to_arrays
 from refqd_mpi.emitters.base import Batch, Emitter, Feedback, Footprint
+from refqd_mpi.emitters.draws import draw
 from refqd_mpi.evaluator.recipes import Offspring, Operator
 
 _FLAT = 1e-12
@@ -44,8 +45,11 @@ class Strategy(ABC):
         """Return the arrays that `sample` reads. Only those that have changed are sent again."""
 
     @abstractmethod
-    def sample(self, distribution: Arrays, rng: np.random.Generator) -> np.ndarray:
-        """Return one (size,) sample, whose bits must be the same on every processor."""
+    def sample(self, distribution: Arrays, normals: np.ndarray) -> np.ndarray:
+        """Return an (n, size) sample for each row of standard normals.
+
+        A sample's bits must be the same on every processor, and beside any other rows.
+        """
 
     @abstractmethod
     def update(self, state: Any, parents: np.ndarray) -> Any:
@@ -69,7 +73,7 @@ class StrategyEmitter(Emitter):
         sizes = [strategy.n_children for strategy in strategies]
         self._owners = np.repeat(np.arange(len(sizes)), sizes)
         self.n_children = len(self._owners)
-        self.operators = {"strategy": Operator(self._build, n_parents=0)}
+        self.operators = {"strategy": Operator(self._build, n_parents=0, vectorised=True)}
 
     def select(self, added: AddInfo) -> np.ndarray:
         """Return the indices of one strategy's parents, best first, or none to restart it.
@@ -130,10 +134,12 @@ class StrategyEmitter(Emitter):
         return Footprint({}, saved, sum(strategy.sent_bytes for strategy in self._strategies))
 
     def _build(self, _parents: np.ndarray, recipes: np.ndarray, context: Arrays) -> np.ndarray:
-        (number,), (seed,) = recipes["row"], recipes["seed"]
-        strategy, rng = self._strategies[number], np.random.Generator(np.random.SFC64(seed))
-        arrays = {name: context[f"strategy/{number}/{name}"] for name in strategy.array_names}
-        return self._unit * strategy.sample(arrays, rng)[None]
+        children, _ = draw(recipes["seed"], self._strategies[0].size)
+        for number in np.unique(recipes["row"]).tolist():
+            strategy, own = self._strategies[number], recipes["row"] == number
+            arrays = {name: context[f"strategy/{number}/{name}"] for name in strategy.array_names}
+            children[own] = self._unit * strategy.sample(arrays, children[own])
+        return children
 
     def _parents(self, number: int, feedback: Feedback) -> np.ndarray:
         """Return a strategy's (parents, size) best samples. A random batch has none."""

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from refqd_mpi.common.randomness import TabledNormal
+from refqd_mpi.common.trees import Arrays
+from refqd_mpi.emitters.draws import draw, normal_table
 from refqd_mpi.evaluator.operators import seeded
 from refqd_mpi.evaluator.recipes import Operator
 from refqd_mpi.policies.policy import Policy
@@ -39,15 +40,14 @@ def iso_line(iso_sigma: float, line_sigma: float) -> Operator:
     Vassiliades and Mouret, "Discovering the Elite Hypervolume by Leveraging Interspecies
     Correlation" (GECCO 2018).
     """
-    noise = TabledNormal(iso_sigma)
 
-    def child(parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        first, second = parents
-        along = line_sigma * rng.standard_normal()
-        weights, line = noise.draw(rng, len(first)), second - first
-        weights += first  # In place, since fresh arrays of this size cost more than the sums.
-        line *= along
-        weights += line
-        return weights
+    def build(parents: np.ndarray, recipes: np.ndarray, _: Arrays) -> np.ndarray:
+        first, second = parents[:, 0], parents[:, 1]
+        along, children = draw(recipes["seed"], 1, first.shape[1], normal_table(iso_sigma))
+        children += first  # In place, since fresh arrays of this size cost more than the sums.
+        line = second - first
+        line *= (line_sigma * along).astype(np.float32)
+        children += line
+        return children
 
-    return seeded(child, n_parents=2)
+    return Operator(build, n_parents=2, vectorised=True)

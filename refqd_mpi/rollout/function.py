@@ -27,7 +27,8 @@ class FunctionRollout(TaskRollout):
         rows: np.ndarray | None = None,
     ) -> Evaluations:
         keys = starts_of(len(genotypes), context, start_keys)
-        fitness, descriptors, steps = self._score(genotypes.copy(), keys)  # It may alter them.
+        copies = genotypes.copy()  # The function may alter them.
+        fitness, descriptors, steps = self._score(copies, keys, context.get("chunk_ends"))
         with np.errstate(over="ignore"):
             fitness = fitness.astype(self.spec.fitness_dtype)
             descriptors = descriptors.astype(np.float32)

@@ -73,6 +73,7 @@ class VectorTask(Task):
             definition.function,
             chunk_size,
             definition.jit,
+            batched=definition.batched,
             stochastic=definition.stochastic,
             descriptor_size=len(definition.descriptor_bounds),
             float64=float64_is_on(self.name),

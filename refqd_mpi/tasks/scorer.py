@@ -1,6 +1,7 @@
-"""Calls a user's function on a chunk of genotypes, and checks what it returns."""
+"""Calls a user's function on chunks of genotypes, and checks what it returns."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ Scored = tuple[np.ndarray, np.ndarray, np.ndarray]
 class Scorer:
     """Calls a function that gives a fitness, and perhaps a descriptor and a number of steps.
 
-    Before each call of a Python function, its genotype's key seeds the global generators.
+    Before each call of a Python function, its first genotype's key seeds the global generators.
 
     Args:
         jit: whether it is pure JAX. It is then compiled for exactly `chunk_size` genotypes.
@@ -46,34 +47,61 @@ class Scorer:
         self._descriptor_size, self._float64, self._name = descriptor_size, float64, name
         self._jitted = jax.jit(self._traced_once) if jit else None
 
-    def __call__(self, genotypes: Any, keys: np.ndarray) -> Scored:
-        """`genotypes` is a tree of (n, ...) arrays, and `keys` (n, 2) uint32."""
-        n = len(keys)
+    def __call__(self, genotypes: Any, keys: np.ndarray, ends: np.ndarray | None = None) -> Scored:
+        """`genotypes` is a tree of (n, ...) arrays, and `keys` (n, 2) uint32.
+
+        `ends` says where each chunk of them ends. By default all chunks but the last are full.
+        """
+        n, size = len(keys), self._chunk_size
+        edges = [*range(0, n, size), n] if ends is None else [0, *ends.tolist()]
         with precision(self._float64):
             if self._jitted:
-                rows = np.arange(self._chunk_size) % n  # Real genotypes fill the spare rows.
-                result = self._jitted(*jax.tree.map(lambda x: x[rows], (genotypes, keys)))
-                fitness, descriptors, steps = self._scored(result, self._chunk_size, True)
-                return fitness[:n], descriptors[:n], steps[:n]
-            generators = [np.random.default_rng(key) for key in keys if self._stochastic]
-            if self._batched:
-                global_generators.seed(keys[0])
-                result = self._function(genotypes, *[generators] * self._stochastic)
-                return self._scored(result, n, True)
-            (leaves, structure), results = jax.tree.flatten(genotypes), []
-            for i, key in enumerate(keys):
-                global_generators.seed(key)
-                genotype = jax.tree.unflatten(structure, [leaf[i] for leaf in leaves])
-                results.append(self._one(self._function(genotype, *generators[i : i + 1])))
-        if len({descriptor.size for _, descriptor, _ in results}) > 1:
+                results = self._compiled(self._jitted, genotypes, keys, np.array(edges))
+            elif self._batched:
+                results = self._by_chunk(genotypes, keys, edges)
+            else:
+                results = self._one_by_one(genotypes, keys)
+        if len({descriptors.shape[-1] for _, descriptors, _ in results}) > 1:
             raise Failure(f"{self._name}'s descriptors differ in length")
-        fitness, descriptors, steps = (np.array(x, np.float64) for x in zip(*results, strict=True))
+        join = np.concatenate if self._jitted or self._batched else np.array
+        fitness, descriptors, steps = (join(x, dtype=float) for x in zip(*results, strict=True))
         return fitness, descriptors, steps
 
     def trace(self, genotypes: Any, keys: Any) -> Any:
         """Return the jaxpr of a function that is pure JAX, traced anew."""
         with precision(self._float64):
             return jax.make_jaxpr(lambda *inputs: self._traced(*inputs))(genotypes, keys)
+
+    def _compiled(
+        self, jitted: Callable[..., Any], genotypes: Any, keys: np.ndarray, edges: np.ndarray
+    ) -> list[Scored]:
+        size, counts, results = self._chunk_size, np.diff(edges), []
+        # Real genotypes fill a chunk's spare rows.
+        rows = edges[:-1, None] + np.arange(size) % counts[:, None]
+        leaves, structure = jax.tree.flatten((genotypes, keys))
+        for n, *chunk in zip(counts.tolist(), *(leaf[rows] for leaf in leaves), strict=True):
+            fitness, descriptors, steps = self._chunk(jitted(*structure.unflatten(chunk)), size)
+            results.append((fitness[:n], descriptors[:n], steps[:n]))
+        return results
+
+    def _by_chunk(self, genotypes: Any, keys: np.ndarray, edges: list[int]) -> list[Scored]:
+        (leaves, structure), results = jax.tree.flatten(genotypes), []
+        generators = [np.random.default_rng(key) for key in keys if self._stochastic]
+        for start, end in itertools.pairwise(edges):
+            global_generators.seed(keys[start])
+            chunk = structure.unflatten([leaf[start:end] for leaf in leaves])
+            result = self._function(chunk, *[generators[start:end]] * self._stochastic)
+            results.append(self._chunk(result, end - start))
+        return results
+
+    def _one_by_one(self, genotypes: Any, keys: np.ndarray) -> list[Scored]:
+        (leaves, structure), results = jax.tree.flatten(genotypes), []
+        generators = [np.random.default_rng(key) for key in keys if self._stochastic]
+        for i, key in enumerate(keys):
+            global_generators.seed(key)
+            genotype = structure.unflatten([leaf[i] for leaf in leaves])
+            results.append(self._one(self._function(genotype, *generators[i : i + 1])))
+        return results
 
     def _traced_once(self, genotypes: Any, keys: jax.Array) -> Any:
         """Tracing can take seconds, so it is repeated only if a global generator was used."""
@@ -112,6 +140,15 @@ class Scorer:
         fitnesses, descriptors, steps = self._scored(result, 1)
         return fitnesses[0], descriptors[0], steps[0]
 
+    def _chunk(self, result: Any, n: int) -> Scored:
+        """Return one call's results for n genotypes."""
+        if isinstance(result, tuple) and len(result) == 2 and all(map(_is_array, result)):
+            fitness, descriptors = np.array(result[0]), np.array(result[1])
+            fits = fitness.shape == descriptors.shape[:-1] == (n,)
+            if fits and self._descriptor_size in (None, descriptors.shape[1]):
+                return fitness, descriptors, np.ones(n)
+        return self._scored(result, n, True)
+
     def _scored(self, result: Any, n: int, is_batch: bool = False) -> Scored:
         size = self._descriptor_size
         if size is not None and not is_batch:
@@ -138,6 +175,11 @@ class Scorer:
                 f"{descriptors.size // n} values, not {size}"
             )
         return fitness.ravel(), descriptors.reshape(n, descriptors.size // n), steps.ravel()
+
+
+def _is_array(part: Any) -> bool:
+    """Return whether it is an array of floats, and so needs no check but of its shape."""
+    return hasattr(part, "__array_namespace__") and part.dtype.kind == "f"
 
 
 def _with_a_descriptor_if_failed(result: Any, size: int) -> Any:

@@ -72,7 +72,7 @@ def test_samples_have_the_mean_and_the_covariance():
     values, vectors = np.linalg.eigh(covariance)
     state = strategy.start(np.array([1.0, 2, 3]))._replace(eigenvalues=values, eigenvectors=vectors)
     distribution = strategy.distribution(state)
-    samples = np.array([strategy.sample(distribution, rng) for _ in range(10_000)])
+    samples = strategy.sample(distribution, rng.standard_normal((10_000, 3)))
     np.testing.assert_allclose(samples.mean(axis=0), [1, 2, 3], atol=0.03)
     np.testing.assert_allclose(np.cov(samples.T), 0.25 * covariance, atol=0.03)
 

@@ -1,8 +1,9 @@
+import zlib
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
 from refqd_mpi.common import randomness
 from refqd_mpi.common.randomness import Streams
@@ -56,6 +57,15 @@ def test_keys_differ_by_seed_purpose_generation_and_index_but_not_by_count():
     np.testing.assert_array_equal(randomness.keys(0, "a", 0, 2), keys[:2])
 
 
+@given(st.integers(0, 2**70), st.integers(0, 10**6), st.integers(0, 300))
+def test_keys_are_the_words_of_numpys_seed_sequence(seed, generation, count):
+    sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(b"a"), generation))
+    wanted = sequence.generate_state(2 * count).reshape(count, 2)
+    np.testing.assert_array_equal(
+        randomness.keys(seed, "a", generation, count), wanted, strict=True
+    )
+
+
 def iso_line_children(iso_sigma, line_sigma):
     parents = np.random.default_rng(0).standard_normal((2, 500), np.float32)
     recipes = {"seed": randomness.keys(0, "test", 0, 400)}
@@ -74,15 +84,6 @@ def test_isotropic_noise_is_drawn_for_each_weight_of_each_child():
     moves, _ = iso_line_children(0.005, 0.0)
     for axis in (0, 1):
         assert moves.std(axis).mean() == pytest.approx(0.005, rel=0.02)
-
-
-def test_tabled_noise_is_normal_and_independent():
-    noise = randomness.TabledNormal(3.0).draw(np.random.Generator(np.random.SFC64(0)), 1_000_001)
-    assert (noise.shape, noise.dtype) == ((1_000_001,), np.float32)
-    assert stats.kstest(noise, stats.norm(scale=3).cdf).pvalue > 0.01
-    assert noise.max() == -noise.min() == pytest.approx(3 * stats.norm.isf(2**-17))
-    for lag in range(1, 5):  # Four neighbours share one draw of 64 bits.
-        assert abs(np.corrcoef(noise[lag:], noise[:-lag])[0, 1]) < 0.004
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ class FunctionRollout(TaskRollout):
 
     def __init__(self, task: VectorTask, chunk_size: int) -> None:
         self.spec, self.chunk_size = task.spec, chunk_size
+        self.is_separable = not (task.definition.jit or task.definition.batched)
         self._score: Scorer = task.scorer(chunk_size)
 
     def play(

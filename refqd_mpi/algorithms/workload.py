@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from refqd_mpi.common.memory import FLOAT, Need, format_bytes
-from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks
+from refqd_mpi.evaluator.dealing import count_chunks
 from refqd_mpi.evaluator.recipes import RECIPE
 from refqd_mpi.evaluator.rollout import Rollout
 from refqd_mpi.evaluator.workload import Workload
@@ -28,6 +26,7 @@ class TaskWorkload(Workload):
     policy: Policy
     genotype_size: int = field(init=False)
     holds_interpreter: bool = field(init=False)
+    is_uneven: bool = field(init=False)
     batch_size: int
     """The children in a generation."""
     batch_setting: str
@@ -43,6 +42,7 @@ class TaskWorkload(Workload):
     def __post_init__(self) -> None:
         object.__setattr__(self, "genotype_size", self.policy.head.n_weights)
         object.__setattr__(self, "holds_interpreter", self.task.holds_interpreter)
+        object.__setattr__(self, "is_uneven", not self.task.compilable)
 
     def make_rollout(self, factory: RolloutFactory) -> Rollout:
         """Return this rank's rollout, on the engine that the ranks have agreed on."""
@@ -86,11 +86,12 @@ class TaskWorkload(Workload):
 
     def traffic(self, chunk_size: int, n_ranks: int, root_is_busy: bool) -> int:
         """Return a generation's bytes of recipes and results, if no episode ends early."""
-        chunks = make_chunks(np.zeros(self.batch_size, bool), chunk_size)
-        counts = [len(children_of(dealt)) for dealt in deal(chunks, n_ranks, root_is_busy)]
-        scores = (n_ranks - 1) * max(counts) * (16 + FLOAT * self.task.spec.descriptor_size)
-        recipes = self.batch_size * RECIPE.itemsize + _HEADER_BYTES
-        return self.match_size * (recipes + scores + sum(counts[1:]) * self._episode_bytes())
+        n_players = max(1, n_ranks - root_is_busy)
+        longest = count_chunks(self.batch_size, n_players)
+        remote = self.batch_size if root_is_busy else self.batch_size - self.batch_size // n_ranks
+        scores = (n_ranks - 1) * longest * (20 + FLOAT * self.task.spec.descriptor_size)
+        recipes = self.batch_size * (RECIPE.itemsize + 1) + _HEADER_BYTES
+        return self.match_size * (recipes + scores + remote * self._episode_bytes())
 
     def _episode_bytes(self) -> int:
         step = transition_dtype(self.task.spec).itemsize if self.records_transitions else 0

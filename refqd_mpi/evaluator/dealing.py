@@ -1,12 +1,11 @@
-"""Which children share a chunk, and which rank plays it.
+"""The arithmetic of dealing: which player gets which piece, so that all end together."""
 
-Chunks depend only on the recipes and the chunk size. The number of ranks decides where
-a chunk is played and nothing else, which is why it cannot change a result.
-"""
-
-from collections.abc import Sequence
+import heapq
 
 import numpy as np
+
+RESERVE = 4
+"""Where times are uneven, a thread takes at once only one part in so many of its fair share."""
 
 
 def count_chunks(n_children: int, chunk_size: int) -> int:
@@ -14,42 +13,52 @@ def count_chunks(n_children: int, chunk_size: int) -> int:
     return -(-n_children // chunk_size)
 
 
-def make_chunks(costly: np.ndarray, chunk_size: int, match_size: int = 1) -> list[np.ndarray]:
-    """Return each chunk's children, with the (children,) `costly` ones spread evenly.
+def deal(seconds: np.ndarray, starts: np.ndarray, slowness: np.ndarray) -> np.ndarray:
+    """Return each piece's player. The longest go first, each to the player that ends it soonest.
 
-    A match is `match_size` children in a row. It stays together, and counts as one.
+    This is Graham's rule, but for all pieces of one length at once. Ties go to the first player.
+
+    Args:
+        seconds: (pieces,) positive times, of few different values.
+        starts: when each of the (players,) can begin. At least one must be finite.
+        slowness: the (players,) factors by which each takes longer.
     """
-    matches = np.arange(len(costly)).reshape(-1, match_size)
-    order = np.argsort(~costly[::match_size], kind="stable")
-    n_chunks = count_chunks(len(matches), chunk_size)
-    return [matches[np.sort(order[first::n_chunks])].ravel() for first in range(n_chunks)]
+    players, ends = np.empty(len(seconds), np.intp), starts.astype(float)
+    for length in np.unique(seconds)[::-1]:
+        alike = np.flatnonzero(seconds == length)
+        counts = _share_out(len(alike), ends, length * slowness)
+        ends += counts * length * slowness
+        # Neighbours often have one emitter and so like episodes, so each player gets some of all.
+        turns = (np.arange(len(alike)) % len(ends)).astype(np.min_scalar_type(len(ends)))
+        players[alike[np.argsort(turns, kind="stable")]] = np.repeat(np.arange(len(ends)), counts)
+    return players
 
 
-def deal(chunks: Sequence[np.ndarray], n_ranks: int, root_is_busy: bool) -> list[list[np.ndarray]]:
-    """Return each rank's chunks. Rank 0 is served last, and not at all if busy and not alone."""
-    order = [*range(1, n_ranks), *([] if root_is_busy and n_ranks > 1 else [0])]
-    assignments: list[list[np.ndarray]] = [[] for _ in range(n_ranks)]
-    for turn, rank in enumerate(order):
-        assignments[rank] = list(chunks[turn :: len(order)])
-    return assignments
+def _share_out(n: int, starts: np.ndarray, each: np.ndarray) -> np.ndarray:
+    """Return how many of n like pieces each player gets, given its start and its time for one."""
+    order = np.argsort(starts)
+    # When all would end if pieces could be cut. Fewer pieces than players are left after that.
+    end = np.min((n + np.cumsum((starts / each)[order])) / np.cumsum(1 / each[order]))
+    counts = (np.maximum(end - starts, 0) / each).astype(np.intp)
+    next_ends = list(zip((starts + (counts + 1) * each).tolist(), range(len(each)), strict=True))
+    heapq.heapify(next_ends)
+    for _ in range(n - counts.sum()):
+        end, player = next_ends[0]
+        counts[player] += 1
+        heapq.heapreplace(next_ends, (end + each[player], player))
+    return counts
 
 
-def pool(
-    assignment: Sequence[np.ndarray], max_chunks: int, n_threads: int
-) -> list[Sequence[np.ndarray]]:
-    """Split a rank's chunks into consecutive groups of at most `max_chunks`.
+def cut_queue(n_pieces: int, n_threads: int, least: int) -> np.ndarray:
+    """Return the (takes + 1,) bounds of the runs of pieces that threads take from a queue.
 
-    Where possible, each thread gets equally many groups.
+    They shrink to `least` pieces, so there are few takes and yet the threads end together. This is
+    the "factoring" of loop scheduling.
     """
-    n_pools = min(
-        len(assignment), n_threads * count_chunks(len(assignment), max_chunks * n_threads)
-    )
-    return [
-        assignment[i * len(assignment) // n_pools : (i + 1) * len(assignment) // n_pools]
-        for i in range(n_pools)
-    ]
-
-
-def children_of(assignment: Sequence[np.ndarray]) -> list[int]:
-    """Return the children in a rank's chunks, in order."""
-    return [child for chunk in assignment for child in chunk.tolist()]
+    sizes, left = [], n_pieces
+    while (size := left // (RESERVE * n_threads)) > least:
+        sizes.append(size)
+        left -= size * n_threads
+    early = np.repeat(np.array(sizes, np.intp), n_threads).cumsum()
+    late = np.arange(n_pieces - left + least, n_pieces + least, least).clip(max=n_pieces)
+    return np.concatenate([[0], early, late])

@@ -13,10 +13,14 @@ from refqd_mpi.cluster.world import World
 from refqd_mpi.common.spare_cores import SpareCores
 from refqd_mpi.common.team import Team
 from refqd_mpi.common.trees import Arrays
-from refqd_mpi.evaluator.gathering import FAILED, NEW_LAYOUT, in_order
+from refqd_mpi.evaluator.dealer import Dealer
+from refqd_mpi.evaluator.gathering import FAILED, NEW_LAYOUT, Gathered
 from refqd_mpi.evaluator.messages import Message
 from refqd_mpi.evaluator.rollout import Evaluations
-from refqd_mpi.evaluator.worker import Worker
+from refqd_mpi.evaluator.worker import Report, Worker
+
+_MOST_QUEUED_BYTES = 1 << 25
+"""Of given genotypes. Every rank needs those that wait in a queue."""
 
 
 @dataclass
@@ -49,7 +53,8 @@ class Evaluator:
         self.spare_cores, self.commit_seconds = spare_cores, 0.0
         self._world, self._worker = world, worker
         self._context: dict[str, np.ndarray] = {}
-        self._digests = np.zeros(0, np.uint64)
+        self._dealer = Dealer(world.nodes, worker.threads)
+        self._costly = self._players = self._digests = np.zeros(0)  # Of the last batch's children.
         self._traffic, self._is_busy = Traffic(), False
 
     @property
@@ -92,7 +97,7 @@ class Evaluator:
             context: what the operators and the rollout read. Only changed entries are sent.
             keep: whether some of the children may be committed afterwards.
             transitions: whether to gather the live steps.
-            busy: whether rank 0 has other work until `collect`, and so takes no chunk.
+            busy: whether rank 0 has other work until `collect`, with the learner's team.
             separate_starts: whether each child starts from its recipe's seed, not the start key.
             given: (children, any) genotypes to deal out, in place of building the recipes.
         """
@@ -103,30 +108,39 @@ class Evaluator:
         }
         self._context.update(changed)
         self._is_busy = busy
-        options: dict[str, Any] = {"keeps": keep, "transitions": transitions, "root_is_busy": busy}
-        options["separate_starts"] = separate_starts
-        if given is not None:
-            options["given"] = (given.dtype.str, given.shape[1])
-        message = Message("play", options, {"recipes": recipes.view(np.uint8), **changed})
+        pieces, dealer = self._worker.cut(recipes), self._dealer
+        self._costly = pieces.costly
+        head_starts = self._worker.team.head_starts(dealer.seconds_alone(pieces)) if busy else {}
+        most_queued = 1.0 if given is None else min(1.0, _MOST_QUEUED_BYTES / max(given.nbytes, 1))
+        players, least_take = dealer.deal(pieces, head_starts, most_queued * self._worker.can_queue)
+        options = {
+            "least_take": least_take,
+            "training": sorted({0, *head_starts}) if busy else [],
+            "keep": keep,
+            "transitions": transitions,
+            "separate_starts": separate_starts,
+            "given": None if given is None else (given.dtype.str, given.shape[1]),
+        }
+        arrays = {"recipes": recipes.view(np.uint8), "players": players, **changed}
+        message = Message("play", options, arrays)
         self._announce(message, context_bytes=sum(array.nbytes for array in changed.values()))
-        self._worker.accept(message, given)
+        self._worker.accept(message, pieces, given)
 
     def collect(self) -> Evaluations:
         """Play rank 0's share, wait for the others, and return all in the recipes' order."""
         if self._is_busy:
             self._worker.team.dismiss()
             self._is_busy = False
-        current, report = self._worker.current, self._worker.play()
-        fields = in_order(self._complete(report.records), current.children)
-        self._digests = fields.pop("digest")
+        report = self._worker.play()
+        gathered = self._complete(report.gathered)
+        fields = gathered.in_order()
+        self._players, self._digests = fields.pop("player"), fields.pop("digest")
+        if self._world.size > 1:
+            costly = np.bincount(self._players[self._costly], minlength=self._world.size)
+            self._dealer.costs.learn(np.column_stack([gathered.counts, costly]), gathered.seconds)
+        self._traffic.bytes_results += sum(rows.nbytes for rows in report.transitions)
         fitness, descriptors, steps = map(fields.pop, ("fitness", "descriptors", "steps"))
-        episodes = dict(zip(current.children[0], report.root_transitions, strict=False))
-        lengths = steps * np.isfinite(fitness).reshape(len(steps), -1).all(axis=1)
-        for children, rows in zip(current.children[1:], report.transitions, strict=False):
-            episodes.update(zip(children, np.split(rows, lengths[children].cumsum()), strict=False))
-            self._traffic.bytes_results += rows.nbytes
-        transitions = [episodes[child] for child in sorted(episodes)]
-        return Evaluations(fitness, descriptors, steps, transitions, fields)
+        return Evaluations(fitness, descriptors, steps, _episodes(report, gathered), fields)
 
     def evaluate(self, recipes: np.ndarray, context: Arrays, **options: Any) -> Evaluations:
         """Submit and collect recipes whose children are not to be kept."""
@@ -141,6 +155,7 @@ class Evaluator:
         arrays = {
             "children": children.astype(np.int32),
             "slots": slots.astype(np.int32),
+            "players": self._players[children].astype(np.int32),
             "digests": self._digests[children],
         }
         message = Message("commit", {}, arrays)
@@ -169,18 +184,18 @@ class Evaluator:
         self._announce(Message("close", {}, {}))
         self._worker.close()
 
-    def _complete(self, records: np.ndarray) -> np.ndarray:
-        """Return the gathered records, after another round if they only asked for a new layout."""
-        self._traffic.bytes_results += records[1:].nbytes
-        if (records["steps"] == FAILED).any():
+    def _complete(self, gathered: Gathered) -> Gathered:
+        """Return what was gathered, after another round if it only asked for a new layout."""
+        self._traffic.bytes_results += gathered.n_bytes
+        if FAILED in gathered.counts:
             self._announce(Message("explain", {}, {}))
             raise RolloutFailed(next(filter(None, self._worker.explain())))
-        if not (records["steps"] == NEW_LAYOUT).any():
-            return records
+        if NEW_LAYOUT not in gathered.counts:
+            return gathered
         self._announce(Message("regather", {}, {}))
         if (again := self._worker.regather()) is None:
             raise RolloutFailed("the results of some genotypes are longer than those of others")
-        self._traffic.bytes_results += again[1:].nbytes
+        self._traffic.bytes_results += again.n_bytes
         return again
 
     def _announce(self, message: Message, context_bytes: int = 0) -> None:
@@ -188,3 +203,15 @@ class Evaluator:
             sent = self._world.broadcast(message.to_bytes())
             self._traffic.bytes_context += context_bytes
             self._traffic.bytes_genotypes += len(sent) - context_bytes
+
+
+def _episodes(report: Report, gathered: Gathered) -> list[np.ndarray]:
+    """Return each child's transitions in the children's order, if they were asked for."""
+    if not (report.root_transitions or report.transitions):
+        return []
+    records, episodes = gathered.records, list(report.root_transitions)
+    is_sound = np.isfinite(records["fitness"]).reshape(len(records), -1).all(axis=1)
+    lengths = np.split(records["steps"] * is_sound, gathered.counts.cumsum())
+    for rows, of_rank in zip(report.transitions, lengths[1:], strict=False):
+        episodes += np.split(rows, of_rank.cumsum())[:-1]
+    return [episodes[place] for place in np.argsort(records["child"]).tolist()]

@@ -1,7 +1,7 @@
-"""Brings every rank's results to rank 0 in one `Gather`, as a record for each child."""
+"""Brings every rank's results to rank 0 in one gather: a header, and a record for each child."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,11 +9,44 @@ from refqd_mpi.cluster.group import PIECE_BYTES, Group
 from refqd_mpi.evaluator.rollout import Evaluations
 
 FAILED, NEW_LAYOUT = -1, -2
-"""As a record's steps, they say that its rank met an error, or has results of another layout."""
-_DIGEST = ("digest", np.uint64)
+"""As a header's count, they say that its rank met an error, or has results of another layout."""
+_HEADER = np.dtype([("count", np.int32), ("seconds", np.float32, (2,))])
+_IDENTITY = [("child", np.int32), ("digest", np.uint64)]
 
 Layout = tuple[tuple[str, str, tuple[int, ...]], ...]
 """The name, type and shape of each field."""
+
+
+class Share(NamedTuple):
+    """What one rank has played."""
+
+    children: np.ndarray
+    digests: np.ndarray
+    """(children,) of their weights, or zeros if no other node will rebuild them."""
+    results: Sequence[Evaluations]
+    """Theirs, in the same order but in several parts."""
+    seconds: tuple[float, float]
+    """Of its threads: for all else, and for building costly children."""
+
+
+class Gathered(NamedTuple):
+    """What all ranks have played. It is empty except on rank 0."""
+
+    counts: np.ndarray
+    """(ranks,): each one's children, or `FAILED` or `NEW_LAYOUT`."""
+    seconds: np.ndarray
+    """(ranks, 2), as in a `Share`."""
+    records: np.ndarray
+    """(children,), rank after rank. Each has its `child`, its `digest` and the results' fields."""
+    n_bytes: int
+    """What came from the other ranks."""
+
+    def in_order(self) -> dict[str, np.ndarray]:
+        """Return the (children, ...) fields in the children's order, and each one's `player`."""
+        places = np.empty(len(self.records), np.intp)
+        places[self.records["child"]] = np.arange(len(places))
+        fields = {name: self.records[name][places] for name in (self.records.dtype.names or ())[1:]}
+        return fields | {"player": np.repeat(np.arange(len(self.counts)), self.counts)[places]}
 
 
 class Gatherer:
@@ -21,7 +54,7 @@ class Gatherer:
 
     def __init__(self, ranks: Group, declared: np.dtype[Any] | None) -> None:
         self._ranks, self._is_declared = ranks, declared is not None
-        self._layout: Layout = (("steps", "<i4", ()),)  # Enough to ask for the real one.
+        self._layout: Layout = ()
         if declared is not None:
             fields = {name: declared[name] for name in declared.names or ()}
             self._layout = tuple((name, x.base.str, x.shape) for name, x in fields.items())
@@ -32,50 +65,56 @@ class Gatherer:
         wanted = {name: (n, *shape) for name, _, shape in layout}
         if (shapes := {name: x.shape for name, x in found.columns.items()}) != wanted:
             raise TypeError(f"the rollout should return the fields {wanted}, and gave {shapes}")
-        if (found.steps < 0).any():
+        if found.steps.min() < 0:
             raise ValueError("a number of steps is negative, or too large for its type")
 
-    def gather(
-        self, played: Sequence[Evaluations] | None, digests: np.ndarray, longest: int
-    ) -> np.ndarray:
-        """Return (ranks, longest) records on rank 0. All ranks call this together.
+    def gather(self, share: Share | None, longest: int | None) -> Gathered:
+        """Bring all ranks' shares to rank 0. All call this together.
 
         Args:
-            played: this rank's results, or None if it met an error.
-            digests: (this rank's children,), in the same order.
-            longest: the most children that any rank has.
+            share: this rank's, or None if it met an error.
+            longest: the most children that any rank has, if all ranks know that.
         """
-        records = np.zeros(longest, [_DIGEST, *self._layout])
-        if played is None:
-            records["steps"] = FAILED
-        elif not self._is_declared and any(_layout_of(part) != self._layout for part in played):
-            records["steps"] = NEW_LAYOUT
-        elif played:
-            parts, used = [part.columns for part in played], records[: len(digests)]
-            used["digest"] = digests
-            for name, _, _ in self._layout:
-                used[name] = np.concatenate([part[name] for part in parts])
-        most = max(1, PIECE_BYTES // records.itemsize)
-        pieces = [self._ranks.gather(records[i : i + most]) for i in range(0, longest, most)]
-        return np.concatenate(pieces, axis=1) if pieces[1:] else pieces[0]
+        record = np.dtype([*_IDENTITY, *self._layout])
+        sent, start = self._pack(share, record, longest), _HEADER.itemsize
+        if longest is None:
+            parts = self._ranks.gather_uneven(sent)
+        else:
+            starts = range(0, len(sent), PIECE_BYTES)
+            pieces = [self._ranks.gather(sent[i : i + PIECE_BYTES]) for i in starts]
+            parts = list(np.concatenate(pieces, axis=1) if pieces[1:] else pieces[0])
+        headers = np.frombuffer(b"".join([part[:start].data for part in parts]), _HEADER)
+        ends = start + np.maximum(headers["count"], 0).astype(np.intp) * record.itemsize
+        bodies = [part[start:end].data for part, end in zip(parts, ends.tolist(), strict=True)]
+        records, n_bytes = np.frombuffer(b"".join(bodies), record), sum(map(len, parts[1:]))
+        return Gathered(headers["count"], headers["seconds"], records, n_bytes)
 
-    def learn_layout(self, played: Sequence[Evaluations]) -> bool:
+    def learn_layout(self, results: Sequence[Evaluations]) -> bool:
         """Adopt the layout of all ranks' results, or return False on all if they have several."""
-        of_ranks = self._ranks.all_gather_json(list(set(map(_layout_of, played))))
+        of_ranks = self._ranks.all_gather_json(list(set(map(_layout_of, results))))
         first, *others = (layout for layouts in of_ranks for layout in layouts)
         if any(layout != first for layout in others):
             return False
         self._layout = tuple((name, dtype, tuple(shape)) for name, dtype, shape in first)
         return True
 
-
-def in_order(records: np.ndarray, children: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
-    """Return gathered records as (children, ...) fields, given each rank's children."""
-    ranks, positions = np.empty((2, sum(map(len, children))), np.intp)
-    for rank, of_rank in enumerate(children):
-        ranks[of_rank], positions[of_rank] = rank, np.arange(len(of_rank))
-    names = records.dtype.names or ()
-    return {name: np.ascontiguousarray(records[name][ranks, positions]) for name in names}
+    def _pack(self, share: Share | None, record: np.dtype[Any], longest: int | None) -> np.ndarray:
+        """Return a rank's header and records as bytes, padded to `longest` records."""
+        count = len(share.children) if share else 0
+        packed = np.zeros(_HEADER.itemsize + (longest or count) * record.itemsize, np.uint8)
+        header = packed[: _HEADER.itemsize].view(_HEADER)
+        if share is None:
+            header["count"] = FAILED
+        elif not self._is_declared and any(_layout_of(x) != self._layout for x in share.results):
+            header["count"] = NEW_LAYOUT
+        elif count:
+            header["count"], header["seconds"] = count, share.seconds
+            records = packed[_HEADER.itemsize :].view(record)[:count]
+            records["child"], records["digest"] = share.children, share.digests
+            parts = [part.columns for part in share.results]
+            for name, _, _ in self._layout:
+                records[name] = np.concatenate([part[name] for part in parts])
+        return packed
 
 
 def _layout_of(found: Evaluations) -> Layout:

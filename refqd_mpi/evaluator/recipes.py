@@ -60,6 +60,7 @@ class OperatorTable:
     def __init__(self, operators: Mapping[str, Operator]) -> None:
         self._names = list(operators)
         self._operators = list(operators.values())
+        self.group_sizes = [operator.group_size for operator in self._operators]
 
     def recipes(self, groups: Sequence[Offspring], seeds: np.ndarray) -> np.ndarray:
         """Return the groups' recipes in order, given one (2,) seed for each child."""

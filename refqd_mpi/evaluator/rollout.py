@@ -7,6 +7,9 @@ import numpy as np
 
 from refqd_mpi.common.trees import Arrays
 
+CHUNK_ENDS = "chunk_ends"
+"""The entry of a rollout's context that says where each chunk of its genotypes ends."""
+
 
 class Evaluations(NamedTuple):
     """The results of n genotypes, each evaluated once."""
@@ -49,7 +52,9 @@ class Rollout(Protocol):
 
     chunk_size: int
     chunks_at_once: int
-    """More than one only if no episode's bits depend on those that it is played with."""
+    """The most chunks in one call. Unless it `is_separable`, it parts them at `CHUNK_ENDS`."""
+    is_separable: bool = False
+    """Whether no genotype's bits depend on those that it is played with, nor on their number."""
 
     @property
     def fields(self) -> np.dtype[Any] | None:

@@ -1,9 +1,8 @@
-"""One rank's part in evaluating: it builds and plays its chunks, and keeps its node's store."""
+"""One rank's part in evaluating: it builds and plays its children, and keeps its node's store."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from queue import LifoQueue
+import itertools
+import time
+from collections.abc import Callable, Iterable, Sequence
 from traceback import format_exception, walk_tb
 from typing import Any, NamedTuple
 
@@ -13,64 +12,53 @@ import numpy as np
 from refqd_mpi.cluster.group import SharedArray
 from refqd_mpi.cluster.reports import name_of
 from refqd_mpi.cluster.signals import is_in_a_signal_handler
+from refqd_mpi.cluster.tickets import Tickets
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.team import Team
-from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks, pool
 from refqd_mpi.evaluator.device_store import DeviceStore
-from refqd_mpi.evaluator.gathering import Gatherer
+from refqd_mpi.evaluator.gathering import Gathered, Gatherer, Share
 from refqd_mpi.evaluator.messages import Message
-from refqd_mpi.evaluator.recipes import RECIPE, digest
-from refqd_mpi.evaluator.rollout import Evaluations, Rollout
+from refqd_mpi.evaluator.pieces import Pieces, Pool, number_chunks, number_groups
+from refqd_mpi.evaluator.recipes import RECIPE
+from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations, Rollout
+from refqd_mpi.evaluator.storing import (
+    Accepted,
+    Transfers,
+    digests_of,
+    store_foreign,
+    store_played,
+)
+from refqd_mpi.evaluator.submission import Submission
+from refqd_mpi.evaluator.threads import Threads
 from refqd_mpi.evaluator.workload import Workload
-
-
-@dataclass
-class Submission:
-    """The children of one call of `Evaluator.submit`, as every rank knows them."""
-
-    recipes: np.ndarray
-    assignments: list[list[np.ndarray]]
-    """Each rank's chunks."""
-    keeps: bool
-    transitions: bool
-    separate_starts: bool = False
-    given: dict[int, np.ndarray] = field(default_factory=dict)
-    """This rank's chunks of genotypes by their first child, if rank 0 has dealt them out."""
-    built: dict[int, np.ndarray] = field(default_factory=dict)
-    """If it `keeps` them, the weights of the children that this rank played."""
-    played: list[Evaluations] = field(default_factory=list)
-    """This rank's results without their transitions, in the order of its chunks."""
-    error: BaseException | None = None
-    """This rank's first error, if the workload survives errors."""
-
-    def __post_init__(self) -> None:
-        self.children = list(map(children_of, self.assignments))
-        """Each rank's children, in the order of its chunks."""
-        self.digests = np.zeros(len(self.recipes), np.uint64)
 
 
 class Report(NamedTuple):
     """What rank 0 has gathered."""
 
-    records: np.ndarray
-    """(ranks, most children of any rank), in the order of each rank's chunks."""
+    gathered: Gathered
     root_transitions: list[np.ndarray]
     """Rank 0's, by episode. They may be a gigabyte of frames, so they are not gathered."""
     transitions: list[np.ndarray]
     """Each other rank's, end to end."""
 
 
-class Transfers(NamedTuple):
-    """Counts what a commit had to send."""
+class _Played(NamedTuple):
+    """One pool, after its rollout."""
 
-    sent: int
-    """Genotypes that crossed between nodes as weights."""
-    repaired: int
-    """Those among them whose rebuild had the wrong digest."""
+    children: np.ndarray
+    digests: np.ndarray
+    found: Evaluations
+    seconds: tuple[float, float]
+    """By the clock: for all else, and for building costly children."""
 
 
 class Worker:
-    """Does one rank's work. All ranks call each public method together, with the same message."""
+    """Does one rank's work. All ranks call each public method together, with the same message.
+
+    Attributes:
+        threads: how many threads play on each of the (ranks,).
+    """
 
     def __init__(
         self,
@@ -81,20 +69,31 @@ class Worker:
         accelerator: Any | None = None,
         team: Team | None = None,
     ) -> None:
-        """Allocate the node's store. Each of the `devices` gets a thread that plays chunks."""
+        """Allocate the node's store. Each of the `devices` gets a thread that plays."""
         self.store = SharedArray(world.node, (workload.n_slots, workload.genotype_size))
         self.team, self.device_store = team or Team(), None
         if workload.store_on_device and world.rank == 0 and accelerator is not None:
             self.device_store = DeviceStore(self.store.array, accelerator)
-        self.current = Submission(np.zeros(0, RECIPE), [], keeps=False, transitions=False)
         self._world, self._operators, self._rollout = world, workload.operators, rollout
-        self._context: dict[str, np.ndarray] = {}
         self._workload, self._gatherer = workload, Gatherer(world, rollout.fields)
-        devices = self._devices = workload.usable(devices)
-        self._threads = ThreadPoolExecutor(len(devices)) if len(devices) > 1 else None
-        self._idle: LifoQueue[Any] = LifoQueue()  # Reuses the devices that have compiled.
-        for device in reversed(devices):
-            self._idle.put(device)
+        self._threads = Threads(workload.usable(devices))
+        self.threads = world.all_gather(np.array([len(self._threads.devices)]))[:, 0]
+        self._nodes_threads = [int(self.threads[ranks].sum()) for ranks in world.nodes]
+        self._tickets = Tickets(world) if workload.is_uneven and world.size > 1 else None
+        self._context: dict[str, np.ndarray] = {}
+        self._current: Submission
+        self._given: tuple[np.ndarray, np.ndarray] | None = None  # Each child's row, and the rows.
+        self._built: list[tuple[np.ndarray, np.ndarray]] = []
+        self._share: Share
+        self._error: BaseException | None = None  # The first, if the workload survives errors.
+
+    @property
+    def can_queue(self) -> bool:
+        """Whether children may wait in queues, for whichever rank is free first.
+
+        Not while the critical path is measured: the ranks may then be taking turns on few cores.
+        """
+        return self._tickets is not None and not self._world.watch.clock.is_running
 
     def serve(self) -> None:
         """On ranks other than 0, do as announced until told to close."""
@@ -106,96 +105,60 @@ class Worker:
             actions[message.command](message)
         self.close()
 
-    def accept(self, message: Message, given: np.ndarray | None = None) -> None:
-        """Take in recipes and the context that has changed. Rank 0 deals out any `given` rows."""
-        arrays, options = dict(message.arrays), message.options
-        recipes = arrays.pop("recipes").view(RECIPE)
+    def cut(self, recipes: np.ndarray) -> Pieces:
+        """Return the pieces of a batch. Unlike the other methods, any rank may call this alone."""
+        rollout, workload, costly = self._rollout, self._workload, self._operators.costly(recipes)
+        if rollout.is_separable and workload.match_size == 1:
+            numbers = number_groups(recipes["operator"], costly, self._operators.group_sizes)
+            return Pieces(numbers, costly, rollout.chunk_size * rollout.chunks_at_once)
+        numbers = number_chunks(costly, rollout.chunk_size, workload.match_size)
+        return Pieces(numbers, costly, rollout.chunks_at_once)
+
+    def accept(
+        self, message: Message, pieces: Pieces | None = None, given: np.ndarray | None = None
+    ) -> None:
+        """Take in recipes, their players and the context that has changed.
+
+        Rank 0 passes the recipes' `pieces`, and any `given` rows, which it then sends out.
+        """
+        arrays, options = dict(message.arrays), dict(message.options)
+        recipes, players = arrays.pop("recipes").view(RECIPE), arrays.pop("players")
         self._context.update(arrays)
-        costly = self._operators.costly(recipes)
-        chunks = make_chunks(costly, self._rollout.chunk_size, self._workload.match_size)
-        assignments = deal(chunks, self._world.size, options["root_is_busy"])
-        self.current = Submission(
-            recipes,
-            assignments,
-            options["keeps"],
-            options["transitions"],
-            options["separate_starts"],
-        )
-        if "given" not in options:
-            return
-        dtype, width = options["given"]
-        if given is None:
-            rows = np.empty((len(self.current.children[self._world.rank]), width), dtype)
-            self._world.exchange([], [(0, rows)])
-        else:
-            rows, *others = (given[children] for children in self.current.children)
-            self._world.exchange(enumerate(others, start=1), [])
-        for chunk in assignments[self._world.rank]:
-            self.current.given[chunk[0]], rows = rows[: len(chunk)], rows[len(chunk) :]
+        layout, self._given, self._built, self._error = options.pop("given"), None, [], None
+        self._current = Submission(recipes, pieces or self.cut(recipes), players, **options)
+        if layout:
+            self._given = self._pass_out(given, *layout)
 
     def explain(self) -> list[str | None]:
         """Return each rank's report of its error with these children, or None where it had none."""
-        name, error = name_of(self._world.rank), self.current.error
+        name, error = name_of(self._world.rank), self._error
         report = error and f"{name} failed:\n{''.join(format_exception(error))}"
         return self._world.all_gather_json(report)
 
     def play(self) -> Report:
-        """Play this rank's chunks, and gather everyone's results on rank 0."""
-        current, chunks = self.current, self.current.assignments[self._world.rank]
-        each = self._threads.map if self._threads else map
-        pools = pool(chunks, self._rollout.chunks_at_once, len(self._devices))
-        with self._world.busy_workers():
-            played = list(filter(None, each(self._play_chunks, pools)))
-        current.played = [part._replace(transitions=[]) for part in played]
-        records = self._gather()
-        if not current.transitions:
-            return Report(records, [], [])
-        episodes = [rows for part in played for rows in part.transitions]
+        """Play this rank's children, and gather everyone's results on rank 0."""
+        episodes = self._play_share()
+        gathered = self._gather()
+        if not self._current.transitions:
+            return Report(gathered, [], [])
         sent = np.zeros(0, self._rollout.transition_dtype)
         if self._world.rank != 0:
-            sent, episodes, played = np.concatenate([sent, *episodes]), [], []
-        return Report(records, episodes, self._world.gather_uneven(sent)[1:])
+            sent, episodes = np.concatenate([sent, *episodes]), []
+        return Report(gathered, episodes, self._world.gather_uneven(sent)[1:])
 
-    def regather(self) -> np.ndarray | None:
+    def regather(self) -> Gathered | None:
         """Gather the last results in their new layout, or return None if they have several."""
-        return self._gather() if self._gatherer.learn_layout(self.current.played) else None
+        return self._gather() if self._gatherer.learn_layout(self._share.results) else None
 
     def commit(self, message: Message) -> Transfers:
         """Write the accepted children into their slots, on every node."""
-        children, slots = message.arrays["children"], message.arrays["slots"]
-        world, store = self._world, self.store.array
-        rank_of = {c: rank for rank, played in enumerate(self.current.children) for c in played}
-        sources = [rank_of[child] for child in children.tolist()]
-        costly = self._operators.costly(self.current.recipes[children])
-
-        def writer(node: Sequence[int], index: int) -> int:
-            """Return who writes a child on a node: the rank that has it, or else each in turn."""
-            return sources[index] if sources[index] in node else node[index % len(node)]
-
-        this_node = next(node for node in world.nodes if world.rank in node)
-        lacking = np.zeros(len(children), bool)
-        for index, child in enumerate(children.tolist()):
-            if writer(this_node, index) != world.rank:
-                continue
-            if child in self.current.built:
-                store[slots[index]] = self.current.built[child]
-            elif costly[index]:
-                lacking[index] = True
-            else:
-                store[slots[index]] = self._rebuild(child)
-                lacking[index] = digest(store[slots[index]]) != message.arrays["digests"][index]
-
-        wanted = np.argwhere(world.all_gather(lacking)).tolist() if len(world.nodes) > 1 else []
-        world.exchange(
-            [
-                (rank, self.current.built[children[i]])
-                for rank, i in wanted
-                if sources[i] == world.rank
-            ],
-            [(sources[i], store[slots[i]]) for rank, i in wanted if rank == world.rank],
-        )
-        self._publish(slots)
-        return Transfers(len(wanted), sum(not costly[index] for _, index in wanted))
+        accepted, store, transfers = Accepted(**message.arrays), self.store.array, Transfers()
+        store_played(store, accepted, self._built, len(self._current.recipes))
+        if len(self._world.nodes) > 1:
+            costly = self._current.pieces.costly[accepted.children]
+            transfers = store_foreign(self._world, store, accepted, costly, self._rebuild)
+        self._publish(accepted.slots)
+        return transfers
 
     def load(self, message: Message) -> None:
         """Write given weights into given slots, on every node."""
@@ -205,73 +168,120 @@ class Worker:
 
     def close(self) -> None:
         """Stop the threads and free the store."""
-        if self._threads:
-            self._threads.shutdown()
+        self._threads.close()
         self.device_store = None
         self.team.close()
+        if self._tickets:
+            self._tickets.free()
         self.store.free()
         self._world.watch.ending.beat(timeout=0)  # What follows may be a long wait for wandb.
 
-    def _gather(self) -> np.ndarray:
-        current = self.current
-        digests, longest = (
-            current.digests[current.children[self._world.rank]],
-            max(map(len, current.children)),
-        )
-        return self._gatherer.gather(
-            current.played if current.error is None else None, digests, longest
-        )
-
-    def _publish(self, slots: np.ndarray) -> None:
-        self.store.synchronise()
-        if self.device_store:
-            self.device_store.copy_from(self.store.array, slots)
-
     def _accept_and_play(self, message: Message) -> None:
         self.accept(message)
-        if message.options["root_is_busy"]:
+        if self._current.training:
             self.team.serve()
         self.play()
 
-    def _rebuild(self, child: int) -> np.ndarray:
-        with jax.default_device(self._devices[0]):
-            recipe = self.current.recipes[child : child + 1]
-            return self._operators.build(recipe, self.store.array, self._context)[0]
+    def _pass_out(
+        self, given: np.ndarray | None, dtype: str, width: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Give each rank its children's rows and all queued ones. Return where each child's is."""
+        world, players = self._world, self._current.players
+        is_queued = players < 0
+        if given is not None:
+            if world.size > 1:
+                order = np.argsort(players, kind="stable")
+                ends = np.searchsorted(players[order], np.arange(1, world.size + 1))
+                _, *shares, _ = np.split(order, ends)
+                world.exchange([(rank, given[x]) for rank, x in enumerate(shares, start=1)], [])
+            if self._current.has_queues:
+                world.broadcast(given[is_queued].tobytes())
+            return np.arange(len(given)), given
+        mine, places = np.flatnonzero(players == world.rank), np.empty(len(players), np.intp)
+        rows = np.empty((len(mine) + np.count_nonzero(is_queued), width), dtype)
+        places[mine], places[is_queued] = np.arange(len(mine)), np.arange(len(mine), len(rows))
+        world.exchange([], [(0, rows[: len(mine)])])
+        if self._current.has_queues:
+            rows[len(mine) :].ravel()[:] = np.frombuffer(world.broadcast(), dtype)
+        return places, rows
 
-    def _build(self, chunks: Sequence[np.ndarray], device: Any) -> np.ndarray:
-        if self.current.given:
-            return np.concatenate([self.current.given[chunk[0]] for chunk in chunks])
-        copy, store = self.device_store, self.store.array
-        near = copy if copy and copy.device == device else None
-        ends = np.cumsum(list(map(len, chunks)))
-        children = np.empty((ends[-1], store.shape[1]), np.float32)
-        for chunk, rows in zip(chunks, np.split(children, ends), strict=False):
-            self._operators.build(self.current.recipes[chunk], store, self._context, near, out=rows)
-        return children
+    def _play_share(self) -> list[np.ndarray]:
+        """Play what was dealt and then from the queues. Keep the share, and return its episodes."""
+        current, devices, began = self._current, self._threads.devices, time.process_time()
+        pools: Iterable[Pool] = current.dealt_pools(self._world.rank, len(devices))
+        if self._tickets and current.has_queues:
+            pools = itertools.chain(pools, current.queued_pools(self._tickets, self._nodes_threads))
+        with self._world.busy_workers():
+            played = list(filter(None, self._threads.map(self._play_pool, pools)))
+        plain, costly = (sum(pool.seconds[kind] for pool in played) for kind in range(2))
+        scale = 1.0
+        if played and devices[0].platform == "cpu" and not self.can_queue:
+            # CPU time leaves out what other processes took. But a user's function may sleep.
+            scale = (time.process_time() - began) / (plain + costly)
+        results = [pool.found for pool in played]
+        self._share = Share(
+            np.concatenate([np.zeros(0, np.intp), *(pool.children for pool in played)]),
+            np.concatenate([np.zeros(0, np.uint64), *(pool.digests for pool in played)]),
+            [part._replace(transitions=[]) for part in results],
+            (scale * plain, scale * costly),
+        )
+        return [rows for part in results for rows in part.transitions]
 
-    def _play_chunks(self, chunks: Sequence[np.ndarray]) -> Evaluations | None:
-        """Return the chunks' results, or None after an error that the workload survives."""
-        current, children, device = self.current, np.concatenate(chunks), self._idle.get()
+    def _play_pool(self, pool: Pool, device: Any) -> _Played | None:
+        """Return a pool's results, or None after an error that the workload survives."""
+        current, children, began = self._current, pool.children, time.perf_counter()
+        recipes, context = current.recipes[children], self._context | {CHUNK_ENDS: pool.ends}
+        starts, rows = recipes["seed"] if current.separate_starts else None, recipes["row"]
         try:
-            with jax.default_device(device):
-                recipes, genotypes = current.recipes[children], self._build(chunks, device)
-                starts, rows = recipes["seed"] if current.separate_starts else None, recipes["row"]
-                found = self._rollout.play(
-                    genotypes, self._context, current.transitions, starts, rows
-                )
+            genotypes, costly_seconds = self._build(children, device)
+            found = self._rollout.play(genotypes, context, current.transitions, starts, rows)
             self._gatherer.check(found, len(children))
         except BaseException as error:
             self._world.watch.ending.leave_if_forked(error)
             if not self._workload.survives_errors or _is_an_interruption(error):
                 raise
-            current.error = error if current.error is None else current.error
+            self._error = error if self._error is None else self._error
             return None
-        finally:
-            self._idle.put(device)
-        if current.keeps:
-            current.built.update(zip(children.tolist(), genotypes, strict=True))
-            current.digests[children] = np.fromiter(map(digest, genotypes), np.uint64)
-        return found
+        if current.keep:
+            self._built.append((children, genotypes))
+        is_compared = current.keep and len(self._world.nodes) > 1
+        digests = digests_of(genotypes) if is_compared else np.zeros(len(children), np.uint64)
+        seconds = time.perf_counter() - began
+        return _Played(children, digests, found, (seconds - costly_seconds, costly_seconds))
+
+    def _build(self, children: np.ndarray, device: Any) -> tuple[np.ndarray, float]:
+        """Return the children's (n, weights) genotypes, and the seconds that costly ones took."""
+        if self._given:
+            places, rows = self._given
+            return rows[places[children]], 0.0
+        store, pieces, build = self.store.array, self._current.pieces, self._operators.build
+        recipes, costly = self._current.recipes[children], pieces.costly[children]
+        if not costly.any():
+            return build(recipes, store, self._context), 0.0
+        genotypes = np.empty((len(children), store.shape[1]), np.float32)
+        if not costly.all():
+            genotypes[~costly] = build(recipes[~costly], store, self._context)
+        copy, began, numbers = self.device_store, time.perf_counter(), pieces.numbers[children]
+        near = copy if copy and copy.device == device else None
+        for number in np.unique(numbers[costly]):  # A child's bits may depend on its piece.
+            group = costly & (numbers == number)
+            genotypes[group] = build(recipes[group], store, self._context, near)
+        return genotypes, time.perf_counter() - began
+
+    def _rebuild(self, children: np.ndarray) -> np.ndarray:
+        with jax.default_device(self._threads.devices[0]):
+            recipes = self._current.recipes[children]
+            return self._operators.build(recipes, self.store.array, self._context)
+
+    def _gather(self) -> Gathered:
+        current = self._current
+        longest = None if current.has_queues else int(np.bincount(current.players).max())
+        return self._gatherer.gather(self._share if self._error is None else None, longest)
+
+    def _publish(self, slots: np.ndarray) -> None:
+        self.store.synchronise()
+        if self.device_store:
+            self.device_store.copy_from(self.store.array, slots)
 
 
 def _is_an_interruption(error: BaseException) -> bool:

@@ -21,6 +21,10 @@ class Workload:
     """Whether rank 0 keeps a copy of the store on its GPU, if it has one."""
     holds_interpreter: bool = False
     """Whether the rollout runs in Python, so that a second thread would only be in the way."""
+    is_uneven: bool = False
+    """Whether nothing foretells a child's time, so that ranks take children as they become free."""
+    learner: Any = None
+    """What the ranks of rank 0's node train together."""
     survives_errors: bool = False
     """Whether an error in a rollout is raised on rank 0, and the ranks go on."""
 

@@ -1,6 +1,7 @@
 """The public `Evaluator`."""
 
 import atexit
+import dataclasses
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -95,9 +96,10 @@ class Evaluator:
                 self._subject = TaskSubject(world, subject, settings, chunk_size, bool(gpus))
             else:
                 scorer = Scorer(subject, chunk_size, jit, batched, stochastic)
-                self._subject = FunctionSubject(scorer, chunk_size)
+                self._subject = FunctionSubject(scorer, chunk_size, not (jit or batched))
             devices, patience = Devices([chosen], None, None), None if self.is_root else _FOR_EVER
-            self._ranks = start_evaluator(world, _WORKLOAD, self._subject, devices, patience)
+            workload = dataclasses.replace(_WORKLOAD, is_uneven=self._subject.is_uneven)
+            self._ranks = start_evaluator(world, workload, self._subject, devices, patience)
         self._lock, self._calls = threading.Lock(), 0
         self._descriptor_size: int | None = self._subject.descriptor_size
         if self.is_root:

@@ -28,9 +28,10 @@ class FunctionSubject(Rollout):
     """Scores with a user's function, in float64. Only a call tells its descriptor's length."""
 
     fields, descriptor_size, chunks_at_once, separate_starts = None, None, 1, True
+    is_uneven = True
 
-    def __init__(self, scorer: Scorer, chunk_size: int) -> None:
-        self.chunk_size, self._scorer = chunk_size, scorer
+    def __init__(self, scorer: Scorer, chunk_size: int, is_separable: bool) -> None:
+        self.chunk_size, self._scorer, self.is_separable = chunk_size, scorer, is_separable
 
     def encode(self, genotypes: Any) -> tuple[np.ndarray, Arrays]:
         """Return a batch as (n, any) bytes, and the context from which `play` restores it."""
@@ -67,6 +68,7 @@ class TaskSubject(Rollout):
         self._network, self._bounds = policy.head, spec.genotype_bounds
         self.descriptor_size, self.separate_starts = spec.descriptor_size, task.separate_starts
         self.chunk_size, self.chunks_at_once = chunk_size, self._rollout.chunks_at_once
+        self.is_separable, self.is_uneven = self._rollout.is_separable, not task.compilable
 
     @property
     def fields(self) -> np.dtype[Any] | None:

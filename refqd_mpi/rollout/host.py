@@ -32,7 +32,10 @@ class HostRollout(TaskRollout):
             width = chunk_size if on_gpu else _CACHED_WEIGHTS // policy.head.n_weights
         agent = PolicyAgent(policy, self.spec.discrete_actions)
         options = StepOptions(task.episode_len)
-        self._stepper = HostStepper(task, agent, options, min(max(width, 1), chunk_size), threads)
+        width = min(max(width, 1), chunk_size)
+        self._stepper = HostStepper(task, agent, options, width, threads)
+        plays_alone = not task.side_by_side or (task.family == "Atari" and width == 1)
+        self.is_separable = plays_alone and not on_gpu
 
     def play(
         self,

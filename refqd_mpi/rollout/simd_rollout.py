@@ -32,7 +32,7 @@ class SimdRollout(TaskRollout):
         stops_early: whether an episode that has ended gives up its lane. It changes no result.
     """
 
-    engine_name = "simd"
+    engine_name, is_separable = "simd", True
 
     def __init__(
         self,

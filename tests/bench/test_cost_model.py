@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from refqd_mpi.bench.cost_model import Dealing, Wire
 from refqd_mpi.bench.results import Point
 from refqd_mpi.bench.scaling import conclude, sizes_to_time
-from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks
+from refqd_mpi.evaluator.pieces import number_chunks
 
 FREE = Wire(latency=0, bytes_per_second=np.inf)
 
 
 def busiest(ranks, batch, chunk_size=10, overlap=False):
-    assignments = deal(make_chunks(np.zeros(batch, bool), chunk_size), ranks, overlap)
-    return max(len(children_of(assignment)) for assignment in assignments)
+    chunks = number_chunks(np.zeros(batch, bool), chunk_size)
+    return np.bincount(chunks % max(1, ranks - overlap)).max()
 
 
 def timed(series, ranks, batch, learner, overlap):

@@ -51,7 +51,7 @@ def test_an_episode_that_failed_in_one_objective_has_no_transitions(found):
 
 
 def test_large_results_are_gathered_in_pieces(world, monkeypatch):
-    monkeypatch.setattr(gathering, "PIECE_BYTES", 4 * (8 + FIELDS.itemsize))
+    monkeypatch.setattr(gathering, "PIECE_BYTES", 4 * (12 + FIELDS.itemsize))
     found = findings(world)
     assert found["declared/calls"].tolist() == ["Gather"] * 3
     for name, values in expected(1).items():

@@ -8,39 +8,10 @@ from hypothesis import strategies as st
 from refqd_mpi.common import randomness
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.emitters.operators import iso_line
-from refqd_mpi.evaluator.dealing import children_of, deal, make_chunks, pool
 from refqd_mpi.evaluator.messages import Message
 from refqd_mpi.rollout.transitions import transition_dtype
 from tests.support.emitters import archive_of, evaluations_of, feedback_on
 from tests.support.jobs import configure
-
-
-@given(
-    st.lists(st.booleans(), min_size=1, max_size=60),
-    st.integers(1, 9),
-    st.integers(1, 9),
-    st.booleans(),
-)
-def test_every_child_is_dealt_once_and_the_costly_ones_evenly(costly, size, ranks, busy):
-    chunks = make_chunks(np.array(costly), size)
-    assignments = deal(chunks, ranks, busy)
-    assert sorted(child for assignment in assignments for child in children_of(assignment)) == list(
-        range(len(costly))
-    )
-    assert all(0 < len(chunk) <= size for chunk in chunks)
-    assert (len(chunks) - 1) * size < len(costly)
-    assert np.ptp([np.array(costly)[chunk].sum() for chunk in chunks]) <= 1
-    players = assignments[1:] if busy and ranks > 1 else assignments
-    assert sum(map(len, players)) == len(chunks)
-    assert np.ptp(list(map(len, players))) <= 1
-
-
-@given(st.integers(0, 40), st.integers(1, 9), st.integers(1, 5))
-def test_pools_keep_the_order_and_give_every_thread_work(n_chunks, most, n_threads):
-    pools = pool(list(range(n_chunks)), most, n_threads)
-    assert [chunk for own in pools for chunk in own] == list(range(n_chunks))
-    assert all(0 < len(own) <= most for own in pools)
-    assert len(pools) == n_chunks or (pools and len(pools) % n_threads == 0)
 
 
 def test_a_message_survives_its_bytes():

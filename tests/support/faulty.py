@@ -48,9 +48,9 @@ def _corrupt_rebuilds():
     """Flip the last bit of one weight, as another processor might."""
     rebuild = Worker._rebuild
 
-    def corrupted(worker, child):
-        weights = rebuild(worker, child)
-        weights[0] = np.nextafter(weights[0], np.float32(np.inf))
+    def corrupted(worker, children):
+        weights = rebuild(worker, children)
+        weights[:, 0] = np.nextafter(weights[:, 0], np.float32(np.inf))
         return weights
 
     Worker._rebuild = corrupted

@@ -70,6 +70,9 @@ class CellTable(NamedTuple):
 
     def insert_at(self, targets: np.ndarray, candidates: Entries) -> "CellTable":
         """Like `insert`, for finite candidates whose (n,) cells are known."""
+        # Most beat nobody, and need no sorting.
+        hopeful = np.flatnonzero(candidates.fitness > self.fitness[targets, -1])
+        targets, candidates = targets[hopeful], candidates.take(hopeful)
         touched = np.unique(targets)
         incumbents = (field[touched].reshape(-1, *field.shape[2:]) for field in self)
         pool = Entries(*map(np.concatenate, zip(incumbents, candidates, strict=True)))

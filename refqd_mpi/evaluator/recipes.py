@@ -13,7 +13,7 @@ RECIPE = np.dtype(
     [("operator", "<i4"), ("parents", "<i4", (2,)), ("seed", "<u4", (2,)), ("row", "<i4")]
 )
 """`row` is a row of the context's tables, by default the child's position in its batch."""
-_BLOCK_WEIGHTS = 2**15
+_BLOCK_WEIGHTS = 2**16
 """The weights that a vectorised operator makes in one call, so that its arrays stay in cache."""
 
 

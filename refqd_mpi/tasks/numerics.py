@@ -56,11 +56,13 @@ def _in_float64() -> Iterator[None]:
         jax.config.update("jax_enable_x64", outside)  # The code may turn it on at every call.
 
 
-def narrow_bounds(name: str, what: str, bounds: Sequence[Sequence[float]]) -> list[str]:
+def narrow_bounds(
+    name: str, what: str, bounds: Sequence[Sequence[float]], fewest: int = _FEWEST_VALUES
+) -> list[str]:
     """Return a note for each (lowest, highest) pair between which float32 has few values."""
     return [
-        f"{name}: {what} are float32, which has fewer than {_FEWEST_VALUES:,} values from "
+        f"{name}: {what} are float32, which has fewer than {fewest:,} values from "
         f"{low:.12g} to {high:.12g}; subtract their constant part"
         for low, high in bounds
-        if high - low < _FEWEST_VALUES * np.spacing(np.float32(max(abs(low), abs(high))))
+        if high - low < fewest * np.spacing(np.float32(max(abs(low), abs(high))))
     ]

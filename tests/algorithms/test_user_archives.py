@@ -57,9 +57,12 @@ def test_a_run_that_began_with_unscaled_distance_keeps_it_and_says_so(run, capsy
     assert "descriptor_scale" not in arrays(unbroken / "archive.npz")
 
 
-def test_bounds_that_float32_cannot_divide_into_cells_get_a_note(run, capsys):
-    run("timestamps", *CVT)
-    assert "whose steps of 128 blur the cells" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("task", "cells", "notes"), [("timestamps", 10, 1), ("dates", 100, 0), ("dates", 200, 1)]
+)
+def test_bounds_that_float32_cannot_divide_into_cells_get_a_note(run, capsys, task, cells, notes):
+    run(task, f"framework.grid_shape=[2,{cells}]")
+    assert capsys.readouterr().err.count("descriptors are float32") == notes
 
 
 def test_elites_below_the_offset_get_one_note_with_the_cure(run, capsys):

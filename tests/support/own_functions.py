@@ -23,6 +23,7 @@ def _in_units(unit, zero=0.0):
 
 metres, millimetres, nanometres = _in_units(1), _in_units(1e3), _in_units(1e9)
 timestamps = _in_units(100, zero=2e9)
+dates = _in_units(2e5, zero=2e9)
 cost = _task(lambda x: (-10 - x[2], x[:1]))
 cost_with_offset = _task(cost.function, qd_offset=11)
 plain = _task(lambda x: (-np.square(x.astype(float) - 0.5).sum(), x[:1]), qd_offset=1)

@@ -1,6 +1,7 @@
 """What a run tells the user when its scores or cells may not mean what they seem to."""
 
 import logging
+from functools import partial
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from refqd_mpi.archives.cells import Cells, Tessellation
 from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.tasks.base import Task
+from refqd_mpi.tasks.numerics import narrow_bounds
 
 log = logging.getLogger(__name__)
-_STEPS_PER_CELL = 10
+_VALUES_PER_CELL = 10
 
 
 class Notes:
@@ -38,15 +40,11 @@ class Notes:
                 f"widest of the descriptors of {self._name} counts {uneven.max() / uneven.min():g} "
                 "times as much as the narrowest; a new run weighs them alike",
             )
-        steps = np.spacing(np.abs(self._bounds).max(axis=0).astype(np.float32))
-        across = np.array(tessellation.grid_shape or len(cells) ** (1 / len(widths)))
-        if (blurred := np.flatnonzero(widths < _STEPS_PER_CELL * across * steps)).size:
-            self._say(
-                "bounds",
-                f"descriptors are float32, whose steps of {steps[blurred[0]]:g} blur the cells "
-                f"between the bounds {self._bounds[:, blurred[0]].tolist()} of {self._name}; "
-                "subtract the lower bound from that descriptor",
-            )
+        shape = tessellation.grid_shape or [len(cells) ** (1 / len(widths))] * len(widths)
+        for bounds, across in zip(self._bounds.T.tolist(), shape, strict=True):
+            narrow = partial(narrow_bounds, self._name, "descriptors", [bounds])
+            if not narrow():  # The task's own note covers bounds that are too narrow for any cells.
+                self._say("bounds", "".join(narrow(fewest=round(_VALUES_PER_CELL * across))))
 
     def on_generation(
         self, generation: int, children: Evaluations, nonfinite: int, archive: CellTable

@@ -1,21 +1,25 @@
-"""A chunk of genotypes through a task's function."""
+"""Chunks of genotypes through a task's function."""
 
 import numpy as np
 
 from refqd_mpi.common.trees import Arrays
-from refqd_mpi.evaluator.rollout import Evaluations
+from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations
 from refqd_mpi.rollout.base import TaskRollout, starts_of
 from refqd_mpi.tasks.functions import VectorTask
 from refqd_mpi.tasks.scorer import Scorer
+
+_POOL_VALUES = 2**17
+"""The values of the genotypes in one call of `play`, which then stay in the processor's cache."""
 
 
 class FunctionRollout(TaskRollout):
     """Scores a task that is a function of a vector."""
 
-    engine_name, chunks_at_once = "xla", 1
+    engine_name = "xla"
 
     def __init__(self, task: VectorTask, chunk_size: int) -> None:
         self.spec, self.chunk_size = task.spec, chunk_size
+        self.chunks_at_once = max(1, _POOL_VALUES // (chunk_size * task.definition.size))
         self.is_separable = not (task.definition.jit or task.definition.batched)
         self._score: Scorer = task.scorer(chunk_size)
 
@@ -29,7 +33,7 @@ class FunctionRollout(TaskRollout):
     ) -> Evaluations:
         keys = starts_of(len(genotypes), context, start_keys)
         copies = genotypes.copy()  # The function may alter them.
-        fitness, descriptors, steps = self._score(copies, keys, context.get("chunk_ends"))
+        fitness, descriptors, steps = self._score(copies, keys, context.get(CHUNK_ENDS))
         with np.errstate(over="ignore"):
             fitness = fitness.astype(self.spec.fitness_dtype)
             descriptors = descriptors.astype(np.float32)

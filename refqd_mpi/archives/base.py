@@ -22,11 +22,13 @@ class Entries(NamedTuple):
     @property
     def finite(self) -> np.ndarray:
         """The (n,) mask of those whose evaluation did not fail."""
-        return np.isfinite(self.fitness) & np.isfinite(self.descriptors).all(axis=1)
+        finite, values = np.isfinite(self.fitness), np.isfinite(self.descriptors)
+        return finite if values.all() else finite & values.all(axis=1)  # Short rows are slow.
 
     def take(self, which: np.ndarray) -> "Entries":
         """Return those that a mask or an array of indices selects."""
-        return Entries(*(field[which] for field in self))
+        rows = which.nonzero()[0] if which.dtype == bool else which
+        return Entries(*(field.take(rows, axis=0) for field in self))
 
 
 class Status(IntEnum):
@@ -75,7 +77,7 @@ class Archive(ABC):
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         """Return that many indices into `elites`, drawn uniformly with replacement."""
-        return rng.choice(len(self.elites.slots), shape)
+        return rng.integers(len(self.elites.slots), size=shape)
 
     def extract(self, ends_period: bool) -> tuple[Self, np.ndarray]:
         """Take out the entries that this generation scores and adds again; return their slots."""

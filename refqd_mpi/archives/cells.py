@@ -6,6 +6,7 @@ the Multi-dimensional Archive of Phenotypic Elites Algorithm" (IEEE TEVC 2018).
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refqd_mpi.archives import lloyd
+from refqd_mpi.archives.shortlists import Shortlists
 from refqd_mpi.common.cache import cached
 from refqd_mpi.common.processor import host_name_and_features
 from refqd_mpi.common.storage import read_arrays
@@ -22,6 +24,8 @@ _TOLERANCE = 1e-4
 """Lloyd's steps end when the centres' summed squared movement in the unit cube is this small."""
 _SLOW_PAIRS, _MOST_PAIRS = 150_000_000, 1_000_000_000
 """Cells times samples, above which a fit shows progress, and above which it skips k-means++."""
+_LARGE_BATCH, _SHORTLISTED_CELLS = 256, range(16, 5000)
+"""Only for these do `Shortlists` repay their making, which is 16 queries for each cell."""
 
 Report = Callable[[str], None]
 
@@ -42,11 +46,20 @@ class Cells:
 
     def locate(self, descriptors: np.ndarray) -> np.ndarray:
         """Return the (n,) cells of (n, size) finite descriptors."""
-        return np.asarray(self._tree.query(descriptors / self.scale)[1], np.int64)
+        places = descriptors / self.scale
+        if len(places) >= _LARGE_BATCH and self._shortlists:
+            return self._shortlists.nearest(places)
+        return np.asarray(self._tree.query(places)[1], np.int64)
 
     def rule(self) -> dict[str, np.ndarray]:
         """Return what `cells_of` needs besides the centroids."""
         return {"descriptor_scale": self.scale} if (self.scale != 1).any() else {}
+
+    @cached_property
+    def _shortlists(self) -> Shortlists | None:
+        tree = self._tree
+        suits = tree.m == 2 and tree.n in _SHORTLISTED_CELLS and (tree.mins < tree.maxes).all()
+        return Shortlists(tree) if suits else None
 
 
 class Grid(Cells):

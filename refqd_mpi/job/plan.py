@@ -34,7 +34,7 @@ LIBRARIES = (
     "scipy",
     "scikit-learn",
 )
-_CPU_CHUNK, _GPU_CHUNK = 16, 128  # One AVX-512 register of floats; the paper's whole batch.
+_CHUNK, _LARGE_CHUNK = 16, 128  # One AVX-512 register of floats; the paper's whole batch.
 _MUST_STAY = ("engine", "chunk_size", "device")
 
 
@@ -104,7 +104,9 @@ def settle_numerics(
     engine = engine or ("xla" if device == "gpu" or not task.compilable else "simd")
     if engine == "simd" and device == "gpu" and is_new:
         raise Refusal("engine=simd runs on CPUs: use engine=xla, or a device other than gpu")
-    chunk_size = chunk_size or (_GPU_CHUNK if device == "gpu" else _CPU_CHUNK)
+    chunk_size = chunk_size or (
+        _LARGE_CHUNK if device == "gpu" or task.wants_large_chunks else _CHUNK
+    )
     return {"engine": engine, "chunk_size": chunk_size, "device": device}
 
 

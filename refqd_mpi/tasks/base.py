@@ -128,6 +128,11 @@ class Task(Settings):
         return False
 
     @property
+    def wants_large_chunks(self) -> bool:
+        """Whether a chunk is one call of a user's batched code, which gains from its size."""
+        return False
+
+    @property
     def separate_starts(self) -> bool:
         """Whether each evaluation has a start key of its own, and not the run's one."""
         return self.random_starts

@@ -49,6 +49,10 @@ class VectorTask(Task):
         return not self.definition.jit
 
     @property
+    def wants_large_chunks(self) -> bool:
+        return self.definition.batched
+
+    @property
     def separate_starts(self) -> bool:
         """A Python function may draw from the global generators, which its start key seeds."""
         return self.random_starts or not (self.definition.jit or self.definition.stochastic)

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from refqd_mpi.common import global_generators
@@ -15,6 +17,8 @@ from refqd_mpi.tasks.numerics import precision
 
 Scored = tuple[np.ndarray, np.ndarray, np.ndarray]
 """(n,) fitnesses, (n, descriptor size) descriptors and (n,) steps."""
+_CALL_BYTES, _CALL_CHUNKS = 2**18, 64
+"""The most that one call of a compiled function is given, unless a single chunk is larger."""
 
 
 class Scorer:
@@ -45,7 +49,7 @@ class Scorer:
         self._function, self._chunk_size = function, chunk_size
         self._batched, self._stochastic = batched, stochastic
         self._descriptor_size, self._float64, self._name = descriptor_size, float64, name
-        self._jitted = jax.jit(self._traced_once) if jit else None
+        self._jitted = jax.jit(self._looped) if jit else None
 
     def __call__(self, genotypes: Any, keys: np.ndarray, ends: np.ndarray | None = None) -> Scored:
         """`genotypes` is a tree of (n, ...) arrays, and `keys` (n, 2) uint32.
@@ -75,13 +79,18 @@ class Scorer:
     def _compiled(
         self, jitted: Callable[..., Any], genotypes: Any, keys: np.ndarray, edges: np.ndarray
     ) -> list[Scored]:
-        size, counts, results = self._chunk_size, np.diff(edges), []
-        # Real genotypes fill a chunk's spare rows.
-        rows = edges[:-1, None] + np.arange(size) % counts[:, None]
-        leaves, structure = jax.tree.flatten((genotypes, keys))
-        for n, *chunk in zip(counts.tolist(), *(leaf[rows] for leaf in leaves), strict=True):
-            fitness, descriptors, steps = self._chunk(jitted(*structure.unflatten(chunk)), size)
-            results.append((fitness[:n], descriptors[:n], steps[:n]))
+        size, results = self._chunk_size, []
+        chunk_bytes = size * sum(leaf[0].nbytes for leaf in jax.tree.leaves((genotypes, keys)))
+        most = min(max(1, _CALL_BYTES // chunk_bytes), _CALL_CHUNKS)
+        for first in range(0, len(edges) - 1, most):
+            own, rows = edges[first : first + most + 1, None], np.zeros((most, size), np.intp)
+            counts, places = own[1:] - own[:-1], np.arange(size)
+            rows[: len(counts)] = own[:-1] + places % counts  # Real genotypes fill the spare rows.
+            inputs = jax.tree.map(lambda x, rows=rows: x.take(rows, axis=0), (genotypes, keys))
+            played, is_real = jitted(len(counts), *inputs), (places < counts).ravel()
+            parts = jax.tree.map(functools.partial(_end_to_end, n=len(counts)), played)
+            fitness, descriptors, steps = self._chunk(parts, len(is_real))
+            results.append((fitness[is_real], descriptors[is_real], steps[is_real]))
         return results
 
     def _by_chunk(self, genotypes: Any, keys: np.ndarray, edges: list[int]) -> list[Scored]:
@@ -103,6 +112,24 @@ class Scorer:
             results.append(self._one(self._function(genotype, *generators[i : i + 1])))
         return results
 
+    def _looped(self, n_chunks: jax.Array, genotypes: Any, keys: jax.Array) -> Any:
+        """Score the first `n_chunks` of (chunks, chunk size, ...) inputs.
+
+        A call of XLA costs more than a cheap chunk. The loop is one program for any number of
+        chunks, so their bits do not depend on how many a rank has.
+        """
+        score = jax.jit(self._traced_once)
+
+        def inputs(number: Any) -> Any:
+            return jax.tree.map(lambda x: x[number], (genotypes, keys))
+
+        def step(number: jax.Array, results: Any) -> Any:
+            return jax.tree.map(lambda x, y: x.at[number].set(y), results, score(*inputs(number)))
+
+        shapes = score.eval_shape(*inputs(0))
+        empty = jax.tree.map(lambda x: jnp.zeros((len(keys), *x.shape), x.dtype), shapes)
+        return jax.lax.fori_loop(0, n_chunks, step, empty)
+
     def _traced_once(self, genotypes: Any, keys: jax.Array) -> Any:
         """Tracing can take seconds, so it is repeated only if a global generator was used."""
         before = global_generators.state()
@@ -119,7 +146,7 @@ class Scorer:
         fitness, *rest = self._parts(function(genotypes, *typed))
         # Under vmap, a descriptor that is a list of numbers has become a list of columns.
         stacks = not self._batched and rest and isinstance(rest[0], tuple | list) and rest[0]
-        return fitness, *([jax.numpy.stack(rest[0], axis=1), *rest[1:]] if stacks else rest)
+        return fitness, *([jnp.stack(rest[0], axis=1), *rest[1:]] if stacks else rest)
 
     def _parts(self, result: Any) -> tuple[Any, ...]:
         parts = result if isinstance(result, tuple) else (result,)
@@ -175,6 +202,12 @@ class Scorer:
                 f"{descriptors.size // n} values, not {size}"
             )
         return fitness.ravel(), descriptors.reshape(n, descriptors.size // n), steps.ravel()
+
+
+def _end_to_end(results: jax.Array, n: int) -> np.ndarray:
+    """Return the first n of (chunks, chunk size, ...) results as one chunk."""
+    used = np.asarray(results)[:n]
+    return used.reshape(math.prod(used.shape[:2]), *used.shape[2:])
 
 
 def _is_array(part: Any) -> bool:

@@ -4,10 +4,11 @@ import signal
 
 import numpy as np
 import pytest
+from scipy.spatial import KDTree
 from sklearn.cluster import KMeans
 
 from refqd_mpi.archives import cells, lloyd
-from refqd_mpi.archives.cells import Tessellation, cvt_centroids
+from refqd_mpi.archives.cells import Cells, Tessellation, cvt_centroids
 from refqd_mpi.run import preparation
 from tests.support.jobs import configure, finish, ranks_of, started
 
@@ -66,3 +67,20 @@ def test_term_to_a_worker_ends_a_slow_fit_and_the_folder_can_start_again(train, 
     assert result.returncode == 75 and "stopped before generation 0" in result.stdout
     assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "cfg.yaml"]
     assert train(*words, "framework.grid_shape=[100,100]") == 0
+
+
+@pytest.mark.parametrize("layout", ["uniform", "grid", "clustered", "stretched", "line"])
+def test_a_large_batch_finds_the_cells_that_small_ones_do(layout):
+    rng = np.random.default_rng(0)
+    centroids = {
+        "uniform": rng.random((400, 2)),
+        "grid": (np.indices((20, 20)).reshape(2, -1).T + 0.5) / 20,
+        "clustered": rng.random((400, 2)) ** 6,
+        "stretched": rng.random((400, 2)) * [1, 1e-3],
+        "line": rng.random((400, 2)) * [1, 0],
+    }[layout].astype(np.float32)
+    borders = np.indices((41, 41)).reshape(2, -1).T / 40  # In the grid, these are ties.
+    places = [rng.uniform(-0.2, 1.2, (3000, 2)), rng.random((3000, 2)) ** 6, borders, centroids]
+    descriptors = np.vstack([*places, [[3e38, -3e38]]]).astype(np.float32)
+    found = Cells(centroids).locate(descriptors)
+    np.testing.assert_array_equal(found, KDTree(centroids).query(descriptors)[1], strict=True)

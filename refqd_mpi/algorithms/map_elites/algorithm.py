@@ -64,6 +64,7 @@ class MapElites(Algorithm[State]):
         self._task, self._spec, self._policy, self._settings = task, task.spec, policy, emitter
         self._tessellation, self._seed = tessellation, seed
         self._start_key = task.start_key(seed)  # Refuses a seed that the task cannot take.
+        self._separate_starts = task.separate_starts
         self._cells: Cells | None = None
         self._n_cells = n_cells = tessellation.n_cells
         self._emitter = emitter.build(task.spec, policy)
@@ -173,7 +174,7 @@ class MapElites(Algorithm[State]):
             slots = self._free_slots(archive)  # First, so that nothing extracted is overwritten.
             archive, extracted = archive.extract(generation % self.period == 0)
             archive, added = archive.add(now.entries(recipes, children, slots))
-            kept = np.flatnonzero(np.isin(slots, archive.slots))
+            kept = np.flatnonzero(self._in_use(archive)[slots])
             evaluator.commit(kept, slots[kept])
         if len(extracted):
             with timed("refresh_time"):
@@ -273,7 +274,7 @@ class MapElites(Algorithm[State]):
     def _generation(self, evaluator: Evaluator, state: State, number: int) -> Generation:
         return Generation(
             evaluator,
-            self._task,
+            self._separate_starts,
             self._operators,
             Streams(self._seed, number),
             self._emitter.trunk(state.emitter),
@@ -292,10 +293,13 @@ class MapElites(Algorithm[State]):
             return self._random_batch(), slice(0, 0)
         return self._emitter.ask(emitter_state, archive, streams), slice(0, self._batch_size)
 
+    def _in_use(self, archive: Archive) -> np.ndarray:
+        in_use = np.zeros(self._n_slots, bool)
+        in_use[archive.slots] = True
+        return in_use
+
     def _free_slots(self, archive: Archive) -> np.ndarray:
-        free = np.ones(self._n_slots, bool)
-        free[archive.slots] = False
-        return np.flatnonzero(free)[: self._batch_size].astype(np.int32)
+        return np.flatnonzero(~self._in_use(archive))[: self._batch_size].astype(np.int32)
 
     def _record(
         self, now: Generation, state: State, children: Evaluations, columns: dict[str, float]
@@ -310,7 +314,7 @@ class MapElites(Algorithm[State]):
         if number % self.period == 0:
             state, measurement = self._measurement.take(now, state)
         else:
-            measurement = self._measurement.blanks()
+            measurement = self._measurement.blanks
         return state, {
             "seed": self._seed,
             **self.schedule.counts(number),

@@ -14,7 +14,6 @@ from refqd_mpi.emitters.base import Batch
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Offspring, OperatorTable
 from refqd_mpi.evaluator.rollout import Evaluations
-from refqd_mpi.tasks.base import Task
 
 
 @dataclass
@@ -22,13 +21,14 @@ class Generation:
     """Evaluates batches on one trunk, and counts what they took.
 
     Attributes:
-        start_key: (2,), where all episodes begin unless the task has random starts.
+        separate_starts: whether each evaluation starts from its recipe's seed.
+        start_key: (2,), where all episodes begin otherwise.
         start_keys: (slots, 2), where each entry's last episode began. It is changed in place.
         fitness_dtype: the archive's. Fitnesses get it at once, so that a child can tie an elite.
     """
 
     evaluator: Evaluator
-    task: Task
+    separate_starts: bool
     operators: OperatorTable
     streams: Streams
     trunk: np.ndarray
@@ -42,9 +42,8 @@ class Generation:
     def submit(self, batch: Batch, purpose: str, **options: Any) -> np.ndarray:
         """Set the ranks going, with `Evaluator.submit`'s options, and return the recipes."""
         recipes = recipes_of(batch, self.operators, self.streams, purpose)
-        separate_starts = self.task.separate_starts
         self.evaluator.submit(
-            recipes, self.context_of(batch), separate_starts=separate_starts, **options
+            recipes, self.context_of(batch), separate_starts=self.separate_starts, **options
         )
         return recipes
 
@@ -70,7 +69,7 @@ class Generation:
 
     def entries(self, recipes: np.ndarray, found: Evaluations, slots: np.ndarray) -> Entries:
         """Return evaluations as the entries of (n,) slots, and record their episodes' starts."""
-        if self.task.separate_starts:
+        if self.separate_starts:
             self.start_keys[slots] = recipes["seed"]
         return Entries(found.fitness, found.descriptors, slots)
 

@@ -1,6 +1,7 @@
 """RefQD's measurement: every entry is scored afresh, into an archive that the run never uses."""
 
 import dataclasses
+from functools import cached_property
 
 import numpy as np
 
@@ -23,8 +24,9 @@ class Measurement:
     settings: EmitterSettings
     qd_offset: float
 
+    @cached_property
     def blanks(self) -> Row:
-        """Return its columns for a generation that has no measurement."""
+        """Its columns for a generation that has no measurement."""
         columns = self._columns(CellTable.empty(1, 1, 1), 0, 0.0)
         return dict.fromkeys([*columns, *self.emitter.measured_columns])
 

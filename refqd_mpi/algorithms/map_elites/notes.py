@@ -63,7 +63,7 @@ class Notes:
             return
         self._say("precision", precision_note(children.fitness))
         low, high = self._bounds.astype(np.float32)
-        seen = children.descriptors[np.isfinite(children.fitness)]
+        seen = children.descriptors.compress(np.isfinite(children.fitness), axis=0)
         if ((seen < low) | (seen > high)).any():
             self._say(
                 "outside",

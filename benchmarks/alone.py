@@ -34,10 +34,12 @@ def evaluators_of(algorithm: Any, device: Any) -> Callable[[], Any]:
     from refqd_mpi.cluster.devices import Devices
     from refqd_mpi.cluster.placement import Placement
     from refqd_mpi.cluster.world import World
+    from refqd_mpi.job.plan import settle_numerics
     from refqd_mpi.job.start import agree_on_engine, start_evaluator
 
     world, workload = World(), algorithm.workload
-    engine: Any = "xla" if workload.task.spec.discrete_actions else "simd"
-    factory = agree_on_engine(world, workload.task, engine, 16, Placement(1, [], False))
+    engine: Any = "simd" if workload.task.compilable else "xla"
+    chunk_size = settle_numerics(workload.task, (), True, engine, None, "cpu")["chunk_size"]
+    factory = agree_on_engine(world, workload.task, engine, chunk_size, Placement(1, [], False))
     rollout = workload.make_rollout(factory)
     return lambda: start_evaluator(world, workload, rollout, Devices([device], None, None))

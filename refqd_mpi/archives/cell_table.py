@@ -44,7 +44,7 @@ class CellTable(NamedTuple):
     @property
     def filled(self) -> np.ndarray:
         """The cells that have an entry."""
-        return np.flatnonzero(self.slots[:, 0] != EMPTY)
+        return (self.slots[:, 0] != EMPTY).nonzero()[0]
 
     def top_slots(self, depth: int) -> np.ndarray:
         """Return the slots of each cell's top `depth`: all first-ranked, then all second, ..."""
@@ -73,7 +73,7 @@ class CellTable(NamedTuple):
         # Most beat nobody, and need no sorting.
         hopeful = np.flatnonzero(candidates.fitness > self.fitness[targets, -1])
         targets, candidates = targets[hopeful], candidates.take(hopeful)
-        touched = np.unique(targets)
+        touched = np.bincount(targets).nonzero()[0]
         incumbents = (field[touched].reshape(-1, *field.shape[2:]) for field in self)
         pool = Entries(*map(np.concatenate, zip(incumbents, candidates, strict=True)))
         homes = np.concatenate([touched.repeat(self.depth), targets])

@@ -95,7 +95,7 @@ class Scorer:
 
     def _by_chunk(self, genotypes: Any, keys: np.ndarray, edges: list[int]) -> list[Scored]:
         (leaves, structure), results = jax.tree.flatten(genotypes), []
-        generators = [np.random.default_rng(key) for key in keys if self._stochastic]
+        generators = list(map(np.random.default_rng, keys)) if self._stochastic else []
         for start, end in itertools.pairwise(edges):
             global_generators.seed(keys[start])
             chunk = structure.unflatten([leaf[start:end] for leaf in leaves])
@@ -105,7 +105,7 @@ class Scorer:
 
     def _one_by_one(self, genotypes: Any, keys: np.ndarray) -> list[Scored]:
         (leaves, structure), results = jax.tree.flatten(genotypes), []
-        generators = [np.random.default_rng(key) for key in keys if self._stochastic]
+        generators = list(map(np.random.default_rng, keys)) if self._stochastic else []
         for i, key in enumerate(keys):
             global_generators.seed(key)
             genotype = structure.unflatten([leaf[i] for leaf in leaves])

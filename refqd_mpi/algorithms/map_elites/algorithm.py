@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -325,7 +324,7 @@ class MapElites(Algorithm[State]):
             "live_steps": now.live_steps,
             "nonfinite": now.nonfinite,
             **now.timed.seconds,
-            **asdict(now.evaluator.take_traffic()),
+            **vars(now.evaluator.take_traffic()),
         }
 
 

@@ -9,8 +9,8 @@ from refqd_mpi.evaluator.costs import Costs
 from refqd_mpi.evaluator.dealing import RESERVE, deal
 from refqd_mpi.evaluator.pieces import Pieces
 
-_SHORTEST_TAKE = 2e-3
-"""Seconds. Taking from a queue and beginning a rollout cost about a twentieth of that."""
+_SHORTEST_TAKE = 5e-3
+"""Seconds. Taking from a queue and beginning a rollout cost a few hundredths of that."""
 
 
 class Deal(NamedTuple):
@@ -19,7 +19,7 @@ class Deal(NamedTuple):
     players: np.ndarray
     """(children,): each one's rank or, as `~node`, the node in whose queue it waits."""
     least_take: int = 1
-    """The fewest pieces that a thread takes from a queue at once."""
+    """The pieces to which the takes from a queue shrink."""
 
 
 class Dealer:
@@ -66,7 +66,7 @@ class Dealer:
             starts[:] = 0
         ranks = self._ranks[deal(seconds, starts[self._ranks], self.costs.slowness[self._ranks])]
         least = max(1, int(_SHORTEST_TAKE / seconds.mean()))
-        if most_queued and len(seconds) > least * len(self._ranks):
+        if most_queued and seconds.sum() > 2 * _SHORTEST_TAKE * len(self._ranks):
             shares = np.bincount(ranks, minlength=len(starts))
             first_take = np.maximum(shares // RESERVE, least * self._threads) * (starts == 0)
             kept = np.maximum(first_take, shares * (1 - most_queued))

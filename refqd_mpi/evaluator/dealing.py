@@ -4,7 +4,7 @@ import heapq
 
 import numpy as np
 
-RESERVE = 4
+RESERVE = 8
 """Where times are uneven, a thread takes at once only one part in so many of its fair share."""
 
 
@@ -52,13 +52,13 @@ def _share_out(n: int, starts: np.ndarray, each: np.ndarray) -> np.ndarray:
 def cut_queue(n_pieces: int, n_threads: int, least: int) -> np.ndarray:
     """Return the (takes + 1,) bounds of the runs of pieces that threads take from a queue.
 
-    They shrink to `least` pieces, so there are few takes and yet the threads end together. This is
-    the "factoring" of loop scheduling.
+    They shrink to about `least` pieces, so there are few takes and yet the threads end together.
+    This is the "factoring" of loop scheduling. Each size comes once for every thread.
     """
     sizes, left = [], n_pieces
     while (size := left // (RESERVE * n_threads)) > least:
         sizes.append(size)
         left -= size * n_threads
-    early = np.repeat(np.array(sizes, np.intp), n_threads).cumsum()
-    late = np.arange(n_pieces - left + least, n_pieces + least, least).clip(max=n_pieces)
-    return np.concatenate([[0], early, late])
+    n_last = min(left, n_threads * count_chunks(left, least * n_threads))
+    last = (left + np.arange(n_last)[::-1]) // max(n_last, 1)
+    return np.concatenate([[0], np.repeat(np.array(sizes, np.intp), n_threads), last]).cumsum()

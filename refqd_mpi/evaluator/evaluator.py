@@ -15,12 +15,10 @@ from refqd_mpi.common.team import Team
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.dealer import Dealer
 from refqd_mpi.evaluator.gathering import FAILED, NEW_LAYOUT, Gathered
+from refqd_mpi.evaluator.given import announced_rows, queueable
 from refqd_mpi.evaluator.messages import Message
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.evaluator.worker import Report, Worker
-
-_MOST_QUEUED_BYTES = 1 << 25
-"""Of given genotypes. Every rank needs those that wait in a queue."""
 
 
 @dataclass
@@ -69,6 +67,11 @@ class Evaluator:
         """The store or, where there is one, its copy on rank 0's GPU. Index it with slots."""
         return self._worker.device_store or self.genotypes
 
+    @property
+    def deals_chunks(self) -> bool:
+        """Whether a rank gets whole chunks, and not single children."""
+        return self._worker.deals_chunks
+
     @contextlib.contextmanager
     def learning(self) -> Iterator[Team]:
         """Yield the learner's team. Between `submit` and `collect`, that must have been `busy`."""
@@ -111,17 +114,18 @@ class Evaluator:
         pieces, dealer = self._worker.cut(recipes), self._dealer
         self._costly = pieces.costly
         head_starts = self._worker.team.head_starts(dealer.seconds_alone(pieces)) if busy else {}
-        most_queued = 1.0 if given is None else min(1.0, _MOST_QUEUED_BYTES / max(given.nbytes, 1))
-        players, least_take = dealer.deal(pieces, head_starts, most_queued * self._worker.can_queue)
+        most_queued = queueable(given) if self._worker.can_queue else 0.0
+        players, least_take = dealer.deal(pieces, head_starts, most_queued)
         options = {
             "least_take": least_take,
             "training": sorted({0, *head_starts}) if busy else [],
             "keep": keep,
             "transitions": transitions,
             "separate_starts": separate_starts,
-            "given": None if given is None else (given.dtype.str, given.shape[1]),
         }
         arrays = {"recipes": recipes.view(np.uint8), "players": players, **changed}
+        if given is not None:
+            arrays["given"] = announced_rows(given, players)
         message = Message("play", options, arrays)
         self._announce(message, context_bytes=sum(array.nbytes for array in changed.values()))
         self._worker.accept(message, pieces, given)

@@ -20,7 +20,7 @@ class Submission:
     players: np.ndarray
     """(children,): each one's rank or, as `~node`, the node in whose queue it waits."""
     least_take: int
-    """The fewest pieces that a thread takes from a queue at once."""
+    """The pieces to which the takes from a queue shrink."""
     training: Sequence[int]
     """The ranks that train before they play."""
     keep: bool

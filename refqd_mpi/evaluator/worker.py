@@ -17,6 +17,7 @@ from refqd_mpi.cluster.world import World
 from refqd_mpi.common.team import Team
 from refqd_mpi.evaluator.device_store import DeviceStore
 from refqd_mpi.evaluator.gathering import Gathered, Gatherer, Share
+from refqd_mpi.evaluator.given import Given, pass_out
 from refqd_mpi.evaluator.messages import Message
 from refqd_mpi.evaluator.pieces import Pieces, Pool, number_chunks, number_groups
 from refqd_mpi.evaluator.recipes import RECIPE
@@ -58,6 +59,7 @@ class Worker:
 
     Attributes:
         threads: how many threads play on each of the (ranks,).
+        deals_chunks: whether the pieces are chunks.
     """
 
     def __init__(
@@ -80,9 +82,10 @@ class Worker:
         self.threads = world.all_gather(np.array([len(self._threads.devices)]))[:, 0]
         self._nodes_threads = [int(self.threads[ranks].sum()) for ranks in world.nodes]
         self._tickets = Tickets(world) if workload.is_uneven and world.size > 1 else None
+        self.deals_chunks = not rollout.is_separable or workload.match_size > 1
         self._context: dict[str, np.ndarray] = {}
         self._current: Submission
-        self._given: tuple[np.ndarray, np.ndarray] | None = None  # Each child's row, and the rows.
+        self._given: Given | None = None
         self._built: list[tuple[np.ndarray, np.ndarray]] = []
         self._share: Share
         self._error: BaseException | None = None  # The first, if the workload survives errors.
@@ -108,7 +111,7 @@ class Worker:
     def cut(self, recipes: np.ndarray) -> Pieces:
         """Return the pieces of a batch. Unlike the other methods, any rank may call this alone."""
         rollout, workload, costly = self._rollout, self._workload, self._operators.costly(recipes)
-        if rollout.is_separable and workload.match_size == 1:
+        if not self.deals_chunks:
             numbers = number_groups(recipes["operator"], costly, self._operators.group_sizes)
             return Pieces(numbers, costly, rollout.chunk_size * rollout.chunks_at_once)
         numbers = number_chunks(costly, rollout.chunk_size, workload.match_size)
@@ -121,13 +124,13 @@ class Worker:
 
         Rank 0 passes the recipes' `pieces`, and any `given` rows, which it then sends out.
         """
-        arrays, options = dict(message.arrays), dict(message.options)
+        arrays = dict(message.arrays)
         recipes, players = arrays.pop("recipes").view(RECIPE), arrays.pop("players")
+        self._given, self._built, self._error = None, [], None
+        if "given" in arrays:
+            self._given = pass_out(self._world, players, arrays.pop("given"), given)
         self._context.update(arrays)
-        layout, self._given, self._built, self._error = options.pop("given"), None, [], None
-        self._current = Submission(recipes, pieces or self.cut(recipes), players, **options)
-        if layout:
-            self._given = self._pass_out(given, *layout)
+        self._current = Submission(recipes, pieces or self.cut(recipes), players, **message.options)
 
     def explain(self) -> list[str | None]:
         """Return each rank's report of its error with these children, or None where it had none."""
@@ -182,29 +185,6 @@ class Worker:
             self.team.serve()
         self.play()
 
-    def _pass_out(
-        self, given: np.ndarray | None, dtype: str, width: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Give each rank its children's rows and all queued ones. Return where each child's is."""
-        world, players = self._world, self._current.players
-        is_queued = players < 0
-        if given is not None:
-            if world.size > 1:
-                order = np.argsort(players, kind="stable")
-                ends = np.searchsorted(players[order], np.arange(1, world.size + 1))
-                _, *shares, _ = np.split(order, ends)
-                world.exchange([(rank, given[x]) for rank, x in enumerate(shares, start=1)], [])
-            if self._current.has_queues:
-                world.broadcast(given[is_queued].tobytes())
-            return np.arange(len(given)), given
-        mine, places = np.flatnonzero(players == world.rank), np.empty(len(players), np.intp)
-        rows = np.empty((len(mine) + np.count_nonzero(is_queued), width), dtype)
-        places[mine], places[is_queued] = np.arange(len(mine)), np.arange(len(mine), len(rows))
-        world.exchange([], [(0, rows[: len(mine)])])
-        if self._current.has_queues:
-            rows[len(mine) :].ravel()[:] = np.frombuffer(world.broadcast(), dtype)
-        return places, rows
-
     def _play_share(self) -> list[np.ndarray]:
         """Play what was dealt and then from the queues. Keep the share, and return its episodes."""
         current, devices, began = self._current, self._threads.devices, time.process_time()
@@ -252,8 +232,7 @@ class Worker:
     def _build(self, children: np.ndarray, device: Any) -> tuple[np.ndarray, float]:
         """Return the children's (n, weights) genotypes, and the seconds that costly ones took."""
         if self._given:
-            places, rows = self._given
-            return rows[places[children]], 0.0
+            return self._given.rows[self._given.places[children]], 0.0
         store, pieces, build = self.store.array, self._current.pieces, self._operators.build
         recipes, costly = self._current.recipes[children], pieces.costly[children]
         if not costly.any():

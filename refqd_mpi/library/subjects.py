@@ -13,7 +13,8 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import Tree, compose, validate
 from refqd_mpi.config.words import split_words
-from refqd_mpi.evaluator.rollout import Evaluations, Rollout
+from refqd_mpi.evaluator.dealing import count_chunks
+from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations, Rollout
 from refqd_mpi.job.plan import settle_numerics
 from refqd_mpi.job.start import agree_on_engine, agree_on_task
 from refqd_mpi.library.genotypes import flat_weights, pack, unpack
@@ -22,16 +23,17 @@ from refqd_mpi.tasks.numerics import fixed_numerics
 from refqd_mpi.tasks.scorer import Scorer
 
 _SETTINGS = ("task.", "network", "seed", "engine")
+_GENOTYPES_AT_ONCE = 256  # Enough to hide the cost of a rollout's call behind a cheap function.
 
 
 class FunctionSubject(Rollout):
     """Scores with a user's function, in float64. Only a call tells its descriptor's length."""
 
-    fields, descriptor_size, chunks_at_once, separate_starts = None, None, 1, True
-    is_uneven = True
+    fields, descriptor_size, separate_starts, is_uneven = None, None, True, True
 
     def __init__(self, scorer: Scorer, chunk_size: int, is_separable: bool) -> None:
         self.chunk_size, self._scorer, self.is_separable = chunk_size, scorer, is_separable
+        self.chunks_at_once = count_chunks(_GENOTYPES_AT_ONCE, chunk_size)
 
     def encode(self, genotypes: Any) -> tuple[np.ndarray, Arrays]:
         """Return a batch as (n, any) bytes, and the context from which `play` restores it."""
@@ -42,7 +44,8 @@ class FunctionSubject(Rollout):
         self, rows: np.ndarray, context: Arrays, _: bool, keys: np.ndarray | None, __: Any
     ) -> Evaluations:
         assert keys is not None
-        return Evaluations(*self._scorer(unpack(rows, context["layout"]), keys), [])
+        genotypes = unpack(rows, context["layout"])
+        return Evaluations(*self._scorer(genotypes, keys, context[CHUNK_ENDS]), [])
 
 
 class TaskSubject(Rollout):

@@ -90,9 +90,11 @@ def test_takes_cover_the_queue_and_shrink(n_pieces, n_threads, least):
     bounds = cut_queue(n_pieces, n_threads, least)
     sizes = np.diff(bounds)
     assert (bounds[0], bounds[-1]) == (0, n_pieces)
-    assert (sizes > 0).all() and (np.diff(sizes) <= 0).all() and (sizes[:-1] >= least).all()
-    assert (sizes <= np.maximum(least, (n_pieces - bounds[:-1]) / (3 * n_threads))).all()
-    assert len(sizes) <= 40 * n_threads
+    assert (sizes > 0).all() and (np.diff(sizes) <= 0).all()
+    assert (sizes <= np.maximum(least, (n_pieces - bounds[:-1]) / (7 * n_threads))).all()
+    assert len(sizes) <= n_threads * min(70, n_pieces / (least * n_threads) + 1)
+    # If all pieces take equally long, the threads take in turn, and none is left with more.
+    assert np.ptp(np.bincount(np.arange(len(sizes)) % n_threads, sizes, n_threads)) <= 1
 
 
 @pytest.mark.parametrize("n_ranks", [2, 8])
@@ -144,6 +146,6 @@ def test_only_children_that_take_a_while_are_queued_and_no_more_than_allowed():
         return dealer.deal(batch(0, 400), dict(head_starts), most_queued).players.tolist()
 
     assert min(players(1e-5, 1.0)) == min(players(1.0, 0.0)) == 0
-    assert [players(1.0, 1.0).count(player) for player in (0, 3, ~0, ~1)] == [25, 25, 150, 150]
+    assert [players(1.0, 1.0).count(player) for player in (0, 3, ~0, ~1)] == [12, 12, 176, 176]
     assert sum(player < 0 for player in players(1.0, 0.1)) == 40
     assert 0 not in players(1.0, 1.0, {0: 5.0})

@@ -77,7 +77,7 @@ def main(path):
         for bad in range(3):  # On each rank in turn.
             with pytest.raises(RuntimeError, match=r"(?s)rank \d on .*ZeroDivisionError"):
                 evaluate(40 * np.eye(3)[:, [bad]])
-        with pytest.raises(RuntimeError, match="longer than"):
+        with pytest.raises(RuntimeError, match=r"longer than|differ in length"):
             evaluate(np.array([[1], [-1]]))
         found["after errors"] = evaluate(np.arange(9.0)[:, None]).fitness
     with pytest.raises(ValueError, match="Did you mean arm"):

@@ -10,6 +10,7 @@ import refqd_mpi
 from refqd_mpi.cluster.devices import Devices, cpu_device
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common import randomness
+from refqd_mpi.evaluator.dealing import RESERVE
 from refqd_mpi.evaluator.operators import STORED, seeded
 from refqd_mpi.evaluator.recipes import Offspring, Operator, OperatorTable
 from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations, Rollout, declare_fields
@@ -88,8 +89,11 @@ def burn(seconds):
         pass
 
 
-def held_up(world, tally, ranks, until):
-    """Score a batch whose calls on some `ranks` end only after so many calls on the others."""
+def held_up(world, tally, ranks, until, width):
+    """Score a batch whose calls on some `ranks` end only after so many calls on the others.
+
+    Genotypes of a large `width` reach their ranks in another way than small ones.
+    """
 
     def score(x, rng):
         if world.rank in ranks:
@@ -104,22 +108,23 @@ def held_up(world, tally, ranks, until):
     with refqd_mpi.Evaluator(score, stochastic=True, exit_workers=False) as evaluate:
         if not evaluate.is_root:
             return {}
-        scores = evaluate(np.arange(2.0 * N).reshape(N, 2))
+        scores = evaluate(np.arange(float(width * N)).reshape(N, width))
         return {"fitness": scores.fitness, "ranks": scores.descriptors[:, 0].astype(int)}
 
 
 def findings(world, folder):
     """Return rank 0's results, as "case/name"."""
     far = world.nodes[1] if world.nodes[1:] else []
+    root = [0] if world.size > 1 else []
     factor = 4 if world.rank in far else 1
     cases = {
         "dealt": evolve(world, lambda rows: burn(5e-4 * factor * len(rows)), is_uneven=False),
         "queued": evolve(world, nap, is_uneven=True),
         "threads": evolve(world, nap, is_uneven=True, n_threads=2 + world.rank % 2),
         "chunks": evolve(world, nap, is_uneven=True, is_separable=False),
-        # All but rank 0's first take, which is a quarter of its share.
-        "root held": held_up(world, folder / "a", [0][: world.size - 1], N - N // world.size // 4),
-        "node held": held_up(world, folder / "b", far, N // 2),
+        # All but rank 0's first take.
+        "root held": held_up(world, folder / "a", root, N - N // world.size // RESERVE, 2),
+        "node held": held_up(world, folder / "b", far, N // 2, 3000),
     }
     return {f"{case}/{name}": np.array(x) for case in cases for name, x in cases[case].items()}
 

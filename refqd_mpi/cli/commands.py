@@ -12,11 +12,18 @@ class Command(NamedTuple):
     """If so its module has `run(world, words, catalog)`, and otherwise `run(words, catalog)`."""
     needs_mpi: bool = True
     """If not, and it runs on all ranks, one process can run it without an MPI library."""
+    needs_jax: bool = True
+    """If not, it stays small, and prints its notes itself."""
 
 
 COMMANDS: Mapping[str, Command] = {
     "train": Command("start a run, or go on with it (the default)", True),
     "sweep": Command("many runs: sweep task=a,b seed=1,2,3 [ranks=N] [slurm=SITE.yaml]", False),
+    "retry": Command(
+        "restart after a lost rank or node: retry [restarts=3] -- mpirun ...",
+        False,
+        needs_jax=False,
+    ),
     "status": Command("where each run under a folder stands: status logs", False),
     "reeval": Command(
         "many episodes of each elite: reeval logs episodes=N [mode=actor]", True, needs_mpi=False

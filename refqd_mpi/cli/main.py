@@ -11,7 +11,9 @@ from types import ModuleType
 from refqd_mpi.cli.commands import COMMANDS
 from refqd_mpi.cli.help import help_text
 from refqd_mpi.cluster.environment import prepare_environment
+from refqd_mpi.cluster.events import Events
 from refqd_mpi.cluster.launcher import exit_as_worker, launched_rank
+from refqd_mpi.cluster.leftovers import end_leftovers
 from refqd_mpi.cluster.reports import report_error
 from refqd_mpi.cluster.signals import StopSignals
 from refqd_mpi.cluster.supervisor import Supervisor
@@ -33,10 +35,15 @@ def main(argv: Sequence[str] | None = None, config_folder: Path | None = None) -
             print(f"refqd_mpi {__version__}" if "--version" in words else help_text(catalog))
         return Exit.FINISHED
     command = words.pop(0) if words and words[0] in COMMANDS else "train"
+    events = Events.of_this_launch()
+    if events.folder and events.is_probe:
+        end_leftovers(Events(events.folder.parent))
+        events.sign_in()
+        return Exit.FINISHED
     prepare_environment()
     supervisor = Supervisor()
     if argv is None:  # The process is the program's own.
-        supervisor.start()
+        supervisor.start(events if COMMANDS[command].on_all_ranks else Events())
     with supervisor.ending.forbidding_exits():
         status = _status_of(command, words, catalog, supervisor)
     supervisor.ending.settle(status)
@@ -56,9 +63,11 @@ def _status_of(command: str, words: list[str], catalog: Catalog, supervisor: Sup
         if supervisor.ending.status is not None or isinstance(error, KeyboardInterrupt):
             raise
         if isinstance(error, Refusal):
+            supervisor.ending.settle(Exit.REFUSED)
             if launched_rank() != 0:
                 time.sleep(_HEAD_START)
             return _refuse(error, launched_rank())
+        supervisor.ending.outwait(error)
         is_plain = isinstance(error, OSError | Failure)
         supervisor.ending.fail(
             f"error: {error}\n" if is_plain else report_error(error, launched_rank())
@@ -69,7 +78,8 @@ def _status_of(command: str, words: list[str], catalog: Catalog, supervisor: Sup
 def _load(command: str) -> ModuleType:
     gc.disable()  # What imports make stays for good, so searching it for garbage is wasted time.
     try:
-        importlib.import_module("refqd_mpi.job.console").show_notes()
+        if COMMANDS[command].needs_jax:
+            importlib.import_module("refqd_mpi.job.console").show_notes()
         return importlib.import_module(f"refqd_mpi.cli.{command}")
     finally:
         gc.freeze()
@@ -85,7 +95,9 @@ def _on_all_ranks(
     from refqd_mpi.cluster.world import SharedRefusal, World
 
     needs_mpi = COMMANDS[command].needs_mpi
+    supervisor.ending.record.is_inside_mpi = True  # It waits for ranks that may be gone.
     world = World(lambda: signals.received, ending=supervisor.ending, needs_mpi=needs_mpi)
+    supervisor.ending.record.is_inside_mpi = False
     supervisor.catch_crashes()
     try:
         try:

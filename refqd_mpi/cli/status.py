@@ -16,6 +16,7 @@ from refqd_mpi.job.console import log
 from refqd_mpi.job.plan import run_of
 from refqd_mpi.run.folder import run_folders
 from refqd_mpi.run.progress import headline_number
+from refqd_mpi.run.restarts import read_losses
 from refqd_mpi.run.status import Queue, standing_of
 
 
@@ -39,8 +40,11 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
             return set()
 
     rows = [(str(f.relative_to(root)), *_describe(f, catalog, queue)) for f in folders]
-    titles = ("run", "state", "generation", "score", "time left", "")
-    print(format_table([titles, *(list(map(printable, row)) for row in rows)]))
+    titles = ("run", "state", "generation", "score", "time left", "restarts", "")
+    table = [list(map(printable, row)) for row in (titles, *rows)]
+    if not any(row[-2] for row in rows):
+        table = [[*row[:-2], row[-1]] for row in table]
+    print(format_table(table))
     counts = Counter(row[1] for row in rows)
     print("\n" + ", ".join(f"{count} {state}" for state, count in counts.most_common()))
     return Exit.FINISHED
@@ -52,10 +56,14 @@ def _describe(folder: Path, catalog: Catalog, queue: Queue) -> tuple[str, ...]:
         run = run_of(validate(compose(words, catalog)))
         standing = standing_of(run.folder, run.target, queue)
     except (Refusal, OSError) as error:
-        return ("unreadable", "", "", "", str(error))
+        return ("unreadable", "", "", "", "", str(error))
     name = run.algorithm.headline[0]
     value = standing.last_row.get(name)
     score = "" if value is None else f"{name} {headline_number(value)}"
     done = "-" if standing.generation is None else standing.generation
     left = "" if standing.seconds_left is None else format_duration(standing.seconds_left)
-    return (standing.state, f"{done}/{standing.target}", score, left, standing.detail)
+    losses = read_losses(folder)
+    restarts = str(sum(loss.restarted_on is not None for loss in losses)) if losses else ""
+    details = [standing.detail, *(f"last loss: {loss.cause}" for loss in losses[-1:])]
+    detail = "; ".join(filter(None, details))
+    return (standing.state, f"{done}/{standing.target}", score, left, restarts, detail)

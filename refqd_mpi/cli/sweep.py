@@ -16,13 +16,14 @@ import pydantic
 from refqd_mpi.algorithms.config import Config
 from refqd_mpi.cluster import slurm
 from refqd_mpi.cluster.launcher import launched_size
-from refqd_mpi.cluster.local import LocalJobs
+from refqd_mpi.cluster.local import local_launcher
 from refqd_mpi.cluster.placement import place
 from refqd_mpi.cluster.resources import Resources, survey
+from refqd_mpi.cluster.signals import StopSignals
 from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.files import replace_text
 from refqd_mpi.common.paths import anchored
-from refqd_mpi.common.settings import Count, Settings
+from refqd_mpi.common.settings import Count, Natural, Settings
 from refqd_mpi.common.text import plural
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import compose_runs, validate
@@ -33,6 +34,7 @@ from refqd_mpi.job.stored_length import with_stored_length
 from refqd_mpi.run.folder import write_config
 from refqd_mpi.run.lock import WriterLock
 from refqd_mpi.run.loop import Run
+from refqd_mpi.run.retry import DEFAULT_RESTARTS, Retry, RetrySettings
 from refqd_mpi.run.status import State, record_job, standing_of
 
 _MOST_RUNS = 1000  # SLURM's default limit on an array.
@@ -47,6 +49,7 @@ class SweepSettings(Settings):
     out: str = pydantic.Field("logs", min_length=1)
     slurm: str | None = None
     ranks: Count | None = None
+    restarts: Natural = DEFAULT_RESTARTS
     dry_run: bool = False
 
 
@@ -61,13 +64,14 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     site = slurm.read_site(anchored(settings.slurm)) if settings.slurm else None
     if site and settings.ranks:
         site = site.model_copy(update={"ranks": settings.ranks})
-    local = None if site else LocalJobs(settings.ranks or 1)
+    local_ranks = 1 if site else settings.ranks or 1
+    launcher = local_launcher(local_ranks)
     runs = _expand(texts, root, catalog)
 
-    here = [survey()] * (local.ranks if local else 1)
+    here = [survey()] * local_ranks
     states = _states(runs)
     for run, state in zip(runs, states, strict=True):
-        _check(run, here, runs_here=local is not None and state != "finished")
+        _check(run, here, runs_here=site is None and state != "finished")
         if state in ("running", "queued") and run.folder.read_config() != _frozen(run):
             log.warning(
                 "%s is %s with its earlier settings; sweep again later", run.folder.path, state
@@ -77,10 +81,9 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     to_do = [run for run, state in zip(runs, states, strict=True) if state not in _LEFT_ALONE]
     if not to_do:
         return Exit.FINISHED
-    if local:
-        return _run_here(to_do, local, settings.dry_run)
-    assert site is not None
-    return _submit(to_do, site, root / "sweeps", settings.dry_run)
+    if site is None:
+        return _run_here(to_do, launcher, settings)
+    return _submit(to_do, site, root / "sweeps", settings)
 
 
 def _states(runs: Sequence[Run]) -> list[State]:
@@ -150,18 +153,26 @@ def _command(config: Path) -> list[str]:
     return [sys.executable, "-m", "refqd_mpi", "resume=auto", f"config={config}"]
 
 
-def _run_here(runs: Sequence[Run], local: LocalJobs, dry_run: bool) -> Exit:
-    if dry_run:
-        print(
-            "\n".join(shlex.join(local.launched(_command(run.folder.config_path))) for run in runs)
-        )
+def _retry_command(run: Run, restarts: int) -> list[str]:
+    """Return the words that go before the launcher. All of a run's nodes can see its folder."""
+    settings = [f"restarts={restarts}", f"scratch={run.folder.path!s}"]
+    return [sys.executable, "-m", "refqd_mpi", "retry", *settings, "--"]
+
+
+def _run_here(runs: Sequence[Run], launcher: Sequence[str], settings: SweepSettings) -> Exit:
+    commands = [[*launcher, *_command(run.folder.config_path)] for run in runs]
+    if settings.dry_run:
+        for run, command in zip(runs, commands, strict=True):
+            print(shlex.join([*_retry_command(run, settings.restarts), *command]))
         return Exit.FINISHED
     _freeze(runs)
     outcomes = []
-    for number, run in enumerate(runs, start=1):
+    signals = StopSignals()
+    for number, (run, command) in enumerate(zip(runs, commands, strict=True), start=1):
         print(f"\nrun {number} of {len(runs)}", flush=True)
-        outcomes.append(_outcome(run, local.run(_command(run.folder.config_path))))
-        if local.stopped:
+        limits = RetrySettings(restarts=settings.restarts, scratch=str(run.folder.path))
+        outcomes.append(_outcome(run, Retry(command, limits, signals).run()))
+        if signals.received:
             return Exit.STOPPED
     if failed := outcomes.count(Exit.FAILED):
         print(f"error: {failed} of {len(runs)} runs failed; status shows which", file=sys.stderr)
@@ -176,13 +187,16 @@ def _outcome(run: Run, status: int) -> Exit:
     return Exit.STOPPED if status == Exit.STOPPED else Exit.FAILED
 
 
-def _submit(runs: Sequence[Run], site: slurm.Site, sweeps: Path, dry_run: bool) -> Exit:
+def _submit(runs: Sequence[Run], site: slurm.Site, sweeps: Path, settings: SweepSettings) -> Exit:
     name = f"refqd-{uuid.uuid4().hex[:8]}"
     # Copies for the tasks, since a start by hand in the meantime would rewrite a cfg.yaml.
     configs = {sweeps / name / f"{index}.yaml": run for index, run in enumerate(runs)}
-    tasks = [(_command(config), run.folder.log_path) for config, run in configs.items()]
+    tasks = [
+        slurm.Task(_command(config), run.folder.log_path, _retry_command(run, settings.restarts))
+        for config, run in configs.items()
+    ]
     script, script_path = slurm.array_script(site, name, tasks), sweeps / name / "array.sh"
-    if dry_run:
+    if settings.dry_run:
         print(script, end="")
         return Exit.FINISHED
     slurm.check_script(script)

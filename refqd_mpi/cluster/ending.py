@@ -5,17 +5,21 @@ import ctypes
 import mmap
 import os
 import sys
+import time
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
+from refqd_mpi.cluster.events import Event, Events
 from refqd_mpi.cluster.exits import before_any_exit
 from refqd_mpi.cluster.launcher import abort_launcher, launched_rank
-from refqd_mpi.cluster.reports import report_exit
+from refqd_mpi.cluster.reports import is_from_mpi, report_exit
 from refqd_mpi.cluster.signals import is_in_a_signal_handler
 from refqd_mpi.common.errors import Exit
 from refqd_mpi.common.files import replace_text
 
 _UNSETTLED = -1
+_TIME_FOR_THE_LAUNCHER = 5.0
 
 
 class _Record(ctypes.Structure):
@@ -25,6 +29,7 @@ class _Record(ctypes.Structure):
         ("beats", ctypes.c_uint64),
         ("timeout", ctypes.c_double),
         ("must_beat", ctypes.c_bool),
+        ("is_inside_mpi", ctypes.c_bool),
         ("error_path", ctypes.c_char * 8192),
     )
 
@@ -37,6 +42,8 @@ class Ending:
         self.record.status, self.record.rank = _UNSETTLED, launched_rank()
         self.process = os.getpid()
         """The id of the rank's process, to tell it from those that users' code forks."""
+        self.events = Events()
+        """Where `retry` learns how this rank has ended."""
 
     @property
     def status(self) -> Exit | None:
@@ -45,6 +52,8 @@ class Ending:
 
     def settle(self, status: Exit) -> None:
         """Fix the status that the supervisor exits with, however this process then ends."""
+        if self.status is None and (status != Exit.FINISHED or self.record.rank == 0):
+            self.events.report(Event[status.name])
         self.record.status = status
         self.beat(timeout=0)
 
@@ -61,6 +70,24 @@ class Ending:
         """Name the file that `fail` writes its report to, or None for no file."""
         self.record.error_path = os.fsencode(path or "")
 
+    def blame_others(self, event: Event, ranks: Sequence[int] = ()) -> None:
+        """Settle on a failure that is a timeout or MPI's own, and so perhaps another's loss."""
+        self.events.report(event, list(ranks))
+        self.record.status = Exit.FAILED
+
+    def outwait(self, error: BaseException) -> bool:
+        """Return whether the error is MPI's own, after waiting if so.
+
+        Such an error usually means that another rank is gone. The launcher is then about to kill
+        this one, and the loss should not look like this rank's failure.
+        """
+        if not is_from_mpi(error):
+            return False
+        self.beat(timeout=0)
+        time.sleep(_TIME_FOR_THE_LAUNCHER)
+        self.blame_others(Event.CUT_OFF)
+        return True
+
     def fail(self, report: str, status: Exit = Exit.FAILED) -> None:
         """Settle the status and print the report. The job's first failure is also kept."""
         self.settle(status)
@@ -68,7 +95,7 @@ class Ending:
             sys.stdout.flush()
         with contextlib.suppress(OSError):  # Users' code may have replaced `sys.stderr`.
             os.write(2, report.encode(errors="backslashreplace"))
-        path = os.fsdecode(self.record.error_path)
+        path = "" if self.events.is_orphaned else os.fsdecode(self.record.error_path)
         if status == Exit.FAILED and path and not os.path.exists(path):
             with contextlib.suppress(OSError):
                 replace_text(Path(path), report.encode(errors="backslashreplace").decode())

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import sys
 import time
 from typing import NoReturn
@@ -13,7 +14,8 @@ from refqd_mpi.common.errors import Exit
 # Not SLURM_NTASKS: it is also set for a plain `python` inside a large allocation.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
-_LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun")
+LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun")
+"""How the names of MPI's own launchers begin."""
 
 
 def _first_number(variables: tuple[str, ...]) -> int | None:
@@ -29,6 +31,24 @@ def launched_size() -> int:
 def launched_rank() -> int:
     """Return the rank that the launcher gave this process, or 0 without a launcher."""
     return (_first_number(_RANK_VARIABLES) or 0) if launched_size() > 1 else 0
+
+
+def launcher_kind() -> str | None:
+    """Return "MPICH" or "Open MPI" under their own launchers, "srun" under that, or None."""
+    marks = {
+        "MPI_LOCALRANKID": "MPICH",
+        "OMPI_COMM_WORLD_SIZE": "Open MPI",
+        "SLURM_STEP_ID": "srun",
+    }
+    return next((kind for variable, kind in marks.items() if variable in os.environ), None)
+
+
+def has_lost_launcher() -> bool:
+    """Return whether the launcher's process on this node, which reads our errors, has died."""
+    errors = select.poll()
+    errors.register(2, 0)
+    is_broken = any(state & (select.POLLERR | select.POLLHUP) for _, state in errors.poll(0))
+    return is_broken and launched_size() > 1
 
 
 def leave_interactive_step() -> None:
@@ -90,7 +110,7 @@ def terminal_width() -> int | None:
         if _first_number(_RANK_VARIABLES[:-1]) is None:
             return os.get_terminal_size(sys.stdout.fileno()).columns or 80
         for ancestor in psutil.Process().parents():
-            if ancestor.name().startswith(_LAUNCHERS):
+            if ancestor.name().startswith(LAUNCHERS):
                 return _width_of(os.readlink(f"/proc/{ancestor.pid}/fd/1"))
     except (OSError, ValueError, psutil.Error):
         pass

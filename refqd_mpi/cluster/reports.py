@@ -5,17 +5,43 @@ import re
 import signal
 import socket
 import traceback
+from collections.abc import Mapping
+from pathlib import Path
 
 from refqd_mpi.common.errors import Failure, Refusal
 from refqd_mpi.common.user_code import blame, users_line
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 _XLA_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|Out of memory allocating")
+_MOST_NAMED = 8
 
 
 def name_of(rank: int, host: str | None = None) -> str:
     """Return how messages call a rank, which is on this host unless another is given."""
     return f"rank {rank} on {host or socket.gethostname()}"
+
+
+def list_ranks(hosts: Mapping[int, str]) -> str:
+    """Return how messages call these ranks, given each one's host."""
+    names = ", ".join(name_of(*pair) for pair in list(hosts.items())[:_MOST_NAMED])
+    return names + f" and {len(hosts) - _MOST_NAMED} more" * (len(hosts) > _MOST_NAMED)
+
+
+def is_from_mpi(error: BaseException) -> bool:
+    """Return whether MPI raised this error in one of this package's own calls."""
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    callers = [file for file in files if file.endswith(".py")]
+    return type(error).__module__ == "mpi4py.MPI" and any(map(_calls_mpi, callers[-1:]))
+
+
+def crashed_in_mpi(dump: str) -> bool:
+    """Return whether the crash that `faulthandler` wrote of was in one of those calls."""
+    innermost = _FRAME.search(dump.partition("Current thread")[2].partition("\n\n")[0])
+    return innermost is not None and _calls_mpi(innermost[1])
+
+
+def _calls_mpi(file: str) -> bool:
+    return Path(file).parent == Path(__file__).parent
 
 
 def report_error(error: BaseException, rank: int) -> str:

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from refqd_mpi.common.errors import Exit
@@ -25,6 +25,8 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.received = False
+        self.before_exit: Callable[[], None] = lambda: None
+        """What a second Ctrl-C does first."""
         self._interrupted_at: float | None = None
 
     def install(self, *others: signal.Signals) -> None:
@@ -40,4 +42,5 @@ class StopSignals:
             self._interrupted_at = time.monotonic()
         # One Ctrl-C can arrive twice in quick succession: from the terminal and the launcher.
         elif time.monotonic() - self._interrupted_at > 1:
+            self.before_exit()
             os._exit(Exit.STOPPED)

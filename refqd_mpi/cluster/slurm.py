@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 
@@ -21,6 +21,12 @@ from refqd_mpi.common.yaml_files import Entry, read_entries
 # From the user's environment these would override the script, or hide tasks from squeue.
 _MISLEADING = re.compile(r"SQUEUE_.*|SBATCH_(JOB_NAME|ARRAY_INX|SIGNAL|NO_REQUEUE|OPEN_MODE|WAIT)")
 _OURS = ("array", "chdir", "job-name", "no-requeue", "ntasks", "open-mode", "requeue", "signal")
+_RUN_WITH_RESTARTS = """\
+run_with_restarts() {
+  # retry cannot start a shell function, nor run if Python is only in the launcher's container.
+  [[ -x ${retry[0]:-} && $(type -t "$1") == file ]] || retry=()
+  run_with_requeue "${retry[@]}" "$@"
+}"""
 
 
 class Site(Settings):
@@ -87,15 +93,26 @@ def _option_name(key: str, entry: Entry) -> str:
     return name
 
 
-def array_script(site: Site, name: str, commands: Sequence[tuple[Sequence[str], Path]]) -> str:
-    """Return a script whose task `i` runs (command, log file) `i` under the site's launcher."""
+class Task(NamedTuple):
+    """One task of a job array."""
+
+    command: Sequence[str]
+    log: Path
+    retry: Sequence[str] = ()
+    """The words that go before the launcher."""
+
+
+def array_script(site: Site, name: str, tasks: Sequence[Task]) -> str:
+    """Return a script that runs each task's command under the site's launcher."""
     options = {
         "job-name": name,
-        "array": f"0-{len(commands) - 1}" + (f"%{site.parallel}" if site.parallel else ""),
+        "array": f"0-{len(tasks) - 1}" + (f"%{site.parallel}" if site.parallel else ""),
         "ntasks": str(site.ranks),
         "requeue": None,
         "signal": f"B:USR1@{round(site.warning)}",
         "open-mode": "append",
+        # The job then outlives a node. With another launcher, SLURM requeues it instead.
+        **({} if site.launcher else {"no-kill": None}),
         **site.sbatch,
     }
     # Without --kill-on-bad-exit, the other ranks would wait for one that was killed.
@@ -103,8 +120,9 @@ def array_script(site: Site, name: str, commands: Sequence[tuple[Sequence[str], 
     if "cpus-per-task" in options and not site.launcher:  # Some versions of srun do not inherit it.
         launcher += ' --cpus-per-task="$SLURM_CPUS_PER_TASK"'
     cases = (
-        f"  {task}) log={shlex.quote(str(log))} command=({shlex.join(command)}) ;;"
-        for task, (command, log) in enumerate(commands)
+        f"  {index}) log={shlex.quote(str(log))} command=({shlex.join(command)}) "
+        f"retry=({shlex.join(retry)}) ;;"
+        for index, (command, log, retry) in enumerate(tasks)
     )
     lines = [
         "#!/bin/bash",
@@ -119,7 +137,8 @@ def array_script(site: Site, name: str, commands: Sequence[tuple[Sequence[str], 
         "set -e",
         *site.setup,
         "set +e",
-        f'run_with_requeue {launcher.strip()} "${{command[@]}}"',
+        _RUN_WITH_RESTARTS,
+        f'run_with_restarts {launcher.strip()} "${{command[@]}}"',
     ]
     return "\n".join(lines) + "\n"
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from refqd_mpi.cluster.clock import PathClock
 from refqd_mpi.cluster.ending import Ending
-from refqd_mpi.cluster.reports import name_of, report_error
+from refqd_mpi.cluster.events import Event
+from refqd_mpi.cluster.reports import list_ranks, report_error
 from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.run_settings import DEFAULT_TIMEOUT
 
@@ -22,7 +23,6 @@ _SHORTEST_NAP, _LONGEST_NAP = 1e-4, 5e-3
 _EAGER = 2e-4  # Most answers come sooner than the shortest nap would end.
 _BULK_TESTS = 50  # MPICH moves only a little of a large message per test.
 _TIME_TO_ANSWER = 3.0
-_MOST_NAMED = 8
 
 
 @contextlib.contextmanager
@@ -109,8 +109,12 @@ class Watch:
             yield
             return
         self.wait(comm.Ibarrier())
-        with exit_if_stuck(self.timeout):
-            yield
+        self.ending.record.is_inside_mpi = True
+        try:
+            with exit_if_stuck(self.timeout):
+                yield
+        finally:
+            self.ending.record.is_inside_mpi = False
 
     def stop_requested(self) -> bool:
         """On rank 0, return whether any rank has had a signal to stop."""
@@ -128,6 +132,10 @@ class Watch:
         """End every rank, with one report of `error` however many ranks have met it."""
         self.ending.leave_if_forked(error)
         report, is_refusal = report_error(error, self._rank), isinstance(error, Refusal)
+        if self.ending.outwait(error):
+            self._abort(report)
+        # At once, since the launcher may end this rank while it waits for rank 0.
+        self.ending.events.report(Event.REFUSED if is_refusal else Event.FAILED)
         if self._rank != 0:
             self._leave_to_root(report, _REFUSED if is_refusal else _FAILED)
         self._abort(report, Exit.REFUSED if is_refusal else Exit.FAILED)
@@ -192,9 +200,8 @@ class Watch:
         if self._rank != 0:
             self._leave_to_root("", _TIMED_OUT)
         frozen = self._call_the_roll() if self._rank == 0 else [0]
-        names = ", ".join(name_of(rank, self.hosts[rank]) for rank in frozen[:_MOST_NAMED])
-        if len(frozen) > _MOST_NAMED:
-            names += f" and {len(frozen) - _MOST_NAMED} more"
+        self.ending.blame_others(Event.TIMED_OUT, frozen)
+        names = list_ranks({rank: self.hosts[rank] for rank in frozen})
         cause = f"{names} {'is' if len(frozen) == 1 else 'are'} frozen or gone"
         self._abort(
             f"error: no answer from the other ranks for {self.timeout:g} s: "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from refqd_mpi.cluster.events import Events
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.files import PARTIAL_SUFFIX, replace_text
 from refqd_mpi.common.run_settings import RunSettings
@@ -22,7 +23,7 @@ from refqd_mpi.common.storage import (
 )
 from refqd_mpi.common.trees import Arrays, Storable
 from refqd_mpi.run.checkpoints import Checkpoint, Checkpoints
-from refqd_mpi.run.lock import WriterLock
+from refqd_mpi.run.lock import LOCK_NAME, WriterLock
 from refqd_mpi.run.settings import FREE_TO_CHANGE, can_be_forced, defaults_of, flatten
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ class RunFolder:
         self.error_path = path / "error.txt"
         self.job_path = path / "job.json"
         self.log_path = path / "job.log"
-        self.lock = WriterLock(path / ".lock")
+        self.lock = WriterLock(path / LOCK_NAME)
 
     def inspect(self, settings: RunSettings, whole: bool = True) -> Checkpoint | None:
         """Return where to go on from, or None for a new start. Writes nothing.
@@ -90,6 +91,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._take_lock()
             self.lock.sign()
+            Events.of_this_launch().report_claim(self.path)
             self.error_path.unlink(missing_ok=True)
             for start in (".", "checkpoints/.", f"generations/*/.{self.result_path.name}"):
                 for leftover in self.path.glob(f"{start}*{PARTIAL_SUFFIX}"):
@@ -186,7 +188,9 @@ class RunFolder:
 
     def _inspect(self, settings: RunSettings, whole: bool) -> Checkpoint | None:
         resume, holds_a_run = settings.resume, self.config_path.exists() or self.checkpoints.paths()
-        if resume in ("never", "overwrite") and holds_a_run:
+        must_be_new = resume in ("never", "overwrite")
+        # After a restart, the run that is here is the very one that this command began.
+        if must_be_new and holds_a_run and not Events.of_this_launch().continues(self.path):
             raise Refusal(
                 f"resume={resume}, but {self.path} already holds a run; delete it, or {_ELSEWHERE}"
             )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 log = logging.getLogger(__name__)
+LOCK_NAME = ".lock"
 _TAKEN = (errno.EAGAIN, errno.EACCES)
 
 

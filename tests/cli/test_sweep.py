@@ -9,11 +9,12 @@ import sys
 import pytest
 
 from refqd_mpi.cli import status, sweep
-from refqd_mpi.cluster.local import LocalJobs
-from refqd_mpi.cluster.slurm import Site, array_script, read_site
+from refqd_mpi.cluster.local import local_launcher
+from refqd_mpi.cluster.slurm import Site, Task, array_script, read_site
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import compose, validate
+from refqd_mpi.run.retry import Retry
 from tests.support.jobs import (
     ROOT,
     assert_same_run,
@@ -114,24 +115,25 @@ def intel(tmp_path):
 def test_a_local_sweep_takes_the_mpiexec_beside_mpirun(intel, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(intel.parent / "python"))
     monkeypatch.setenv("PATH", str(intel))
-    assert LocalJobs(2).launched(["x"]) == [str(intel / "mpiexec"), "-n", "2", "x"]
+    assert local_launcher(2) == [str(intel / "mpiexec"), "-n", "2"]
 
 
-def test_a_warning_gets_past_a_launcher_that_is_a_script(tmp_path, intel):
+@pytest.mark.parametrize("retry", [(), (sys.executable, *PROGRAM, "retry", "--")])
+def test_a_warning_gets_past_a_launcher_that_is_a_script(tmp_path, intel, retry):
     ranks = "trap 'echo saved; exit 75' USR1; echo started; for i in {1..200}; do sleep 0.05; done"
     script = array_script(
-        Site(launcher="mpirun"), "name", [(["-c", ranks], log := tmp_path / "log")]
+        Site(launcher="mpirun"), "name", [Task(["-c", ranks], log := tmp_path / "log", retry)]
     )
     env = {"SLURM_ARRAY_TASK_ID": "0", "SLURM_JOB_ID": "7", "PATH": f"{intel}:/usr/bin:/bin"}
-    with subprocess.Popen(["bash", "-c", script], env=env) as job:
-        wait_until(lambda: log.exists() and log.read_text(), 10)
+    with subprocess.Popen(["bash", "-c", script], env=env | {"PYTHONPATH": str(ROOT)}) as job:
+        wait_until(lambda: log.exists() and log.read_text(), 60)
         job.send_signal(signal.SIGUSR1)
         assert job.wait(20) == 75
     assert log.read_text() == "started\nsaved\nrequeue 7\n"
 
 
 def test_a_sweep_does_not_take_a_launchers_word_that_a_run_has_finished(monkeypatch, capsys):
-    monkeypatch.setattr(LocalJobs, "run", lambda *_: 0)
+    monkeypatch.setattr(Retry, "run", lambda *_: 0)
     assert sweep.run(["task=arm", "seed=1,2"], Catalog()) == 1
     assert "2 of 2 runs failed" in capsys.readouterr().err
 
@@ -243,11 +245,23 @@ def test_a_bad_site_file_is_refused_with_its_line(tmp_path, text, message):
         read_site(tmp_path / "site.yaml")
 
 
+@pytest.mark.parametrize(
+    ("launcher", "python", "said"),
+    [("env", "/bin/echo", "env echo ran"), ("own", "/bin/echo", "ran"), ("env", "/absent", "ran")],
+)
+def test_retry_is_left_out_where_it_cannot_start_the_launcher(tmp_path, launcher, python, said):
+    site, log = Site(launcher=launcher, setup=['own() { "$@"; }']), tmp_path / "log"
+    script = array_script(site, "name", [Task(["echo", "ran"], log, [python])])
+    env = {"SLURM_ARRAY_TASK_ID": "0", "PATH": "/usr/bin:/bin"}
+    subprocess.run(["bash", "-c", script], env=env, check=True, timeout=10)
+    assert log.read_text() == f"{said}\n"
+
+
 def test_paths_stay_text_in_the_array_script(tmp_path):
     awkward = "$(touch made) `id` 'a' \"b\" ;; *"
     log = tmp_path / awkward
     script = array_script(
-        Site(launcher="env"), "name", [(["false"], log), (["echo", awkward], log)]
+        Site(launcher="env"), "name", [Task(["false"], log), Task(["echo", awkward], log)]
     )
     env = {"SLURM_ARRAY_TASK_ID": "1", "PATH": "/usr/bin:/bin"}
     subprocess.run(["bash", "-c", script], env=env, check=True, timeout=10)

@@ -11,7 +11,7 @@ import pytest
 
 from refqd_mpi.bench.results import Results
 from refqd_mpi.cli import status, sweep
-from refqd_mpi.cluster.slurm import Site, array_script
+from refqd_mpi.cluster.slurm import Site, Task, array_script
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.config.catalog import Catalog
 from tests.support import slurm
@@ -161,7 +161,7 @@ def test_srun_with_the_wrong_protocol_is_refused_with_the_right_one(work, protoc
 
 def test_what_setup_loads_reaches_the_ranks_under_export_none(work):
     site = Site(ranks=2, setup=["export MODULE=loaded"], sbatch={"export": "NONE"})
-    tasks = [(["/usr/bin/printenv", "MODULE"], work / "log")]
+    tasks = [Task(["/usr/bin/printenv", "MODULE"], work / "log")]
     # Under --export=NONE the job must be told again where this cluster's settings are.
     site.setup.append(f"export SLURM_CONF={os.environ['SLURM_CONF']}")
     wait_for(command("sbatch", "--parsable", input=array_script(site, "a", tasks)), "COMPLETED")

@@ -83,7 +83,7 @@ class Ending:
         """
         if not is_from_mpi(error):
             return False
-        self.beat(timeout=0)
+        self.beat(self.record.timeout)
         time.sleep(_TIME_FOR_THE_LAUNCHER)
         self.blame_others(Event.CUT_OFF)
         return True

@@ -78,7 +78,8 @@ def _judge_silence(reports: Reports) -> Verdict:
     if frozen := at_the_time(Event.FROZEN):
         return _lost(reports, frozen, "frozen")
     # Only rank 0 calls the roll. The others can but blame it.
-    silent = timeouts[min(timeouts)].facts if timeouts else []
+    blamed = timeouts[min(timeouts)].facts if timeouts else []
+    silent = [rank for rank in blamed if rank not in reports[Event.CUT_OFF]]
     if silent and not at_the_time(Event.BUSY):
         return _lost(reports, silent, "unreachable")
     return Verdict(Exit.FAILED, None, may_be_a_lost_host=True)

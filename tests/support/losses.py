@@ -80,10 +80,9 @@ def mishap():
 
 
 def function(x):
-    """Each launch gets `ROWS` generations further in the folder `WATCHED` before its mishap."""
-    metrics = Path(os.environ.get("WATCHED", "run"), "metrics.csv")
-    due = int(os.environ.get("ROWS", 4)) * launch_number()
-    if mishap() and metrics.exists() and metrics.read_text().count("\n") > due:
+    """Each launch gets 4 generations further in the folder `WATCHED` before its mishap."""
+    metrics = Path().glob(f"{os.environ['WATCHED']}/metrics.csv") if mishap() else ()
+    if any(path.read_text().count("\n") > 4 * launch_number() for path in metrics):
         MISHAPS[mishap()]()
     time.sleep(0.002 * bool(launch_number()))  # So that every rank gets some of the work.
     return x.sum(), x[:1]

@@ -42,5 +42,6 @@ class StopSignals:
             self._interrupted_at = time.monotonic()
         # One Ctrl-C can arrive twice in quick succession: from the terminal and the launcher.
         elif time.monotonic() - self._interrupted_at > 1:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # A third would interrupt the next line.
             self.before_exit()
             os._exit(Exit.STOPPED)

@@ -190,7 +190,8 @@ def test_a_second_ctrl_c_leaves_no_rank_behind():
 
 @pytest.mark.slow
 def test_a_lock_that_stays_held_is_never_broken():
-    assert (lock := WriterLock(Path(".lock"))).acquire()
+    lock = WriterLock(Path(".lock"))
+    assert lock.acquire()
     lock.sign()
     result = retried("1 killed", "patience=2", status=1)
     lock.release()

@@ -119,6 +119,8 @@ class Ending:
         elif self.status is None and not is_in_a_signal_handler(
             traceback.walk_stack(sys._getframe())
         ):
+            if self.record.is_inside_mpi:  # MPI's fatal errors end in C's exit().
+                self.blame_others(Event.CUT_OFF)
             self.fail(report_exit(call, self.record.rank))
             abort_launcher()
             os._exit(Exit.FAILED)

@@ -87,8 +87,8 @@ def exit_as_worker() -> NoReturn:
     os._exit(Exit.FINISHED)
 
 
-def abort_launcher() -> None:
-    """Have MPICH's mpirun end the job with status 1, where MPI itself cannot be called.
+def abort_launcher(status: Exit = Exit.FAILED) -> None:
+    """Have MPICH's mpirun end the job with `status`, where MPI itself cannot be called.
 
     It would notice an exit too, but then report either that status or its own killing of the other
     ranks. Other launchers report the exit.
@@ -96,7 +96,7 @@ def abort_launcher() -> None:
     if "MPI_LOCALRANKID" in os.environ and (socket := _first_number(("PMI_FD",))) is not None:
         time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
         with contextlib.suppress(OSError):
-            os.write(socket, f"cmd=abort exitcode={Exit.FAILED}\n".encode())
+            os.write(socket, f"cmd=abort exitcode={status}\n".encode())
             time.sleep(1)
 
 

@@ -52,6 +52,8 @@ class Watch:
         self.ending, self.clock = ending, PathClock()
         self.hosts = ["an unknown host"] * channel.size
         """Each rank's, once the ranks have met."""
+        self.has_own_core = False
+        """If so, its polling takes time from no other rank, and its naps are shorter."""
         self._mpi = mpi
         self._channel = channel  # All other traffic is on duplicates of it.
         self._rank, self._size = channel.rank, channel.size  # MPI may be gone when they are needed.
@@ -73,7 +75,7 @@ class Watch:
         self._beat()
 
     def wait(self, *requests: Any, bulk: bool = False) -> None:
-        """Wait for MPI requests, napping for a tenth of the time waited so far.
+        """Wait for MPI requests, napping for a small part of the time waited so far.
 
         `bulk` is for transfers that are known to be under way, and works harder between naps.
         """
@@ -98,7 +100,8 @@ class Watch:
             if waited < _EAGER:
                 os.sched_yield()
             elif not sleeps_itself:
-                time.sleep(min(max(waited / 10, _SHORTEST_NAP), _LONGEST_NAP))
+                nap = waited / (200 if self.has_own_core else 10)
+                time.sleep(min(max(nap, _SHORTEST_NAP), _LONGEST_NAP))
             now = time.monotonic()
             waited, last = waited + min(now - last, 1.0), now  # A suspended job is no frozen rank.
 
@@ -109,9 +112,15 @@ class Watch:
             yield
             return
         self.wait(comm.Ibarrier())
+        with self.spinning():
+            yield
+
+    @contextlib.contextmanager
+    def spinning(self) -> Iterator[None]:
+        """Enclose a blocking call that all its ranks have come to, and exit if it hangs."""
         self.ending.record.is_inside_mpi = True
         try:
-            with exit_if_stuck(self.timeout):
+            with self.clock.waiting(), exit_if_stuck(self.timeout):
                 yield
         finally:
             self.ending.record.is_inside_mpi = False

@@ -221,7 +221,7 @@ exec {enter} unshare --uts sh -c "hostname far; $*"
 @needs("ip", "nsenter", "unshare", "mpirun.openmpi", root=True)
 @pytest.mark.parametrize(("library", "fate"), [("MPICH", "cut off"), ("Open MPI", "dead")])
 def test_a_lost_host_is_left_out(tmp_path, library, fate):
-    """The host that is lost has rank 0 and rank 1. Its ranks go on if only its cable is cut."""
+    """The host that is lost has rank 0 and rank 1. Its ranks go on if only its network fails."""
     agent, hosts = tmp_path / "agent", tmp_path / "hosts"
     hosts.write_text("10.77.0.2 slots=2  # far\n10.77.0.1 slots=1\n")
     if library == "MPICH":
@@ -244,7 +244,7 @@ def test_a_lost_host_is_left_out(tmp_path, library, fate):
                 daemon.suspend()
                 kill(daemon)
             else:
-                shell(*far, "ip", "link", "set", "wire", "down")
+                shell(*far, "ip", "address", "flush", "dev", "wire")
             result = finish(job)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.findall("launch on (.*)", result.stdout)[1:] == [HOST]

@@ -128,7 +128,7 @@ class Evaluator:
             arrays["given"] = announced_rows(given, players)
         message = Message("play", options, arrays)
         self._announce(message, context_bytes=sum(array.nbytes for array in changed.values()))
-        self._worker.accept(message, pieces, given)
+        self._worker.accept(message, given)
 
     def collect(self) -> Evaluations:
         """Play rank 0's share, wait for the others, and return all in the recipes' order."""

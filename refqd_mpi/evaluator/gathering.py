@@ -77,7 +77,9 @@ class Gatherer:
         """
         record = np.dtype([*_IDENTITY, *self._layout])
         sent, start = self._pack(share, record, longest), _HEADER.itemsize
-        if longest is None:
+        if self._ranks.size == 1:
+            parts = [sent]
+        elif longest is None:
             parts = self._ranks.gather_uneven(sent)
         else:
             starts = range(0, len(sent), PIECE_BYTES)

@@ -6,7 +6,7 @@ settings. The ranks decide where a piece is played and nothing else, so they can
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +64,16 @@ class Pieces:
     """(children,): whether its operator is costly."""
     at_once: int
     """The most pieces that a pool may hold."""
+
+    _last_pools: dict[tuple[bytes, int], list[Pool]] = field(default_factory=dict, init=False)
+
+    def pools_of(self, is_chosen: np.ndarray, n_threads: int) -> list[Pool]:
+        """Return the pools of the pieces whose children are marked in (children,) `is_chosen`."""
+        key = (is_chosen.tobytes(), n_threads)
+        if key not in self._last_pools:  # A rank often gets the same children as the last time.
+            self._last_pools.clear()
+            self._last_pools[key] = self.pools(*self.line_up(np.flatnonzero(is_chosen)), n_threads)
+        return self._last_pools[key]
 
     def line_up(self, children: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return ascending `children` in the order of their pieces, and (pieces + 1,) bounds."""

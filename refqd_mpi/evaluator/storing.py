@@ -42,8 +42,9 @@ def store_played(store: np.ndarray, accepted: Accepted, built: Built, n_children
     slots = np.full(n_children, -1)
     slots[accepted.children] = accepted.slots
     for children, genotypes in built:
-        for rows in _blocks(np.flatnonzero(slots[children] >= 0), store):
-            store[slots[children[rows]]] = genotypes[rows]
+        targets = slots.take(children)
+        for rows in _blocks((targets >= 0).nonzero()[0], store):
+            store[targets[rows]] = genotypes.take(rows, axis=0)
 
 
 def store_foreign(

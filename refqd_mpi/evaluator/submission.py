@@ -1,4 +1,4 @@
-"""One batch as every rank knows it, and the pools that a rank plays of it."""
+"""One batch as every rank knows it, and the pools that a rank takes from its queues."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,11 +31,6 @@ class Submission:
     def has_queues(self) -> bool:
         """Whether some children go to whichever rank is free first."""
         return bool(self.players.min() < 0)
-
-    def dealt_pools(self, rank: int, n_threads: int) -> list[Pool]:
-        """Return the pools of the children that were dealt to a rank."""
-        lined_up = self.pieces.line_up(np.flatnonzero(self.players == rank))
-        return self.pieces.pools(*lined_up, n_threads)
 
     def queued_pools(self, tickets: Tickets, threads: Sequence[int]) -> Iterator[Pool]:
         """Yield pools from the queues, given each node's `threads`. All ranks run through this."""

@@ -84,6 +84,7 @@ class Worker:
         self._tickets = Tickets(world) if workload.is_uneven and world.size > 1 else None
         self.deals_chunks = not rollout.is_separable or workload.match_size > 1
         self._context: dict[str, np.ndarray] = {}
+        self._last_cut: dict[bytes, Pieces] = {}
         self._current: Submission
         self._given: Given | None = None
         self._built: list[tuple[np.ndarray, np.ndarray]] = []
@@ -110,27 +111,20 @@ class Worker:
 
     def cut(self, recipes: np.ndarray) -> Pieces:
         """Return the pieces of a batch. Unlike the other methods, any rank may call this alone."""
-        rollout, workload, costly = self._rollout, self._workload, self._operators.costly(recipes)
-        if not self.deals_chunks:
-            numbers = number_groups(recipes["operator"], costly, self._operators.group_sizes)
-            return Pieces(numbers, costly, rollout.chunk_size * rollout.chunks_at_once)
-        numbers = number_chunks(costly, rollout.chunk_size, workload.match_size)
-        return Pieces(numbers, costly, rollout.chunks_at_once)
+        operators = recipes["operator"].tobytes()
+        if operators not in self._last_cut:  # Most batches have the operators of the one before.
+            self._last_cut = {operators: self._cut(recipes)}
+        return self._last_cut[operators]
 
-    def accept(
-        self, message: Message, pieces: Pieces | None = None, given: np.ndarray | None = None
-    ) -> None:
-        """Take in recipes, their players and the context that has changed.
-
-        Rank 0 passes the recipes' `pieces`, and any `given` rows, which it then sends out.
-        """
+    def accept(self, message: Message, given: np.ndarray | None = None) -> None:
+        """Take in recipes, their players and changed context. Rank 0 sends out any `given` rows."""
         arrays = dict(message.arrays)
         recipes, players = arrays.pop("recipes").view(RECIPE), arrays.pop("players")
         self._given, self._built, self._error = None, [], None
         if "given" in arrays:
             self._given = pass_out(self._world, players, arrays.pop("given"), given)
         self._context.update(arrays)
-        self._current = Submission(recipes, pieces or self.cut(recipes), players, **message.options)
+        self._current = Submission(recipes, self.cut(recipes), players, **message.options)
 
     def explain(self) -> list[str | None]:
         """Return each rank's report of its error with these children, or None where it had none."""
@@ -179,6 +173,14 @@ class Worker:
         self.store.free()
         self._world.watch.ending.beat(timeout=0)  # What follows may be a long wait for wandb.
 
+    def _cut(self, recipes: np.ndarray) -> Pieces:
+        rollout, costly = self._rollout, self._operators.costly(recipes)
+        if self.deals_chunks:
+            numbers = number_chunks(costly, rollout.chunk_size, self._workload.match_size)
+            return Pieces(numbers, costly, rollout.chunks_at_once)
+        numbers = number_groups(recipes["operator"], costly, self._operators.group_sizes)
+        return Pieces(numbers, costly, rollout.chunk_size * rollout.chunks_at_once)
+
     def _accept_and_play(self, message: Message) -> None:
         self.accept(message)
         if self._current.training:
@@ -188,7 +190,8 @@ class Worker:
     def _play_share(self) -> list[np.ndarray]:
         """Play what was dealt and then from the queues. Keep the share, and return its episodes."""
         current, devices, began = self._current, self._threads.devices, time.process_time()
-        pools: Iterable[Pool] = current.dealt_pools(self._world.rank, len(devices))
+        is_mine = current.players == self._world.rank
+        pools: Iterable[Pool] = current.pieces.pools_of(is_mine, len(devices))
         if self._tickets and current.has_queues:
             pools = itertools.chain(pools, current.queued_pools(self._tickets, self._nodes_threads))
         with self._world.busy_workers():
@@ -210,7 +213,7 @@ class Worker:
     def _play_pool(self, pool: Pool, device: Any) -> _Played | None:
         """Return a pool's results, or None after an error that the workload survives."""
         current, children, began = self._current, pool.children, time.perf_counter()
-        recipes, context = current.recipes[children], self._context | {CHUNK_ENDS: pool.ends}
+        recipes, context = current.recipes.take(children), self._context | {CHUNK_ENDS: pool.ends}
         starts, rows = recipes["seed"] if current.separate_starts else None, recipes["row"]
         try:
             genotypes, costly_seconds = self._build(children, device)
@@ -234,7 +237,7 @@ class Worker:
         if self._given:
             return self._given.rows[self._given.places[children]], 0.0
         store, pieces, build = self.store.array, self._current.pieces, self._operators.build
-        recipes, costly = self._current.recipes[children], pieces.costly[children]
+        recipes, costly = self._current.recipes.take(children), pieces.costly[children]
         if not costly.any():
             return build(recipes, store, self._context), 0.0
         genotypes = np.empty((len(children), store.shape[1]), np.float32)
@@ -249,7 +252,7 @@ class Worker:
 
     def _rebuild(self, children: np.ndarray) -> np.ndarray:
         with jax.default_device(self._threads.devices[0]):
-            recipes = self._current.recipes[children]
+            recipes = self._current.recipes.take(children)
             return self._operators.build(recipes, self.store.array, self._context)
 
     def _gather(self) -> Gathered:

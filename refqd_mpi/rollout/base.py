@@ -31,4 +31,4 @@ class TaskRollout(Rollout, Protocol):
 
 def starts_of(n: int, context: Arrays, start_keys: np.ndarray | None) -> np.ndarray:
     """Return the (n, 2) `start_keys` or, if there are none, n copies of the context's key."""
-    return np.tile(context["start_key"], (n, 1)) if start_keys is None else start_keys
+    return context["start_key"][None].repeat(n, axis=0) if start_keys is None else start_keys

@@ -64,7 +64,8 @@ def test_each_costly_operator_has_its_own_groups_and_a_cheap_child_is_alone(oper
 def test_pools_hold_whole_pieces_and_give_every_thread_work(chosen, size, at_once, n_threads):
     numbers = number_chunks(np.zeros(size * len(chosen), bool), size)
     pieces = Pieces(numbers, numbers < 0, at_once)
-    pools = pieces.pools(*pieces.line_up(np.flatnonzero(chosen[numbers])), n_threads)
+    pieces.pools_of(~chosen[numbers], n_threads)  # What it remembers of this must not show.
+    pools = pieces.pools_of(chosen[numbers], n_threads)
     found = [part.tolist() for pool in pools for part in np.split(pool.children, pool.ends)[:-1]]
     assert sorted(found) == [np.flatnonzero(numbers == i).tolist() for i in np.flatnonzero(chosen)]
     assert all(0 < len(pool.ends) <= at_once for pool in pools)

@@ -10,7 +10,7 @@ from tests.support import plain_rollout
 from tests.support.jobs import arrays, run_job
 from tests.support.plain_rollout import FIELDS, N, evaluate, findings, start
 
-SIZES = {"declared": 1, "busy": 1, "transitions": 1, "first": 1, "learned": 1}
+SIZES = {"declared": 1, "busy": 1, "transitions": 1, "first": 1, "learned": 1, "pieces": 1}
 SIZES |= {"changed": 3, "relearned": 3}
 
 
@@ -40,22 +40,20 @@ def test_every_field_keeps_its_type_and_values_in_the_childrens_order(found):
 
 
 def test_a_known_layout_takes_one_gather_and_a_new_one_takes_two(found):
+    gathers = int(found["ranks"] > 1)  # A rank that is alone needs none.
     for case in ("declared", "busy", "learned", "relearned"):
-        assert found[f"{case}/calls"].tolist() == ["Gather"]
+        assert found[f"{case}/calls"].tolist() == ["Gather"] * gathers
     for case in ("first", "changed"):
-        assert found[f"{case}/calls"].tolist().count("Gather") == 2
+        assert found[f"{case}/calls"].tolist().count("Gather") == 2 * gathers
 
 
 def test_an_episode_that_failed_in_one_objective_has_no_transitions(found):
     assert found["episodes"] == "[[], [1], [2, 2], [], [], [5, 5], [], [7], [8, 8], [], [10]]"
 
 
-def test_large_results_are_gathered_in_pieces(world, monkeypatch):
-    monkeypatch.setattr(gathering, "PIECE_BYTES", 4 * (12 + FIELDS.itemsize))
-    found = findings(world)
-    assert found["declared/calls"].tolist() == ["Gather"] * 3
-    for name, values in expected(1).items():
-        np.testing.assert_array_equal(found[f"declared/{name}"], values, strict=True)
+def test_large_results_are_gathered_in_pieces(found):
+    """The longest share is a header and four records, and a piece holds two records."""
+    assert found["pieces/calls"].tolist() == ["Gather"] * 3 * int(found["ranks"] > 1)
 
 
 def test_the_first_results_keep_their_extras(world):

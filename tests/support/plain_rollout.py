@@ -1,12 +1,14 @@
 """A rollout that knows no task, and a job that evaluates with it on any number of ranks."""
 
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 
 from refqd_mpi.cluster.devices import Devices
 from refqd_mpi.cluster.world import World
+from refqd_mpi.evaluator import gathering
 from refqd_mpi.evaluator.operators import from_table
 from refqd_mpi.evaluator.recipes import Offspring, OperatorTable
 from refqd_mpi.evaluator.rollout import Evaluations, Rollout, declare_fields
@@ -70,7 +72,7 @@ def findings(world):
         result = evaluate(evaluator, **options)
         found.update({f"{case}/{name}": rows for name, rows in result.columns.items()})
         calls = [name for name in counting.calls if name not in ("size", "Ibarrier", "Ibcast")]
-        found[f"{case}/calls"] = np.array(calls)
+        found[f"{case}/calls"], found["ranks"] = np.array(calls, str), np.array(world.size)
         return result
 
     try:
@@ -80,6 +82,10 @@ def findings(world):
             episodes = note("transitions", evaluator, transitions=True).transitions
             found["episodes"] = np.array(repr([rows.tolist() for rows in episodes]))
             evaluator.close()
+        with mock.patch.object(gathering, "PIECE_BYTES", 2 * (12 + FIELDS.itemsize)):
+            if evaluator := start(world, FIELDS):
+                note("pieces", evaluator)
+                evaluator.close()
         if evaluator := start(world, None):
             for case, size in {"first": 1, "learned": 1, "changed": 3, "relearned": 3}.items():
                 note(case, evaluator, descriptor_size=size)

@@ -42,7 +42,7 @@ class Tickets:
     def draw(self, count: int, busy: Collection[int] = ()) -> Iterator[tuple[int, int]]:
         """Yield the node and number of each ticket that this rank gets in a round.
 
-        All ranks run through this, and must then meet in a collective before the next round.
+        All ranks run through this, and none may begin the next round before all have ended it.
 
         Args:
             count: how many tickets this rank's node has.

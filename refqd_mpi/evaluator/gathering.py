@@ -1,4 +1,4 @@
-"""Brings every rank's results to rank 0 in one gather: a header, and a record for each child."""
+"""Brings every rank's results to rank 0: a header, and a record for each child."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -73,14 +73,15 @@ class Gatherer:
 
         Args:
             share: this rank's, or None if it met an error.
-            longest: the most children that any rank has, if all ranks know that.
+            longest: the most children that any rank has, if all ranks know that. Then one `Gather`
+                is enough.
         """
         record = np.dtype([*_IDENTITY, *self._layout])
         sent, start = self._pack(share, record, longest), _HEADER.itemsize
         if self._ranks.size == 1:
             parts = [sent]
         elif longest is None:
-            parts = self._ranks.gather_uneven(sent)
+            parts = self._hand_in(sent)
         else:
             starts = range(0, len(sent), PIECE_BYTES)
             pieces = [self._ranks.gather(sent[i : i + PIECE_BYTES]) for i in starts]
@@ -99,6 +100,23 @@ class Gatherer:
             return False
         self._layout = tuple((name, dtype, tuple(shape)) for name, dtype, shape in first)
         return True
+
+    def _hand_in(self, sent: np.ndarray) -> list[np.ndarray]:
+        """Return each rank's bytes on rank 0, sent straight to it.
+
+        After uneven times most ranks have waited long, and so nap long. In a collective the last
+        rank's news would pass through several of them, and wait for each to wake.
+        """
+        ranks, others = self._ranks, range(1, self._ranks.size)
+        if ranks.rank != 0:
+            ranks.exchange([(0, np.array([len(sent)], np.int64))], [])
+            ranks.exchange([(0, sent)], [])
+            return []
+        lengths = np.zeros((len(others), 1), np.int64)
+        ranks.exchange([], zip(others, lengths, strict=True))
+        parts = [np.empty(length, np.uint8) for length in lengths[:, 0].tolist()]
+        ranks.exchange([], zip(others, parts, strict=True))
+        return [sent, *parts]
 
     def _pack(self, share: Share | None, record: np.dtype[Any], longest: int | None) -> np.ndarray:
         """Return a rank's header and records as bytes, padded to `longest` records."""

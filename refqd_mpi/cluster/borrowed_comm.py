@@ -24,10 +24,7 @@ class BorrowedComm:
     """A `World` on a duplicate of the user's communicator. All its ranks must make one together."""
 
     def __init__(self, comm: Any, timeout: float) -> None:
-        was_started = load_mpi().Is_initialized()
-        mpi = start_mpi(from_any_thread=True)
-        if not was_started:
-            atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
+        mpi = start_mpi(for_library=True)
         self._comm = mpi.COMM_WORLD if comm is None else comm
         if not isinstance(self._comm, mpi.Intracomm) or not self._comm:
             raise Refusal("comm should be an mpi4py intracommunicator that this rank is in")

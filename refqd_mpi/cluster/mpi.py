@@ -32,16 +32,16 @@ def load_mpi() -> ModuleType:
     return MPI
 
 
-def start_mpi(from_any_thread: bool = False) -> ModuleType:
-    """Return mpi4py's `MPI` module, initialised."""
+def start_mpi(for_library: bool = False) -> ModuleType:
+    """Return mpi4py's `MPI` module, initialised. `for_library` allows calls from any thread."""
     mpi = load_mpi()
     if not mpi.Is_initialized():
         leave_interactive_step()
         if _cannot_meet_the_launcher(mpi):
             raise _mismatch(mpi)
         with exit_if_stuck(DEFAULT_TIMEOUT):  # It waits for ranks that may never come.
-            mpi.Init_thread(mpi.THREAD_SERIALIZED if from_any_thread else mpi.THREAD_FUNNELED)
-        if mpi.COMM_WORLD.size == 1:
+            mpi.Init_thread(mpi.THREAD_SERIALIZED if for_library else mpi.THREAD_FUNNELED)
+        if for_library or mpi.COMM_WORLD.size == 1:
             atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
     if mpi.COMM_WORLD.size == 1 and launched_size() > 1:
         raise _mismatch(mpi)

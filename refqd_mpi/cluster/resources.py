@@ -47,7 +47,7 @@ def survey() -> Resources:
         cores=_cores(),
         core_limit=int(granted) if granted.isdecimal() else None,
         gpus=_gpus(),
-        has_cuda=_has_cuda_plugin(),
+        has_cuda=any("cuda" in plugin.name for plugin in entry_points(group="jax_plugins")),
         memory=min([psutil.virtual_memory().total, *_control_group_limits()]),
         shared_memory=shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
         process_limits=_process_limits(),
@@ -129,10 +129,6 @@ def _processor_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.machine()
-
-
-def _has_cuda_plugin() -> bool:
-    return any("cuda" in plugin.name for plugin in entry_points(group="jax_plugins"))
 
 
 def _gpus() -> list[str]:

@@ -51,18 +51,16 @@ def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[R
     print(f"{workload.batch_size} {workload.batch_noun}, in {plural(n_chunks, 'chunk')}\n")
     print(_table(numerics["engine"], placements, resources), end="\n\n", flush=True)
 
-    if len(resources) > n_chunks:
+    if (spare := len(resources) - n_chunks) > 0:
         log.warning(
             "%d ranks but %s a generation, so %s no children; to use more ranks, raise %s "
             "in a new run",
             len(resources),
             plural(n_chunks, "chunk"),
-            "rank 0 plays"
-            if len(resources) == n_chunks + 1
-            else f"{len(resources) - n_chunks} ranks play",
+            "rank 0 plays" if spare == 1 else f"{spare} ranks play",
             workload.batch_setting,
         )
-    if workload.task.holds_interpreter and (threads := placements[0].threads) > 1 < n_chunks:
+    if workload.task.holds_interpreter and n_chunks > 1 and (threads := placements[0].threads) > 1:
         idle = "%s steps in Python, so a rank uses one of its %d cores; start a rank for each"
         log.warning(idle, workload.task.name, threads, extra={"once": True})
     on_budget = run.settings.generations is None and run.settings.typ == "main"

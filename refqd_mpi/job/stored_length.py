@@ -1,5 +1,7 @@
 """Lets a stored run go on with the episodes' length that it was given by default."""
 
+import pkgutil
+
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.config.composition import Tree, validate
 from refqd_mpi.job.plan import run_of
@@ -12,9 +14,11 @@ def with_stored_length(tree: Tree) -> Tree:
 
     Release 0.1.0 cut episodes at 1,000 steps even if a `TimeLimit` wrapper allowed more.
     """
-    config = validate(tree)
-    if "episode_len" in tree["task"] or not isinstance(config.task, Gym):
+    task = tree["task"]
+    if "episode_len" in task or not issubclass(pkgutil.resolve_name(task["_target_"]), Gym):
         return tree
+    config = validate(tree)
+    assert isinstance(config.task, Gym)
     if config.task.episode_len <= WITHOUT_A_LIMIT or not config.task.has_its_wrappers_length:
         return tree
     try:
@@ -23,4 +27,4 @@ def with_stored_length(tree: Tree) -> Tree:
         return tree
     if stored.get("task.episode_len") != WITHOUT_A_LIMIT:
         return tree
-    return tree | {"task": tree["task"] | {"episode_len": WITHOUT_A_LIMIT}}
+    return tree | {"task": task | {"episode_len": WITHOUT_A_LIMIT}}

@@ -111,12 +111,11 @@ class Ensemble:
                 taken = order[:, np.arange(start, start + size).clip(max=len(rows) - 1)]
                 count = np.int32(min(size, len(rows) - start))
                 model, adam = self._descend(model, adam, inputs[taken], targets[taken], count)
-            errors = self._errors(model, inputs[checks], targets[checks])
+            predicted, _ = self._in_blocks(model, inputs[checks])
+            errors = np.square(predicted - targets[checks]).mean(axis=(1, 2))
             improved = errors < 0.99 * best_errors
-            best_errors, stale = (
-                np.where(improved, errors, best_errors),
-                0 if improved.any() else stale + 1,
-            )
+            best_errors[improved] = errors[improved]
+            stale = 0 if improved.any() else stale + 1
             if stale == _PATIENCE:
                 break
         elites = np.argsort(errors, kind="stable")[: self._n_elites].astype(np.int32)
@@ -126,9 +125,6 @@ class Ensemble:
         """Return the (batch, outputs) mean and deviation of a draw from a random elite."""
         means, log_variances = (x[np.asarray(model.elites)] for x in self._in_blocks(model, inputs))
         return means.mean(axis=0), np.sqrt(means.var(axis=0) + np.exp(log_variances).mean(axis=0))
-
-    def _errors(self, model: Model, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.square(self._in_blocks(model, inputs)[0] - targets).mean(axis=(1, 2))
 
     def _in_blocks(self, model: Model, inputs: np.ndarray) -> list[np.ndarray]:
         """Like `predict`, with one compilation for any number of rows."""

@@ -88,7 +88,7 @@ def drive(
     because the next start would get no further within the same time limit.
     """
     algorithm, settings, folder = run.algorithm, run.settings, run.folder
-    config = settings.model_dump(mode="json")
+    config, numerics = settings.model_dump(mode="json"), runtime["numerics"]
     saved = run.checkpoint.generation if run.checkpoint else None
     with _writing(folder):
         write_config(folder.config_path, config)
@@ -117,13 +117,7 @@ def drive(
                     if side is not None
                 }
                 checkpoint = Checkpoint(
-                    generation,
-                    config,
-                    runtime["numerics"],
-                    metrics.text,
-                    arrays,
-                    stamps,
-                    all_digits,
+                    generation, config, numerics, metrics.text, arrays, stamps, all_digits
                 )
                 folder.checkpoints.save(checkpoint, previous=saved)
             elif folder.lacks_save_point(generation):

@@ -9,7 +9,7 @@ from refqd_mpi.common.files import replace_text
 class MetricsFile:
     """Writes metrics.csv, starting from a checkpoint's text and so dropping any later rows."""
 
-    def __init__(self, path: Path, text: str, all_digits: bool = False) -> None:
+    def __init__(self, path: Path, text: str, all_digits: bool) -> None:
         """Ten digits hold a float32. With `all_digits`, all floats but times read back exactly."""
         self._path, self._all_digits = path, all_digits
         self._lines = text.splitlines(keepends=True)

@@ -37,13 +37,10 @@ def can_be_forced(key: str, value: Any) -> bool:
 def defaults_of(settings: BaseModel) -> dict[str, Any]:
     """Return the default of each setting that has one, nested, as `model_dump` would."""
     fields = type(settings).model_fields
-    plain = settings.model_copy(
-        update={k: f.default for k, f in fields.items() if not f.is_required()}
-    )
-    parts = {name for name, value in settings if isinstance(value, BaseModel)}
-    required = {name for name, field in fields.items() if field.is_required()}
-    nested = {name: defaults_of(getattr(settings, name)) for name in parts}
-    return plain.model_dump(mode="json", exclude=parts | required) | nested
+    defaults = {name: field.default for name, field in fields.items() if not field.is_required()}
+    nested = {name: defaults_of(part) for name, part in settings if isinstance(part, BaseModel)}
+    plain = defaults.keys() - nested.keys()
+    return settings.model_copy(update=defaults).model_dump(mode="json", include=plain) | nested
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

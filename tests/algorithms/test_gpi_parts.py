@@ -10,6 +10,14 @@ import pytest
 from hypothesis import strategies as st
 
 from refqd_mpi.algorithms.gpi import fronts
+from refqd_mpi.algorithms.gpi.dyna import Dyna
+from refqd_mpi.algorithms.gpi.learner import (
+    GPILearner,
+    Preferences,
+    Transitions,
+    huber,
+    pessimistic,
+)
 from refqd_mpi.algorithms.gpi.linear_support import (
     CoverageSet,
     corner_weights,
@@ -20,8 +28,6 @@ from refqd_mpi.algorithms.gpi.settings import GPISettings
 from refqd_mpi.common import noise
 from refqd_mpi.learners import ensemble, priorities
 from refqd_mpi.learners.adam import Trained
-from refqd_mpi.learners.dyna import Dyna
-from refqd_mpi.learners.gpi import GPILearner, Preferences, Transitions, huber, pessimistic
 from refqd_mpi.policies.conditioned import ConditionedQ, PreferenceAgent, padded_support
 from refqd_mpi.tasks.gym import Gym
 from tests.support.jobs import configure
@@ -282,7 +288,8 @@ def test_the_model_learns_a_small_world_and_its_end_and_doubts_the_rest():
     def outcome(x, a):
         return x[:, :2] * 0.5, x + np.float32(0.2 * a[:, None]), (a >= 2).astype("f4")
 
-    dyna = Dyna(PreferenceAgent(Q, 1, True), None, (32,), n_members=3, n_elites=2, normalises=True)
+    sizes = {"num_nets": 1, "dynamics_net_arch": (32,), "dynamics_ensemble_size": 3}
+    dyna = Dyna(Q, None, GPISettings(name="", dynamics_normalize_inputs=True, **sizes))
     model, error = dyna.fit(
         dyna.ensemble.init(rng), Transitions(seen, actions, *outcome(seen, actions)), rng
     )

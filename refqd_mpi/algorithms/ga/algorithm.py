@@ -99,15 +99,9 @@ class GeneticAlgorithm(Algorithm[State]):
     def memory_needs(self) -> list[Need]:
         spec, length = self._task.spec, self.options.step_options(self._task.episode_len).n_steps
         watched = 3 * np.dtype(spec.observation_dtype).itemsize * spec.observation_size
+        size = 16 * length * (20 + watched * self.options.imitates)
         remedy = "chunk_size, task.episode_len or framework.eval_num_steps"
-        return [
-            Need(
-                "a chunk's steps",
-                16 * length * (20 + watched * self.options.imitates),
-                "rank",
-                remedy,
-            )
-        ]
+        return [Need("a chunk's steps", size, "rank", remedy)]
 
     def forecast(self, generations: int) -> Forecast:
         network, interval = self.options.network, self._settings.save_interval

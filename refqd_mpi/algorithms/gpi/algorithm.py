@@ -21,7 +21,7 @@ from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Failure
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.timing import Stopwatch
-from refqd_mpi.common.trees import Arrays, Storable
+from refqd_mpi.common.trees import Arrays, Storable, to_arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.policies.conditioned import ConditionedQ, PreferenceAgent
 from refqd_mpi.policies.network import Vector
@@ -110,7 +110,7 @@ class GPI(Algorithm[State]):
             true_front_of(self._settings, self._task)
 
     def is_save_point(self, generation: int, is_last: bool) -> bool:
-        apart = self._settings.save_interval * self._settings.generations_per_iter
+        apart = self._settings.generations_per_save
         return generation > 0 and apart > 0 and generation % apart == 0
 
     def init(self, evaluator: Evaluator) -> tuple[State, Row]:
@@ -118,9 +118,8 @@ class GPI(Algorithm[State]):
             log.warning("hypervolume stays blank without a framework.ref_point, such as [0,-25]")
         weights, true_front = self._weights(), true_front_of(self._settings, self._task)
         history = (np.zeros((0, *weights.shape)), np.zeros(0, np.int64))
-        state = State(
-            self._trainer.init(), CoverageSet.empty(weights.shape[1]), true_front, *history
-        )
+        known = CoverageSet.empty(self._task.spec.n_objectives)
+        state = State(self._trainer.init(), known, true_front, *history)
         return state, self._row(evaluator, state, 0, Stopwatch(_PHASES))
 
     def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
@@ -145,10 +144,9 @@ class GPI(Algorithm[State]):
         return state, self._row(evaluator, state, generation, timed)
 
     def save(self, evaluator: Evaluator, state: State) -> Storable:
-        known = {f"known/{name}": rows for name, rows in state.known._asdict().items()}
         rest = {name: np.asarray(getattr(state, name)) for name in _SAVED}
         best = {f"best/{name}": array for name, array in state.best.items()}
-        return self._trainer.save(state.training) | known | rest | best
+        return self._trainer.save(state.training) | to_arrays("known", state.known) | rest | best
 
     def restore(self, evaluator: Evaluator, arrays: Arrays) -> State:
         known = CoverageSet(*(np.array(arrays[f"known/{name}"]) for name in CoverageSet._fields))
@@ -245,12 +243,15 @@ class GPI(Algorithm[State]):
         purpose: str,
         gpi_support: np.ndarray | None = None,
     ) -> scoring.Scores:
-        """Play the agent as it is or, given a support, with GPI over that."""
+        """Play each weight from each start, as the agent is or with GPI over a given support."""
         support = training.support if gpi_support is None else gpi_support
         trunk = self._agent.trunk(training.learnt.nets.params, support)
         use_gpi = self._settings.use_gpi or gpi_support is not None
         self._trainer.release_env(training)
-        return scoring.score(evaluator, trunk, use_gpi, weights, self._starts(training, purpose))
+        starts = self._starts(training, purpose)
+        rows, episodes = np.divmod(np.arange(len(weights) * len(starts)), len(starts))
+        returns = scoring.play(evaluator, trunk, use_gpi, weights, rows, starts[episodes])
+        return scoring.averaged(returns.reshape(len(weights), len(starts), -1))
 
     def _starts(self, training: TrainerState, purpose: str) -> np.ndarray:
         count = self._settings.num_eval_episodes_for_front

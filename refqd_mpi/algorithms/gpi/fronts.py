@@ -30,9 +30,8 @@ def even_weights(n_objectives: int, count: int) -> np.ndarray:
         apart = points[:, None] - points
         gaps = np.linalg.norm(apart, axis=2) + 1e-9 + 1e3 * np.eye(count)
         nearest = gaps.min(axis=1, keepdims=True)
-        push = (apart * ((nearest / gaps) ** (n_objectives**2 + 2))[..., None]).sum(
-            axis=1
-        ) / nearest
+        forces = (nearest / gaps) ** (n_objectives**2 + 2)
+        push = (apart * forces[..., None]).sum(axis=1) / nearest
         moved = (points + rate * nearest.mean() * push / 2).clip(0)
         points[n_objectives:] = (moved / moved.sum(axis=1, keepdims=True))[n_objectives:]
     return points

@@ -91,9 +91,8 @@ def queue(
         return np.eye(known.values.shape[1])
     corners = corner_weights(known.values)
     if evaluate:
-        reached = known._replace(
-            values=(found := evaluate(corners))[np.isfinite(found).all(axis=1)]
-        )
+        found = evaluate(corners)
+        reached = known._replace(values=found[np.isfinite(found).all(axis=1)])
         gains = reached.best_utility(corners) - known.best_utility(corners)
     else:
         is_new = ~np.isclose(corners[:, None], known.visited).all(axis=2).any(axis=1)

@@ -1,12 +1,10 @@
 """The model's predictions beside what really happens, along an episode that it has not seen."""
 
-from functools import cached_property
-
 import numpy as np
 
+from refqd_mpi.algorithms.gpi.dyna import Dyna
 from refqd_mpi.algorithms.gpi.training import TrainerState
 from refqd_mpi.common import randomness
-from refqd_mpi.learners.dyna import Dyna
 from refqd_mpi.policies.conditioned import PreferenceAgent
 from refqd_mpi.rollout.host_stepper import HostStepper, StepLog
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions
@@ -21,6 +19,8 @@ class ModelCheck:
     def __init__(self, task: HostTask, agent: PreferenceAgent, dyna: Dyna, seed: int) -> None:
         self._task, self._agent, self._dyna, self._seed = task, agent, dyna, seed
         self._length = min(task.episode_len, _MOST_STEPS)
+        options = StepOptions(self._length, keeps_observations=True)
+        self._stepper = HostStepper(task, agent, options, width=1)
 
     def play(self, state: TrainerState) -> dict[str, np.ndarray]:
         """Return a result's `model_*` arrays, or none before the model's first fit.
@@ -50,9 +50,3 @@ class ModelCheck:
             "model_means": means,
             "model_deviations": deviations,
         }
-
-    @cached_property
-    def _stepper(self) -> HostStepper:
-        return HostStepper(
-            self._task, self._agent, StepOptions(self._length, keeps_observations=True), width=1
-        )

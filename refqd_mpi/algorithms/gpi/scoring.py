@@ -67,15 +67,6 @@ class Scores(NamedTuple):
     failures: int
 
 
-def score(
-    evaluator: Evaluator, trunk: np.ndarray, use_gpi: bool, weights: np.ndarray, starts: np.ndarray
-) -> Scores:
-    """Play each weight from each of the (episodes, 2) starts."""
-    rows, episodes = np.divmod(np.arange(len(weights) * len(starts)), len(starts))
-    returns = play(evaluator, trunk, use_gpi, weights, rows, starts[episodes])
-    return averaged(returns.reshape(len(weights), len(starts), -1))
-
-
 def play(
     evaluator: Evaluator,
     trunk: np.ndarray,

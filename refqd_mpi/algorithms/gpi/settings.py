@@ -75,9 +75,9 @@ class GPISettings(Part):
     """The iterations from one kept policy to the next."""
 
     @property
-    def generations_per_iter(self) -> int:
-        """The generations in one iteration. Where `save_interval` is set, there is no remainder."""
-        return self.timesteps_per_iter // self.steps_per_generation
+    def generations_per_save(self) -> int:
+        """The generations from one kept policy to the next, or 0 if none are kept."""
+        return self.save_interval * self.timesteps_per_iter // self.steps_per_generation
 
     @property
     def real_batch_size(self) -> int:

@@ -1,10 +1,10 @@
 """The memory, disk and traffic that a GPI run will need."""
 
 from refqd_mpi.algorithms.base import Forecast
+from refqd_mpi.algorithms.gpi.dyna import Dyna
+from refqd_mpi.algorithms.gpi.learner import Transitions
 from refqd_mpi.algorithms.gpi.settings import GPISettings
 from refqd_mpi.common.memory import FLOAT, Need
-from refqd_mpi.learners.dyna import Dyna
-from refqd_mpi.learners.gpi import Transitions
 from refqd_mpi.policies.conditioned import ConditionedQ
 from refqd_mpi.policies.network import Network
 
@@ -37,23 +37,17 @@ def forecast(
 ) -> Forecast:
     """Return the networks, disk and traffic of a run that measures every `period` generations."""
     networks: dict[str, Network] = {"each Q-network": q}
-    if dyna:
-        networks["each model"] = dyna.ensemble.network
+    policy = _network_bytes(settings, q)
     rows = min(settings.buffer_size, generations * settings.steps_per_generation)
-    rows += settings.dynamics_buffer_size * settings.dyna
-    models = (
-        FLOAT * settings.dynamics_ensemble_size * dyna.ensemble.network.n_weights if dyna else 0
-    )
-    checkpoint = (
-        rows * _step_bytes(q)
-        + FLOAT * settings.buffer_size
-        + 4 * _network_bytes(settings, q)
-        + models
-    )
-    apart = settings.save_interval * settings.generations_per_iter
+    checkpoint = rows * _step_bytes(q) + FLOAT * settings.buffer_size + 4 * policy
+    if dyna:
+        networks["each model"] = model = dyna.ensemble.network
+        checkpoint += settings.dynamics_buffer_size * _step_bytes(q)
+        checkpoint += FLOAT * settings.dynamics_ensemble_size * model.n_weights
+    apart = settings.generations_per_save
     policies = 1 + (generations // apart if apart else 0)
-    disk = 2 * checkpoint + policies * _network_bytes(settings, q) + 3 * _ROW_BYTES * generations
-    return Forecast(networks, disk, 0, _network_bytes(settings, q) // period)
+    disk = 2 * checkpoint + policies * policy + 3 * _ROW_BYTES * generations
+    return Forecast(networks, disk, 0, policy // period)
 
 
 def _step_bytes(q: ConditionedQ) -> int:

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from refqd_mpi.algorithms.gpi.dyna import Dyna
+from refqd_mpi.algorithms.gpi.learner import GPILearner, GPILearnerState, Preferences, Transitions
 from refqd_mpi.algorithms.gpi.settings import GPISettings
 from refqd_mpi.common import randomness
 from refqd_mpi.common.timing import Stopwatch
 from refqd_mpi.common.trees import Arrays, from_arrays, to_arrays
-from refqd_mpi.learners.dyna import Dyna
 from refqd_mpi.learners.ensemble import Model
-from refqd_mpi.learners.gpi import GPILearner, GPILearnerState, Preferences, Transitions
 from refqd_mpi.policies.conditioned import PreferenceAgent, padded_support
 from refqd_mpi.tasks.base import Environments, HostTask
 
@@ -39,7 +39,7 @@ class TrainerState:
     """These two count all steps that were ever stored, also those since overwritten."""
     episodes: int = 0
     failures: int = 0
-    loss: Any = np.nan
+    loss: float = np.nan
     model_error: float = np.nan
     actions: list[int] = field(default_factory=list)
     """The episode's actions so far. Not every environment can be saved, but they restore it."""
@@ -56,16 +56,7 @@ class Trainer:
         self._settings, self._task, self._agent, self._seed = settings, task, agent, seed
         self._learner = GPILearner(agent.network, settings)
         self._utilities = jax.jit(agent.utilities)
-        self.dyna = None
-        if settings.dyna:
-            self.dyna = Dyna(
-                PreferenceAgent(agent.network, agent.n_nets, use_gpi=True),
-                task.termination(),
-                settings.dynamics_net_arch,
-                n_members=settings.dynamics_ensemble_size,
-                n_elites=settings.dynamics_num_elites,
-                normalises=settings.dynamics_normalize_inputs,
-            )
+        self.dyna = Dyna(agent.network, task.termination(), settings) if settings.dyna else None
 
     def init(self) -> TrainerState:
         """Return random networks and empty buffers, with the first objective as the preference."""

@@ -1,6 +1,6 @@
 """Q-learning for all preferences at once, with replay that is prioritised by GPI's error."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from refqd_mpi.algorithms.gpi.settings import GPISettings
 from refqd_mpi.common import noise
 from refqd_mpi.learners import priorities
 from refqd_mpi.learners.adam import Trained
@@ -59,29 +60,6 @@ class Preferences(NamedTuple):
     n_support: Array
 
 
-class _Settings(Protocol):
-    """The settings that the learner reads. docs/gpi.md says what they mean."""
-
-    @property
-    def gamma(self) -> float: ...
-    @property
-    def batch_size(self) -> int: ...
-    @property
-    def real_batch_size(self) -> int: ...
-    @property
-    def tau(self) -> float: ...
-    @property
-    def max_grad_norm(self) -> float | None: ...
-    @property
-    def per(self) -> bool: ...
-    @property
-    def gpi_pd(self) -> bool: ...
-    @property
-    def alpha_per(self) -> float: ...
-    @property
-    def min_priority(self) -> float: ...
-
-
 def huber(errors: Array, kappa: float) -> Array:
     """Return the published loss: Huber's gradient, but with a jump in value at `kappa`."""
     return jnp.where(errors < kappa, errors**2 / 2, kappa * errors)
@@ -105,7 +83,7 @@ def pessimistic(each: list[Array], preferences: Array) -> Array:
 class GPILearner:
     """Trains the Q-networks. `store` and `train` reuse the memory of the arrays they replace."""
 
-    def __init__(self, network: ConditionedQ, settings: _Settings) -> None:
+    def __init__(self, network: ConditionedQ, settings: GPISettings) -> None:
         self._q, self._settings = network, settings
         self.store = jax.jit(self._store, donate_argnums=(0, 1))
         self.train = jax.jit(self._train, donate_argnums=0)

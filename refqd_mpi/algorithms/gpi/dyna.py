@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.algorithms.gpi.learner import Preferences, Transitions
+from refqd_mpi.algorithms.gpi.settings import GPISettings
 from refqd_mpi.learners.ensemble import Ensemble, Model, uncertainty
-from refqd_mpi.learners.gpi import Preferences, Transitions
-from refqd_mpi.policies.conditioned import PreferenceAgent
+from refqd_mpi.policies.conditioned import ConditionedQ, PreferenceAgent
 from refqd_mpi.tasks.terminations import Termination
 
 _BLOCK = 512
@@ -25,16 +26,18 @@ class Dyna:
     """
 
     def __init__(
-        self,
-        agent: PreferenceAgent,
-        termination: Termination | None,
-        hidden_sizes: tuple[int, ...],
-        **options: Any,
+        self, q: ConditionedQ, termination: Termination | None, settings: GPISettings
     ) -> None:
-        self._agent, self._termination, q = agent, termination, agent.network
+        self._agent = PreferenceAgent(q, settings.num_nets, use_gpi=True)
+        self._termination = termination
         size = q.widths[0] - q.n_objectives
         outputs = q.n_objectives + size + (termination is None)
-        self.ensemble = Ensemble((size + q.n_actions, *hidden_sizes, outputs), **options)
+        self.ensemble = Ensemble(
+            (size + q.n_actions, *settings.dynamics_net_arch, outputs),
+            settings.dynamics_ensemble_size,
+            settings.dynamics_num_elites,
+            settings.dynamics_normalize_inputs,
+        )
         self._step = jax.jit(self._predicted)
 
     def fit(self, model: Model, real: Transitions, rng: np.random.Generator) -> tuple[Model, float]:
@@ -103,9 +106,5 @@ class Dyna:
         first, second = jax.random.split(jax.random.key(seed))
         chosen = (jax.random.choice(first, model.elites, (_BLOCK,)), jnp.arange(_BLOCK))
         spread = jnp.exp(log_variances[chosen] / 2) * jax.random.normal(second, means.shape[1:])
-        return (
-            actions,
-            means[chosen] + spread,
-            means[chosen][:, -1],
-            uncertainty(means, log_variances),
-        )
+        mean = means[chosen]
+        return actions, mean + spread, mean[:, -1], uncertainty(means, log_variances)

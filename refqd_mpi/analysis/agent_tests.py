@@ -13,7 +13,6 @@ from refqd_mpi.algorithms.ga.algorithm import GeneticAlgorithm
 from refqd_mpi.algorithms.ga.matches import TARGET, MatchRollout
 from refqd_mpi.algorithms.ga.selection import ranking
 from refqd_mpi.algorithms.workload import TaskWorkload
-from refqd_mpi.analysis.changed_task import require_same_task
 from refqd_mpi.analysis.frameworks import ReevalSettings
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.stored_tests import StoredTests, TestResults
@@ -23,7 +22,7 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.operators import STORED
 from refqd_mpi.evaluator.recipes import Offspring, OperatorTable
-from refqd_mpi.run.folder import RunFolder
+from refqd_mpi.results.stored import POPULATION
 
 _EPISODES = 2
 
@@ -31,12 +30,6 @@ _EPISODES = 2
 def keys_of_tests(tests: np.ndarray) -> np.ndarray:
     """Return the (n, 2) keys of (n,) tests. In every run, test j has the seed 2**31 - 1 - j."""
     return np.stack([np.zeros_like(tests), 2**31 - 1 - tests], axis=1).astype(np.uint32)
-
-
-def save_points(run: SavedRun) -> dict[int, str]:
-    """Return the files below the run, by generation."""
-    paths = RunFolder(run.path, "population.npz").save_points()
-    return {generation: str(path.relative_to(run.path)) for generation, path in paths.items()}
 
 
 def mean_returns(tested: Arrays) -> dict[str, float | None]:
@@ -76,27 +69,25 @@ class AgentTests(StoredTests):
 
     def __init__(self, runs: Sequence[SavedRun], folder: Path, asked: ReevalSettings) -> None:
         asked.require_only(("episodes", "test_num_steps"), runs[0])
-        self._runs, self._n_steps = runs, asked.test_num_steps
-        self._episodes = asked.episodes or _EPISODES
-        self._files = [list(save_points(run).values()) for run in runs]
-        if not any(self._files):
+        self._n_steps, self._episodes = asked.test_num_steps, asked.episodes or _EPISODES
+        self._sources = {run: list(run.save_points(POPULATION).values()) for run in runs}
+        if not any(self._sources.values()):
             raise Refusal(
                 f"{runs[0].path} has no save point yet; let it finish, or set "
                 "framework.save_interval"
             )
 
-    def options(self, index: int) -> dict[str, Any]:
+    def options(self, run: SavedRun) -> dict[str, Any]:
         return {"n_steps": self._n_steps}
 
-    def result_bytes(self, index: int) -> int:
-        agents = self._runs[index].config["framework.population_size"] // 2
-        return 8 * agents * self._episodes * sum(map(len, self._files))
+    def result_bytes(self, run: SavedRun) -> int:
+        agents = run.config["framework.population_size"] // 2
+        return 8 * agents * self._episodes * sum(map(len, self._sources.values()))
 
     def play(
-        self, index: int, evaluator: Evaluator, workload: TaskWorkload, batch_size: int
+        self, run: SavedRun, evaluator: Evaluator, workload: TaskWorkload, batch_size: int
     ) -> Iterator[None]:
-        run = self._runs[index]
-        for tested in (tested for tested in self._results[index] if tested.remaining):
+        for tested in (tested for tested in self._results[run] if tested.remaining):
             population, slots = run.arrays(tested.source), tested.arrays["slots"]
             evaluator.load(np.arange(len(slots)), population["genotypes"][slots])
             first = 0 if run.config["framework.mem_transfer"] else population["recurrent_sizes"][1]
@@ -123,7 +114,7 @@ class AgentTests(StoredTests):
                 *mean_returns(tested.arrays).values(),
                 int(np.isnan(tested.arrays["scores"]).sum()),
             ]
-            for run, of_run in zip(self._runs, self._results, strict=True)
+            for run, of_run in self._results.items()
             for tested in of_run
         ]
         titles = ["run", "generation", "training steps", "tested", "best", "mean", "failed"]
@@ -134,20 +125,12 @@ class AgentTests(StoredTests):
             f"{Table(titles, rows).text()}\nin each run's generations/*/{name}"
         )
 
-    def _results_of(self, run: SavedRun, file: str, numerics: str) -> TestResults:
+    def _unplayed(self, run: SavedRun, source: Path, numerics: str) -> TestResults:
         cap = f"-{self._n_steps}steps" if self._n_steps else ""
-        path = (run.path / file).with_name(f"test-{self._episodes}{cap}.npz")
-        arrays = run.arrays(file, ["generation", "total_num_env_steps", "fitnesses"])
+        path = source.with_name(f"test-{self._episodes}{cap}.npz")
+        arrays = run.arrays(source, ["generation", "total_num_env_steps", "fitnesses"])
         order = ranking(arrays.pop("fitnesses")[:, 0])
         slots = np.sort(order[len(order) // 2 :])
         arrays |= {"slots": slots, "fittest": order[-1], "numerics": np.array(numerics)}
         arrays |= {"scores": np.full((len(slots), self._episodes), np.nan), "played": np.array(0)}
-        tested = TestResults(file, path, arrays["scores"].size, arrays)
-        for earlier in (tested.unfinished, path):
-            if earlier.exists():
-                old = run.arrays(str(earlier.relative_to(run.path)), arrays, "delete it")
-                if earlier == path:
-                    require_same_task(path, old["numerics"], numerics, "move it away")
-                if earlier == path or old["numerics"] == numerics:
-                    tested.arrays = {name: np.array(array) for name, array in old.items()}
-        return tested
+        return TestResults(source, path, arrays["scores"].size, arrays)

@@ -6,8 +6,9 @@ framework gets its tables and figures with no change to a command.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 from pydantic import BeforeValidator
 
 from refqd_mpi.algorithms.config import Config
@@ -15,7 +16,6 @@ from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.analysis.scores import Curve, StudyScore
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.settings import Count, Natural, Settings
 from refqd_mpi.evaluator.evaluator import Evaluator
@@ -68,24 +68,25 @@ class ReevalSettings(Settings):
 class Reevaluation(Protocol):
     """`reeval`'s work on one framework's runs, on rank 0. Making one writes nothing."""
 
-    def options(self, index: int) -> dict[str, Any]:
+    def options(self, run: SavedRun) -> dict[str, Any]:
         """Return what `reevaluation_workload` needs besides the run's settings, as JSON."""
+        return {}
 
-    def result_bytes(self, index: int) -> int:
+    def result_bytes(self, run: SavedRun) -> int:
         """Return the memory that the results of that run take."""
 
-    def begin(self, numerics: Sequence[str]) -> None:
+    def begin(self, numerics: Mapping[SavedRun, str]) -> None:
         """Take up what an earlier start has played. `numerics` says what each run's bits need."""
 
     @property
     def played(self) -> int:
         """The episodes that are done, over all runs."""
 
-    def remaining(self, index: int) -> int:
+    def remaining(self, run: SavedRun) -> int:
         """Return how many episodes a run still lacks."""
 
     def play(
-        self, index: int, evaluator: Evaluator, workload: TaskWorkload, batch_size: int
+        self, run: SavedRun, evaluator: Evaluator, workload: TaskWorkload, batch_size: int
     ) -> Iterator[None]:
         """Play them, yielding after each batch."""
 
@@ -97,6 +98,32 @@ class Reevaluation(Protocol):
 
     def close(self) -> None:
         """Release its locks."""
+
+
+class Curve(NamedTuple):
+    """A score over the course of a run. `plot` draws it, and `report` gives its last value."""
+
+    values: np.ndarray
+    """(rows of metrics.csv,), NaN where it was not measured."""
+    terms: str = ""
+    """The settings that say what it measures, if methods may differ in those."""
+
+
+class StudyScore(NamedTuple):
+    """A score from one finished study of a run."""
+
+    title: str
+    value: float | None
+    episodes: int
+    study: str = ""
+    """What was played, unless that is the run's result."""
+    is_headline: bool = True
+    """Whether it stands beside the run's own scores, and not in a table of its study."""
+
+
+def qualified(title: str, study: str | None) -> str:
+    """Return a title that no other study's score has."""
+    return f"{title} ({study})" if study else title
 
 
 class Analysis(Protocol):
@@ -120,7 +147,7 @@ class Analysis(Protocol):
     def remark(self, groups: Sequence[Group], metric: str) -> None:
         """Log what a reader must know of one task's scores."""
 
-    def figures(self, groups: Sequence[Group], studies: Any) -> Iterator[tuple[str, Any]]:
+    def figures(self, groups: Sequence[Group]) -> Iterator[tuple[str, Any]]:
         """Yield its own Matplotlib figures of one task's drawn groups, each with a name."""
 
     def reevaluation(

@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
 from refqd_mpi.algorithms.config import Config
 from refqd_mpi.algorithms.gpi import fronts, scoring
 from refqd_mpi.algorithms.workload import TaskWorkload
-from refqd_mpi.analysis.changed_task import is_of_own_task, require_same_task
 from refqd_mpi.analysis.iterations import kept_iterations
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.analysis.stored_tests import StoredTests, TestResults
+from refqd_mpi.analysis.stored_tests import StoredTests, TestResults, tests_in
+from refqd_mpi.analysis.study_files import is_of_own_task
 from refqd_mpi.analysis.tables import Cell, Table
 from refqd_mpi.common import randomness
 from refqd_mpi.common.trees import Arrays
@@ -32,42 +32,35 @@ def workload_of_tests(config: Config) -> TaskWorkload:
 
 def finished_tests(run: SavedRun) -> dict[int, Arrays]:
     """Return, by their episodes, the tests of the policy that is the run's result now."""
-    counts = [path.stem.removeprefix("test-") for path in run.path.glob("test-*.npz")]
-    names = ("policy", "numerics", "front", *fronts.METRICS)
-    tests = {
-        count: run.arrays(f"test-{count}.npz", names, "delete it")
-        for count in sorted(map(int, filter(str.isdecimal, counts)))
-    }
+    paths, names = tests_in(run.path), ("policy", "numerics", "front", *fronts.METRICS)
+    tests = {count: run.arrays(path, names, "delete it") for count, path in paths.items()}
     policy = _identity(run.arrays(FRONT, _POLICY)) if tests else None
     return {
         count: test
         for count, test in tests.items()
-        if test["policy"] == policy
-        and is_of_own_task(run.path / f"test-{count}.npz", test["numerics"])
+        if test["policy"] == policy and is_of_own_task(paths[count], test["numerics"])
     }
 
 
 class FrontTests(StoredTests):
     """Tests GPI's saved policies. Each one's tests go episode by episode, over the preferences."""
 
+    _outcome_names = ("failures", *_SHOWN)
+
     def __init__(self, runs: Sequence[SavedRun], episodes: int | None) -> None:
-        self._runs, self._episodes = runs, episodes or _EPISODES
-        self._files = [[*kept_iterations(run).values(), FRONT] for run in runs]
+        self._episodes = episodes or _EPISODES
+        self._sources = {run: [*kept_iterations(run).values(), run.path / FRONT] for run in runs}
 
-    def options(self, index: int) -> dict[str, Any]:
-        return {}
-
-    def result_bytes(self, index: int) -> int:
-        weights = self._runs[index].arrays(FRONT, ["weights"])["weights"]
-        return 8 * weights.size * self._episodes * sum(map(len, self._files))
+    def result_bytes(self, run: SavedRun) -> int:
+        weights = run.arrays(FRONT, ["weights"])["weights"]
+        return 8 * weights.size * self._episodes * sum(map(len, self._sources.values()))
 
     def play(
-        self, index: int, evaluator: Evaluator, workload: TaskWorkload, batch_size: int
+        self, run: SavedRun, evaluator: Evaluator, workload: TaskWorkload, batch_size: int
     ) -> Iterator[None]:
-        run = self._runs[index]
         # All preferences and all of a run's policies share these, as in a measurement.
         starts = randomness.keys(run.config["seed"], "test", 0, self._episodes)
-        for tested in (tested for tested in self._results[index] if tested.remaining):
+        for tested in (tested for tested in self._results[run] if tested.remaining):
             policy = run.arrays(tested.source, _POLICY)
             if _identity(policy) != tested.arrays["policy"]:  # The run is still training.
                 tested.arrays = self._blank(policy, str(tested.arrays["numerics"]))
@@ -87,13 +80,13 @@ class FrontTests(StoredTests):
     def summary(self) -> str:
         shown = [name for name in _SHOWN if not all(np.isnan(x.arrays[name]) for x in self._all)]
         rows: list[list[Cell]] = []
-        for run, of_run in zip(self._runs, self._results, strict=True):
+        for run, of_run in self._results.items():
             names = {file: f"iteration {n}" for n, file in kept_iterations(run).items()}
-            names[FRONT] = "kept best" if run.config.get("framework.keep_best") else "last"
+            result = "kept best" if run.config.get("framework.keep_best") else "last"
             for tested in of_run:
-                test = tested.arrays
+                test, policy = tested.arrays, names.get(tested.source, result)
                 scores = [None if np.isnan(test[name]) else float(test[name]) for name in shown]
-                which: list[Cell] = [run.name, names[tested.source], int(test["n_steps"])]
+                which: list[Cell] = [run.name, policy, int(test["n_steps"])]
                 rows.append([*which, *scores, int(test["failures"])])
         titles = [f"re-evaluated {name}" for name in shown]
         table = Table(["run", "policy", "training steps", *titles, "failed"], rows)
@@ -102,19 +95,10 @@ class FrontTests(StoredTests):
             f"{table.text()}\nin test-{self._episodes}.npz, beside each {FRONT}"
         )
 
-    def _results_of(self, run: SavedRun, file: str, numerics: str) -> TestResults:
-        path = (run.path / file).with_name(f"test-{self._episodes}.npz")
-        blank = self._blank(run.arrays(file, _POLICY), numerics)
-        tested = TestResults(file, path, len(blank["weights"]) * self._episodes, blank)
-        for earlier in (tested.unfinished, path):
-            if earlier.exists():
-                names = [*blank, *(("failures", *_SHOWN) if earlier == path else ())]
-                old = run.arrays(str(earlier.relative_to(run.path)), names, "delete it")
-                fits = earlier == path or old["numerics"] == numerics
-                if fits and old["policy"] == blank["policy"]:
-                    require_same_task(path, old["numerics"], numerics, "move it away")
-                    tested.arrays = {name: np.array(array) for name, array in old.items()}
-        return tested
+    def _unplayed(self, run: SavedRun, source: Path, numerics: str) -> TestResults:
+        path = source.with_name(f"test-{self._episodes}.npz")
+        blank = self._blank(run.arrays(source, _POLICY), numerics)
+        return TestResults(source, path, len(blank["weights"]) * self._episodes, blank)
 
     def _blank(self, policy: Arrays, numerics: str) -> dict[str, np.ndarray]:
         n_weights, n_objectives = policy["weights"].shape

@@ -10,18 +10,18 @@ import numpy as np
 from refqd_mpi.algorithms.config import Config
 from refqd_mpi.algorithms.ga.settings import GASettings
 from refqd_mpi.analysis import agent_tests
-from refqd_mpi.analysis.agent_tests import keys_of_tests, mean_returns, save_points
-from refqd_mpi.analysis.changed_task import is_of_own_task
-from refqd_mpi.analysis.frameworks import Choice
+from refqd_mpi.analysis.agent_tests import keys_of_tests, mean_returns
+from refqd_mpi.analysis.frameworks import Choice, Curve, StudyScore
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.samples import shared_episodes
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.analysis.scores import Curve, StudyScore
+from refqd_mpi.analysis.stored_tests import tests_in
+from refqd_mpi.analysis.study_files import is_of_own_task
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.text import plural
 from refqd_mpi.policies.recurrent import RecurrentAgent
-from refqd_mpi.results.stored import POPULATION, Result, StoredPolicy
+from refqd_mpi.results.stored import POPULATION, Result
 from refqd_mpi.rollout.stepper import AgentBatch
 
 METRIC = "fitnesses_max"
@@ -71,19 +71,16 @@ def remark(groups: Sequence[Group], metric: str) -> None:
 def tested(run: SavedRun) -> dict[int, dict[int, float]]:
     """Return the fittest agent's mean return in whole episodes, by their number and generation."""
     scores: dict[int, dict[int, float]] = {}
-    for generation, file in save_points(run).items():
-        counts = [path.stem[5:] for path in (run.path / file).parent.glob("test-*.npz")]
-        for count in filter(str.isdecimal, counts):
-            arrays = run.arrays(
-                name := f"generations/{generation}/test-{count}.npz", None, "delete it"
-            )
+    for generation, population in run.save_points(POPULATION).items():
+        for count, path in tests_in(population.parent).items():
+            arrays = run.arrays(path, None, "delete it")
             score = mean_returns(arrays)["fittest"]
-            if score is not None and is_of_own_task(run.path / name, arrays["numerics"]):
-                scores.setdefault(int(count), {})[generation] = score
+            if score is not None and is_of_own_task(path, arrays["numerics"]):
+                scores.setdefault(count, {})[generation] = score
     return scores
 
 
-def figures(groups: Sequence[Group], studies: Any) -> Iterator[tuple[str, Any]]:
+def figures(groups: Sequence[Group]) -> Iterator[tuple[str, Any]]:
     """Yield the curve of the tested returns, if any save point was tested."""
     # Imported late: Matplotlib takes a second, and tables do not need it.
     from refqd_mpi.analysis.figures.curves import seed_curves
@@ -107,22 +104,16 @@ def figures(groups: Sequence[Group], studies: Any) -> Iterator[tuple[str, Any]]:
         yield "tests", seed_curves(groups[0].task, found, *labels)
 
 
-def chosen_agent(run: SavedRun, choice: Choice) -> tuple[str, StoredPolicy]:
-    """Return the name and the weights of the fittest agent of the chosen generation."""
-    points = save_points(run)
+def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tuple[str, Shown]:
+    """Show the first test of the chosen generation's fittest agent."""
+    points = run.save_points(POPULATION)
     if choice.generation not in (None, *points):
         saved = ", ".join(map(str, points)) or "none"
         raise Refusal(f"generation={choice.generation} was not saved; the save points are {saved}")
-    population = Result(
-        run.arrays(POPULATION if choice.generation is None else points[choice.generation])
-    )
+    file = POPULATION if choice.generation is None else points[choice.generation]
+    population = Result(run.arrays(file))
     name = f"generation {population.arrays['generation']} slot {population.fittest()}"
-    return name, population.policy()
-
-
-def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tuple[str, Shown]:
-    """Show the fittest agent's first test."""
-    name, policy = chosen_agent(run, choice)
+    policy = population.policy()
     agent, key = policy.agent, keys_of_tests(np.zeros(1, int))
     assert isinstance(agent, RecurrentAgent)
     agent = dataclasses.replace(agent, in_lanes=replay.factory.engine_name == "simd")

@@ -5,14 +5,17 @@ import itertools
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.text import printable
-from refqd_mpi.run.settings import FREE_TO_CHANGE
+from refqd_mpi.config.catalog import Catalog
+from refqd_mpi.config.composition import compose, validate
+from refqd_mpi.run.settings import FREE_TO_CHANGE, defaults_of, flatten
 from refqd_mpi.tasks.identity import differ
 
 log = logging.getLogger(__name__)
@@ -48,19 +51,16 @@ def group_runs(
     runs: Sequence[SavedRun],
     task_settings: Sequence[str],
     task_arrays: Sequence[str],
-    defaults_of: Callable[[SavedRun], Mapping[str, Any]],
+    catalog: Catalog,
 ) -> list[Group]:
     """Return one framework's groups by task and method, with a note on each seed that falls short.
 
-    Args:
-        runs: each has a saved result.
-        task_settings, task_arrays: as in `Analysis`. A setting that shares its name with one of
-            the arrays only says where that came from.
-        defaults_of: gives the values of the settings that are newer than a run.
+    Each run has a saved result. `task_settings` and `task_arrays` are as in `Analysis`. A setting
+    that shares its name with one of the arrays only says where that came from.
     """
     immaterial = _IMMATERIAL | {f"framework.{name}" for name in task_arrays}
     of_task, of_method = {}, {}
-    for run, config in _configs(runs, defaults_of).items():
+    for run, config in _configs(runs, catalog).items():
         settings = {key: value for key, value in config.items() if key not in immaterial}
         keys = [key for key in settings if key.startswith("task.") or key in task_settings]
         of_task[run] = _task_traits(run, {key: settings.pop(key) for key in keys}, task_arrays)
@@ -99,9 +99,7 @@ def _note_shortfalls(groups: Sequence[Group]) -> None:
             log.warning("%s on %s: %s", group.method, group.task, "; ".join(problems))
 
 
-def _configs(
-    runs: Sequence[SavedRun], defaults_of: Callable[[SavedRun], Mapping[str, Any]]
-) -> dict[SavedRun, dict[str, Any]]:
+def _configs(runs: Sequence[SavedRun], catalog: Catalog) -> dict[SavedRun, dict[str, Any]]:
     """Return the runs' settings, completed where another run has more for the same part."""
 
     def part(run: SavedRun, key: str) -> tuple[str, Any]:
@@ -110,9 +108,17 @@ def _configs(
     known, configs = {part(run, key) for run in runs for key in run.config}, {}
     for run in runs:
         lacking = {key for key, _ in known if key not in run.config and part(run, key) in known}
-        defaults = defaults_of(run) if lacking else {}
+        defaults = _defaults(run, catalog) if lacking else {}
         configs[run] = {key: defaults[key] for key in lacking if key in defaults} | run.config
     return configs
+
+
+def _defaults(run: SavedRun, catalog: Catalog) -> dict[str, Any]:
+    """Return nothing where the user's own modules are not at hand. The run is then kept apart."""
+    try:
+        return flatten(defaults_of(validate(compose([f"config={run.path / 'cfg.yaml'}"], catalog))))
+    except Refusal:
+        return {}
 
 
 def _task_traits(run: SavedRun, settings: dict[str, Any], arrays: Sequence[str]) -> Traits:

@@ -6,13 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from refqd_mpi.analysis import elites
+from refqd_mpi.algorithms.config import Config, EmitterConfig
+from refqd_mpi.analysis.archive_study import ArchiveStudy, study_workload
+from refqd_mpi.analysis.archives import archive_file, point_to_the_other
+from refqd_mpi.analysis.frameworks import Choice, Curve, StudyScore
 from refqd_mpi.analysis.groups import Group
-from refqd_mpi.analysis.rollouts import ArchiveStudy, study_workload
+from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.analysis.scores import Curve, StudyScore
-from refqd_mpi.analysis.studies import Studies, expected_scores
+from refqd_mpi.analysis.studies import Studies
 from refqd_mpi.archives.cell_table import offset_note
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.results.stored import Result
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +25,7 @@ CHOICES = ("cell", "descriptor", "archive")
 BUDGET = ("n_evals", "evaluations")
 TASK_SETTINGS = ("framework.n_centroids", "framework.grid_shape")
 TASK_ARRAYS = ("qd_offset", "descriptor_bounds", "descriptor_scale")
-perform, reevaluation, reevaluation_workload = elites.perform, ArchiveStudy, study_workload
+reevaluation, reevaluation_workload = ArchiveStudy, study_workload
 _MEASURED = ("qd_score", "coverage", "max_fitness", "min_fitness", "mean_fitness")
 
 
@@ -40,7 +44,7 @@ def study_scores(run: SavedRun, metric: str, studies: Studies) -> Iterator[Study
     for study, trials in studies.of(run):
         kind = (study.repetitions, study.label)
         if metric in (METRIC, "max_fitness"):
-            for title, value in expected_scores(trials, bool(trials.qd_offset)).items():
+            for title, value in trials.expected(with_offset=bool(trials.qd_offset)).items():
                 if metric == METRIC or title.endswith("max fitness"):
                     yield StudyScore(title, value, *kind, is_headline=False)
         yield StudyScore("corrected", trials.corrected()[metric], *kind, not study.label)
@@ -60,7 +64,7 @@ def remark(groups: Sequence[Group], metric: str) -> None:
         log.warning("%s: %s", groups[0].task, note)
 
 
-def figures(groups: Sequence[Group], studies: Studies) -> Iterator[tuple[str, Any]]:
+def figures(groups: Sequence[Group]) -> Iterator[tuple[str, Any]]:
     """Yield the archive map of each method's median seed."""
     # Imported late: Matplotlib takes a second, and tables do not need it.
     from refqd_mpi.analysis.figures.maps import archive_maps
@@ -69,3 +73,37 @@ def figures(groups: Sequence[Group], studies: Studies) -> Iterator[tuple[str, An
         runs = sorted(group.runs, key=lambda run: run.column(METRIC)[-1])
         median = runs[(len(runs) - 1) // 2]
         yield f"archive-{group.method}", archive_maps(median, f"{group.method} on {group.task}")
+
+
+def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tuple[str, Shown]:
+    """Play the chosen elite and print its score. Return its name and its drawn episode."""
+    which = choice.archive or "stored"
+    archive = run.arrays(file := archive_file(run, which))
+    if not np.isfinite(archive["fitnesses"]).any():
+        raise Refusal(f"{run.path / file} has no elite")
+    point_to_the_other(run, which)
+    print(f"{file}, generation {archive['generation']}")
+    assert isinstance(config, EmitterConfig)
+    spec = config.task.spec
+    policy = config.network.policy(spec.observation_shape, spec.action_size)
+
+    def rescore(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        print(f"scoring {len(cells)} elites on the saved trunk", flush=True)
+        return replay.score(policy, archive, cells)
+
+    may_be_stale = which == "stored" and len(archive["trunk"]) > 0
+    cell = Result(archive).elite(choice.cell, choice.descriptor, rescore if may_be_stale else None)
+    played, shown = replay.show_elite(policy, archive, cell)
+    stored, (descriptor,), (steps,) = archive["fitnesses"][cell], played.descriptors, played.steps
+    # A run that was stored in float32 stays so, also where the task now gives float64.
+    fitness, digits = stored.dtype.type(played.fitness[0]), 7 if stored.itemsize == 4 else 15
+    place = ",".join(f"{x:.4g}" for x in descriptor)
+    print(f"cell {cell}: fitness {fitness:.{digits}g}, descriptor [{place}], {steps} steps")
+    if fitness != stored:
+        moved = "it was scored on an older trunk; this episode is on the saved one"
+        rounding = (
+            "the task has changed, or this machine rounds otherwise than the one that scored it"
+        )
+        cause = moved if may_be_stale else rounding
+        log.warning("its stored fitness is %.*g: %s", digits, stored, cause)
+    return f"{'measured ' * (which == 'measured')}cell {cell}", shown

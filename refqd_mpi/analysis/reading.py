@@ -4,7 +4,6 @@ import importlib
 import logging
 import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import Tree, compose, framework_class, validate
 from refqd_mpi.config.edits import check_edits, check_fingerprint
 from refqd_mpi.config.words import CommandSettings, command_settings, split_words
-from refqd_mpi.run.settings import defaults_of, flatten
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.identity import Fingerprint, differ
 
@@ -71,9 +69,8 @@ def groups_by_framework(
     found = by_framework([run for run in runs if run.generation is not None], catalog)
     if not found:
         raise Refusal(f"no run under {root} has saved a result yet")
-    defaults = partial(_defaults, catalog)
     return root, [
-        (analysis, group_runs(its_runs, analysis.TASK_SETTINGS, analysis.TASK_ARRAYS, defaults))
+        (analysis, group_runs(its_runs, analysis.TASK_SETTINGS, analysis.TASK_ARRAYS, catalog))
         for analysis, its_runs in found.items()
     ]
 
@@ -84,15 +81,6 @@ def by_framework(runs: Sequence[SavedRun], catalog: Catalog) -> dict[Analysis, l
     for run in runs:
         found.setdefault(analysis_of(run, catalog), []).append(run)
     return found
-
-
-def _defaults(catalog: Catalog, run: SavedRun) -> dict[str, Any]:
-    """Return nothing where the user's own modules are not at hand. The run is then kept apart."""
-    try:
-        config = validate(compose([f"config={run.path / 'cfg.yaml'}"], catalog))
-    except Refusal:
-        return {}
-    return flatten(defaults_of(config))
 
 
 def analysis_of(run: SavedRun, catalog: Catalog) -> Any:

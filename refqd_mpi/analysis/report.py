@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from refqd_mpi.analysis.comparison import Standing, compare
-from refqd_mpi.analysis.frameworks import Analysis
+from refqd_mpi.analysis.frameworks import Analysis, qualified
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.samples import Heading, Sample, own_samples, study_samples
-from refqd_mpi.analysis.scores import qualified
 from refqd_mpi.analysis.tables import Cell, Table, format_number
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refqd_mpi.analysis.frameworks import Analysis
+from refqd_mpi.analysis.frameworks import Analysis, StudyScore, qualified
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.analysis.scores import StudyScore, qualified
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.text import plural
 
@@ -52,9 +51,11 @@ def own_samples(groups: Sequence[Group], analysis: Analysis, metric: str) -> Sam
     for group in groups:
         curves = [analysis.curves(run, metric) for run in group.runs]
         for title, curve in {title: run[title] for run in curves for title in run}.items():
-            ends = [_last(run[title].values) for run in curves if title in run]
-            if whole := _of_all_seeds([end and end.value for end in ends], title, group):
-                terms = [curve.terms, _earliness(ends, title, group)]
+            by_seed = [run[title].values for run in curves if title in run]
+            scored = [values for values in by_seed if not np.isnan(values).all()]
+            ends = [float(values[_last_scored(values)]) for values in scored]
+            if whole := _of_all_seeds(ends, title, group):
+                terms = [curve.terms, _earliness(scored, title, group)]
                 sample = Sample(whole, ", ".join(filter(None, terms)))
                 samples[Heading(title)][group.method] = sample
     return samples
@@ -124,24 +125,15 @@ def _of_all_seeds(values: Sequence[float | None], title: str, group: Group) -> l
     return known
 
 
-class _End(NamedTuple):
-    value: float
-    generation: int
-    """The last that has a value."""
-    last_generation: int
+def _last_scored(values: np.ndarray) -> int:
+    return int(np.flatnonzero(~np.isnan(values))[-1])
 
 
-def _last(values: np.ndarray) -> _End | None:
-    known = np.flatnonzero(~np.isnan(values))
-    return _End(float(values[known[-1]]), int(known[-1]), len(values) - 1) if len(known) else None
-
-
-def _earliness(ends: Sequence[_End | None], title: str, group: Group) -> str:
+def _earliness(curves: Sequence[np.ndarray], title: str, group: Group) -> str:
     """A score from before a run's end is on other terms than a final one."""
-    early = [end for end in ends if end and end.generation < end.last_generation]
-    if not early:
+    earliest = min((x for x in curves if np.isnan(x[-1])), key=_last_scored, default=None)
+    if earliest is None:
         return ""
-    _, generation, last = min(early, key=lambda end: end.generation)
     note = "%s on %s: the last %s score is of generation %d, and the run ended at %d"
-    log.warning(note, group.method, group.task, title, generation, last)
-    return f"its score of generation {generation}"
+    log.warning(note, group.method, group.task, title, _last_scored(earliest), len(earliest) - 1)
+    return f"its score of generation {_last_scored(earliest)}"

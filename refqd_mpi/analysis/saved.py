@@ -26,6 +26,7 @@ class SavedRun:
     """A run's folder, whose files are read when first needed."""
 
     path: Path
+    """Absolute, so that `arrays` also takes the paths that are made from it."""
     name: str
     """Its path below the folder that holds all runs in question."""
 
@@ -92,7 +93,7 @@ class SavedRun:
 
     def arrays(
         self,
-        file: str,
+        file: str | Path,
         names: Iterable[str] | None = None,
         advice: str = _REMAKE,
         optional: Sequence[str] = (),
@@ -102,6 +103,10 @@ class SavedRun:
             return read_arrays(self.path / file, names, optional)
         except Damaged as error:
             raise Refusal(f"{self.path / file} is damaged or missing ({error}); {advice}") from None
+
+    def save_points(self, name: str) -> dict[int, Path]:
+        """Return the result files of that name that are kept for good, by generation."""
+        return RunFolder(self.path, name).save_points()
 
     def _metrics_as_written(self) -> bytes:
         """Return the checkpoint's copy of metrics.csv, or nothing if there is none to read."""

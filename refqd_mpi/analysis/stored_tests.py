@@ -1,7 +1,7 @@
 """Tests that keep a file beside each saved policy or population, as the GA's and GPI's do."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,15 +9,20 @@ import numpy as np
 
 from refqd_mpi.analysis.frameworks import Reevaluation
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.common.errors import Failure
-from refqd_mpi.common.storage import write_arrays
+from refqd_mpi.analysis.study_files import require_same_task, save_played, unfinished
+
+
+def tests_in(folder: Path) -> dict[int, Path]:
+    """Return a folder's finished tests of whole episodes, by the number of those."""
+    paths = {path.stem.removeprefix("test-"): path for path in folder.glob("test-*.npz")}
+    return dict(sorted((int(count), path) for count, path in paths.items() if count.isdecimal()))
 
 
 @dataclass
 class TestResults:
-    """The tests of one `source`, which is a file below the run. `arrays` counts those `played`."""
+    """The tests of the file `source`, which are kept in `path`. `arrays` counts those `played`."""
 
-    source: str
+    source: Path
     path: Path
     n_episodes: int
     arrays: dict[str, np.ndarray]
@@ -28,46 +33,50 @@ class TestResults:
         """The number of episodes that are still to be played."""
         return self.n_episodes - int(self.arrays["played"])
 
-    @property
-    def unfinished(self) -> Path:
-        """The file that holds the results until all episodes have been played."""
-        return self.path.with_name(f"{self.path.name}.unfinished")
-
 
 class StoredTests(Reevaluation):
     """Tests each saved file of some runs. Two at once would write the same, so it needs no lock."""
 
-    _runs: Sequence[SavedRun]
-    _files: list[list[str]]
-    """Each run's files to test, as paths below it."""
+    _sources: dict[SavedRun, list[Path]]
+    _outcome_names: Sequence[str] = ()
+    """The arrays that only finished tests have."""
 
-    def begin(self, numerics: Sequence[str]) -> None:
-        self._results = [
-            [self._results_of(run, file, conditions) for file in files]
-            for run, files, conditions in zip(self._runs, self._files, numerics, strict=True)
-        ]
-        self._all = [tested for of_run in self._results for tested in of_run]
+    def begin(self, numerics: Mapping[SavedRun, str]) -> None:
+        self._results = {
+            run: [self._so_far(run, source, numerics[run]) for source in sources]
+            for run, sources in self._sources.items()
+        }
+        self._all = [tested for of_run in self._results.values() for tested in of_run]
 
     @property
     def played(self) -> int:
         return sum(int(tested.arrays["played"]) for tested in self._all)
 
-    def remaining(self, index: int) -> int:
-        return sum(tested.remaining for tested in self._results[index])
+    def remaining(self, run: SavedRun) -> int:
+        return sum(tested.remaining for tested in self._results[run])
 
     def save(self) -> None:
         for tested in (tested for tested in self._all if not tested.is_saved):
-            try:
-                write_arrays(tested.unfinished if tested.remaining else tested.path, tested.arrays)
-                if not tested.remaining:
-                    tested.unfinished.unlink(missing_ok=True)
-            except OSError as error:
-                raise Failure(f"cannot write {tested.path}: {error.strerror or error}") from error
+            save_played(tested.path, tested.arrays, is_finished=not tested.remaining)
             tested.is_saved = True
 
     def close(self) -> None:
         pass
 
+    def _so_far(self, run: SavedRun, source: Path, numerics: str) -> TestResults:
+        """Return a file's results, which are blank unless an earlier start stored some."""
+        tested = self._unplayed(run, source, numerics)
+        path, blank = tested.path, tested.arrays
+        for earlier in filter(Path.exists, (unfinished(path), path)):
+            names = [*blank, *(self._outcome_names if earlier == path else ())]
+            old = run.arrays(earlier, names, "delete it")
+            fits = earlier == path or old["numerics"] == numerics
+            # Where a later policy can take the source's place, the tests say which was theirs.
+            if fits and old.get("policy") == blank.get("policy"):
+                require_same_task(path, old["numerics"], numerics, "move it away")
+                tested.arrays = {name: np.array(array) for name, array in old.items()}
+        return tested
+
     @abstractmethod
-    def _results_of(self, run: SavedRun, file: str, numerics: str) -> TestResults:
-        """Return a file's results so far, which are blank unless an earlier start stored some."""
+    def _unplayed(self, run: SavedRun, source: Path, numerics: str) -> TestResults:
+        """Return a file's blank results."""

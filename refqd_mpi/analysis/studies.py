@@ -1,4 +1,4 @@
-"""Finds the studies of a run's archives, and gives their scores the titles that they go by."""
+"""Finds the studies of a run's archives, for tables and figures."""
 
 import dataclasses
 import os
@@ -7,46 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from refqd_mpi.analysis.archives import FILES
-from refqd_mpi.analysis.changed_task import is_of_own_task
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.analysis.scores import qualified
 from refqd_mpi.analysis.study import SCORES, Study, Trials, fingerprint
-from refqd_mpi.analysis.tables import Cell, Table
-
-_EXPECTED = {
-    "qd_score": "expected QD score",
-    "qd_score_with_offset": "expected QD score with offset",
-    "distance": "expected distance",
-    "max_fitness": "expected max fitness",
-}
-
-
-def expected_scores(trials: Trials, with_offset: bool) -> dict[str, float | None]:
-    """Return the expected scores by their titles, for every table and figure."""
-    scores = trials.expected()
-    if not with_offset:
-        del scores["qd_score_with_offset"]
-    return {_EXPECTED[name]: value for name, value in scores.items()}
-
-
-def study_summary(study: Study) -> Table:
-    """Return a row for each run."""
-    has_offset = any(trials.qd_offset for trials in study.trials)
-    saved = "raw" if study.archive == "stored" else "re-evaluated"
-    rows: list[dict[str, Cell]] = []
-    for trials in study.trials:
-        expected, raw, corrected = (
-            expected_scores(trials, has_offset),
-            trials.raw(),
-            trials.corrected(),
-        )
-        row: dict[str, Cell] = {"run": trials.name}
-        row |= {qualified(title, study.label): value for title, value in expected.items()}
-        for name, title in (("qd_score", "QD score"), ("coverage", "coverage")):
-            row[f"{saved} {title}"] = raw[name]
-            row[qualified(f"corrected {title}", study.label)] = corrected[name]
-        rows.append(row | {"failed": int(trials.failures.sum())})
-    return Table(list(rows[0]), [list(row.values()) for row in rows])
+from refqd_mpi.analysis.study_files import is_of_own_task
 
 
 class Studies:

@@ -16,7 +16,7 @@ from refqd_mpi.archives.base import Entries
 from refqd_mpi.archives.cell_table import CellTable
 from refqd_mpi.archives.cells import cells_of, read_cells
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.storage import Damaged, pack_json, read_arrays, unpack_json, write_arrays
+from refqd_mpi.common.storage import Damaged, pack_json, read_arrays, unpack_json
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.recipes import digest
 from refqd_mpi.evaluator.rollout import Evaluations
@@ -99,16 +99,16 @@ class Trials:
         self.played += len(cells)
         self.live_steps += int(episodes.steps.sum())
 
-    def expected(self) -> dict[str, float | None]:
-        """Average each cell's episodes that did not fail, then sum up the cells. No offset."""
+    def expected(self, with_offset: bool = True) -> dict[str, float | None]:
+        """Average each cell's episodes that did not fail, then sum up the cells, by title."""
         cells, counts = self._sound_cells()
         fitness, distance = (_sums(x)[cells] / counts for x in (self.fitnesses, self.distances))
-        return {
-            "qd_score": float(fitness.sum()),
-            "qd_score_with_offset": float((fitness + self.qd_offset).sum()),
-            "distance": float(distance.mean()) if len(cells) else None,
-            "max_fitness": float(fitness.max()) if len(cells) else None,
-        }
+        scores: dict[str, float | None] = {"expected QD score": float(fitness.sum())}
+        if with_offset:
+            scores["expected QD score with offset"] = float((fitness + self.qd_offset).sum())
+        scores["expected distance"] = float(distance.mean()) if len(cells) else None
+        scores["expected max fitness"] = float(fitness.max()) if len(cells) else None
+        return scores
 
     def corrected(self) -> dict[str, float | None]:
         """Return the metrics of an archive that has each policy at its mean descriptor."""
@@ -161,8 +161,8 @@ class Study:
         marks = {"actor": "actor", "measured": "measured", "scored": "scored starts"}
         return ", ".join(marks[x] for x in (self.mode, self.archive, self.starts) if x in marks)
 
-    def write(self, path: Path) -> None:
-        """Store the study in one file, padding runs that have fewer cells or dimensions."""
+    def arrays(self) -> Arrays:
+        """Return the contents of its file, padding runs that have fewer cells or dimensions."""
         arrays = {
             name: _stack([getattr(run, name) for run in self.trials], blank)
             for name, blank in _PADDING.items()
@@ -171,31 +171,32 @@ class Study:
         arrays["names"] = np.array([run.name for run in self.trials])
         arrays["sizes"] = np.array([run.centroids.shape for run in self.trials])
         arrays["study"] = pack_json({**vars(self), "trials": facts})
-        write_arrays(path, arrays)
+        return arrays
 
     @staticmethod
     def read(path: Path) -> "Study":
-        """Return the study that `write` stored, or raise a `Refusal` if the file is damaged."""
+        """Return the study in a file, or raise a `Refusal` if the file is damaged."""
         try:
             arrays = read_arrays(path)
-            study = Study(**unpack_json(arrays["study"]))
-            trials = []
-            for row, facts in enumerate(unpack_json(arrays["study"])["trials"]):
-                cells, size = map(slice, arrays["sizes"][row])
-                unpadded = {
-                    name: np.array(arrays[name][row][where])
-                    for names, where in (
-                        (("stored_fitnesses", "failures"), cells),
-                        (("centroids", "descriptor_sums"), (cells, size)),
-                        (("fitnesses", "distances"), (slice(None), cells)),
-                    )
-                    for name in names
-                }
-                trials.append(Trials(**facts, **unpadded))  # type: ignore[arg-type]
+            facts = unpack_json(arrays["study"])
+            trials = [_trials(arrays, row, of_run) for row, of_run in enumerate(facts["trials"])]
+            return Study(**facts | {"trials": trials})
         except (Damaged, KeyError) as error:
             raise Refusal(f"{path} is damaged or is no study ({error}); move it away") from None
-        study.trials = trials
-        return study
+
+
+def _trials(arrays: Arrays, row: int, facts: Any) -> Trials:
+    """Return one run's part of a study's file, without the padding."""
+    n_cells, size = arrays["sizes"][row]
+    return Trials(
+        stored_fitnesses=arrays["stored_fitnesses"][row, :n_cells].copy(),
+        centroids=arrays["centroids"][row, :n_cells, :size].copy(),
+        fitnesses=arrays["fitnesses"][row, :, :n_cells].copy(),
+        distances=arrays["distances"][row, :, :n_cells].copy(),
+        descriptor_sums=arrays["descriptor_sums"][row, :n_cells, :size].copy(),
+        failures=arrays["failures"][row, :n_cells].copy(),
+        **facts,
+    )
 
 
 def _stack(arrays: Sequence[np.ndarray], blank: float) -> np.ndarray:

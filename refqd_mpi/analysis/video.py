@@ -34,22 +34,10 @@ def encode(video: Video, suffix: str) -> bytes:
         first.save(output, "GIF", save_all=True, append_images=others, **options)
         return output.getvalue()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as messages:
-        source = (
-            f"-f rawvideo -pix_fmt rgb24 -r {_FRAMES_PER_SECOND} -s {first.width}x{first.height}"
-        )
+        source = f"-f rawvideo -pix_fmt rgb24 -s {first.width}x{first.height} -i -"
+        program = f"ffmpeg -v error -r {_FRAMES_PER_SECOND} {source} -pix_fmt yuv420p".split()
         path = Path(folder, "video.mp4")
-        command = [
-            "ffmpeg",
-            "-v",
-            "error",
-            *source.split(),
-            "-i",
-            "-",
-            "-pix_fmt",
-            "yuv420p",
-            str(path),
-        ]
-        encoder = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=messages)
+        encoder = subprocess.Popen([*program, path], stdin=subprocess.PIPE, stderr=messages)
         assert encoder.stdin is not None
         with contextlib.suppress(BrokenPipeError), encoder.stdin:
             encoder.stdin.write(first.tobytes())

@@ -73,6 +73,6 @@ def _figures(
         if figure := learning_curves(rivals, metric, curves, styles, analysis.BUDGET):
             yield f"{task}-{metric}", figure
         yield f"{task}-time", time_split(rivals)
-        yield from ((f"{task}-{name}", fig) for name, fig in analysis.figures(rivals, studies))
+        yield from ((f"{task}-{name}", fig) for name, fig in analysis.figures(rivals))
         if samples := study_samples(rivals, analysis, analysis.METRIC, studies):
             yield f"{task}-study", study_boxes(task, samples)

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.archives import with_shared_trunks
-from refqd_mpi.analysis.changed_task import marked
 from refqd_mpi.analysis.frameworks import ReevalSettings, Reevaluation
 from refqd_mpi.analysis.reading import by_framework, places_and_settings, task_has_changed, tree_of
 from refqd_mpi.analysis.saved import SavedRun, find_runs
+from refqd_mpi.analysis.study_files import marked
 from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.launcher import terminal_width
 from refqd_mpi.cluster.placement import Placement, place
@@ -57,8 +57,8 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
         devices, rollouts = start_jax(placement), dict[Any, Rollout]()
         agree = cache(partial(agree_on_task, world))
         fingerprints = [agree(validate_on_this_rank(job["tree"]).task) for job in plan["jobs"]]
-        left = world.decide(partial(root.begin, plan["jobs"], fingerprints))
-        for number, job in enumerate(itertools.compress(plan["jobs"], left)):
+        left = world.decide(partial(root.begin, fingerprints))
+        for number, job in itertools.compress(enumerate(plan["jobs"]), left):
             world.watch.timeout = DEFAULT_TIMEOUT
             workload = _workload(job["tree"], job["options"])
             # A custom rollout may depend on more than the task and the policy.
@@ -68,7 +68,7 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
                 factory = agree_on_engine(world, workload.task, *options)
                 rollouts = {kind: workload.make_rollout(factory)}
             evaluator = start_evaluator(world, workload, rollouts[kind], devices, plan["timeout"])
-            if not world.decide(partial(root.play, job, workload, evaluator)):
+            if not world.decide(partial(root.play, number, workload, evaluator)):
                 return Exit.STOPPED
         world.decide(root.finish)
     return Exit.FINISHED
@@ -88,12 +88,12 @@ class _Root:
     ) -> None:
         self._world, self._resources, self._cleanup = world, resources, cleanup
         self._reevaluations: list[Reevaluation] = []
-        self._runs: list[SavedRun] = []
-        """One for each job."""
+        self._jobs: list[tuple[Reevaluation, SavedRun, dict[str, Any]]] = []
+        """One for each run, with what the other ranks are told of it."""
 
     def prepare(self, words: Sequence[str], catalog: Catalog) -> dict[str, Any]:
         paths, settings = places_and_settings(words, StudySettings, catalog)
-        self._settings, (folder, runs), jobs = settings, find_runs(paths), []
+        self._settings, (folder, runs) = settings, find_runs(paths)
         runs = _with_results(runs)
         if settings.archive == "measured":
             runs = with_shared_trunks(runs)
@@ -101,9 +101,9 @@ class _Root:
             if reevaluation := analysis.reevaluation(its_runs, folder, settings):
                 self._cleanup.callback(reevaluation.close)
                 self._reevaluations.append(reevaluation)
-                self._runs += its_runs
-                jobs += [self._job(index, run, catalog) for index, run in enumerate(its_runs)]
-        if not jobs:
+                for run in its_runs:
+                    self._jobs.append((reevaluation, run, self._job(reevaluation, run, catalog)))
+        if not (jobs := [job for _, _, job in self._jobs]):
             raise Refusal(f"no run under {folder} has anything to play again")
         placements = place(jobs[0]["device"], self._world.nodes, self._resources)
         self._threads = sum(len(p.gpus) if p.evaluates_on_gpu else p.threads for p in placements)
@@ -113,19 +113,16 @@ class _Root:
             "timeout": settings.timeout,
         }
 
-    def begin(
-        self, jobs: Sequence[dict[str, Any]], fingerprints: Sequence[Fingerprint | None]
-    ) -> list[int]:
+    def begin(self, fingerprints: Sequence[Fingerprint | None]) -> list[int]:
         """Take up what was played before, and return how many episodes each job still lacks."""
-        numerics: list[list[str]] = [[] for _ in self._reevaluations]
-        for job, run, now in zip(jobs, self._runs, fingerprints, strict=True):
-            conditions = _what_bits_depend_on(job)
+        numerics = {}
+        for (_, run, job), now in zip(self._jobs, fingerprints, strict=True):
+            numerics[run] = _what_bits_depend_on(job)
             if task_has_changed(run, validate_on_this_rank(job["tree"]).task, now) and now:
-                conditions = marked(conditions, now["digest"])
-            numerics[job["reevaluation"]].append(conditions)
-        for reevaluation, of_runs in zip(self._reevaluations, numerics, strict=True):
-            reevaluation.begin(of_runs)
-        left = [self._reevaluations[job["reevaluation"]].remaining(job["index"]) for job in jobs]
+                numerics[run] = marked(numerics[run], now["digest"])
+        for reevaluation in self._reevaluations:
+            reevaluation.begin(numerics)
+        left = [reevaluation.remaining(run) for reevaluation, run, _ in self._jobs]
         self._total = self._played() + sum(left)
         self._progress = Progress(self._played(), self._total, (), terminal_width(), unit="episode")
         self._cleanup.callback(self._progress.close)
@@ -133,17 +130,15 @@ class _Root:
         self._schedule = SaveSchedule(RunSettings(checkpoint_time=60.0), time.monotonic())
         return left
 
-    def play(
-        self, job: dict[str, Any], workload: TaskWorkload, evaluator: Evaluator | None
-    ) -> bool:
+    def play(self, number: int, workload: TaskWorkload, evaluator: Evaluator | None) -> bool:
         """Play one run's episodes; return whether the study goes on."""
         assert evaluator
-        reevaluation = self._reevaluations[job["reevaluation"]]
+        reevaluation, run, job = self._jobs[number]
         chunks = 1 if workload.task.steps_on_host else _CHUNKS_PER_THREAD
         batch_size = chunks * self._threads * job["chunk_size"]
         stops = False
         try:
-            for _ in reevaluation.play(job["index"], evaluator, workload, batch_size):
+            for _ in reevaluation.play(run, evaluator, workload, batch_size):
                 self._progress.update(self._played(), {})
                 stops = self._should_stop() and self._played() < self._total
                 if self._schedule.is_due(1, now := time.monotonic()) or stops:
@@ -172,21 +167,19 @@ class _Root:
         for reevaluation in self._reevaluations:
             reevaluation.save()
 
-    def _job(self, index: int, run: SavedRun, catalog: Catalog) -> dict[str, Any]:
+    def _job(self, reevaluation: Reevaluation, run: SavedRun, catalog: Catalog) -> dict[str, Any]:
         """On the kind of device that it trained on, a run keeps its engine and chunk size."""
         settings, tree, trained = self._settings, tree_of(run, catalog), run.runtime["numerics"]
-        reevaluation = self._reevaluations[-1]
-        workload = _workload(tree, options := reevaluation.options(index))
+        workload = _workload(tree, options := reevaluation.options(run))
         wanted = {key: getattr(settings, key) for key in ("engine", "chunk_size", "device")}
         wanted = {key: None if value == "auto" else value for key, value in wanted.items()}
         numerics = settle_numerics(workload.task, self._resources, True, **wanted)
         if (numerics["device"] == "gpu") == (trained["device"] == "gpu"):
             numerics |= {key: wanted[key] or trained[key] for key in ("engine", "chunk_size")}
         needs = workload.memory_needs(numerics["chunk_size"], self._world.size)
-        needs.append(Need("the results", reevaluation.result_bytes(index), "root", "episodes"))
+        needs.append(Need("the results", reevaluation.result_bytes(run), "root", "episodes"))
         check_memory(needs, self._world.nodes, self._resources)
-        where = {"reevaluation": len(self._reevaluations) - 1, "index": index}
-        return {**where, "tree": tree, "options": options, **numerics}
+        return {"tree": tree, "options": options, **numerics}
 
 
 def _with_results(runs: Sequence[SavedRun]) -> list[SavedRun]:

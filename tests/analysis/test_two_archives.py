@@ -38,7 +38,8 @@ def test_the_measured_elites_earn_the_reported_scores(command, runs, capsys):
     command("reeval", runs / "shared", "episodes=1", "starts=scored")
     (measured,) = Study.read(runs / "study-archive-1-measured-scored.npz").trials
     (stored,) = Study.read(runs / "shared/study-archive-1-scored.npz").trials
-    for name, own in (("qd_score", "qd_score_with_offset"), ("max_fitness", "max_fitness")):
+    titles = {"qd_score": "expected QD score with offset", "max_fitness": "expected max fitness"}
+    for name, own in titles.items():
         reported = column(runs / "shared", f"reeval_{name}")[3]
         assert measured.expected()[own] == pytest.approx(reported, rel=1e-9)
         assert measured.corrected()[name] == pytest.approx(reported, rel=1e-9)

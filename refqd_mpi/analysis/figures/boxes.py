@@ -3,8 +3,8 @@
 from matplotlib.figure import Figure
 
 from refqd_mpi.analysis.figures.style import COLOURS, panels, short_ticks
+from refqd_mpi.analysis.frameworks import qualified
 from refqd_mpi.analysis.samples import Samples
-from refqd_mpi.analysis.scores import qualified
 
 _MOST_COLUMNS = 3
 

@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from refqd_mpi.analysis.figures.style import COLOURS, line_styles, panels, short_ticks
+from refqd_mpi.analysis.frameworks import Curve
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.analysis.scores import Curve
 from refqd_mpi.common.text import plural
 
 _SUMS = ("total_time", "elapsed_time")

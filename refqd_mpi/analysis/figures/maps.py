@@ -1,7 +1,7 @@
 """Archive maps: each cell's best fitness, as stored and as last measured."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.cm import ScalarMappable
@@ -31,6 +31,7 @@ def archive_maps(run: SavedRun, title: str) -> Figure:
     colours = ScalarMappable(
         Normalize(*(finite.min(), finite.max()) if len(finite) else (0, 1)), "viridis"
     )
+    painter = _Painter(centroids, bounds, colours)
     title, size = f"{title}, seed {run.config['seed']}", centroids.shape[1]
     pairs = list(itertools.combinations(range(min(size, _MOST_DIMENSIONS)), 2))
     if size <= 2:
@@ -39,9 +40,9 @@ def archive_maps(run: SavedRun, title: str) -> Figure:
             figure.set_layout_engine("compressed")
         for axes, (name, fitnesses) in zip(grid[0], versions.items(), strict=True):
             if size == 1:
-                _bars(axes, centroids, bounds, fitnesses, colours)
+                painter.bars(axes, fitnesses)
             else:
-                _cells(axes, centroids, bounds, fitnesses, colours, cells_of(saved).scale)
+                painter.cells(axes, fitnesses, cells_of(saved).scale)
             axes.set_title(name)
             axes.label_outer()
     else:
@@ -49,7 +50,7 @@ def archive_maps(run: SavedRun, title: str) -> Figure:
         for row, (name, fitnesses) in zip(grid, versions.items(), strict=True):
             row[0].set_title(name, loc="left").set_in_layout(True)
             for axes, pair in zip(row, map(list, pairs), strict=True):
-                _projection(axes, centroids, bounds, fitnesses, colours, pair)
+                painter.projection(axes, fitnesses, pair)
     if size > 1:
         figure.colorbar(colours, ax=grid, label="fitness; white where empty", shrink=0.85)
     return figure
@@ -63,53 +64,45 @@ def cell_outlines(centroids: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]
     return [diagram.vertices[diagram.regions[i]] for i in diagram.point_region[: len(centroids)]]
 
 
-def _bars(
-    axes: Any, centroids: np.ndarray, bounds: np.ndarray, fitnesses: np.ndarray, colours: Any
-) -> None:
-    order = np.argsort(centroids[:, 0])
-    centres, heights = centroids[order, 0], fitnesses[order]
-    edges = np.concatenate([bounds[0], (centres[1:] + centres[:-1]) / 2, bounds[1]])
-    low, high, filled = colours.norm.vmin, colours.norm.vmax, np.isfinite(heights)
-    floor = low - 0.05 * ((high - low) or 1)
-    shape = (edges[:-1][filled], heights[filled] - floor, np.diff(edges)[filled], floor)
-    axes.bar(*shape, align="edge", color=colours.to_rgba(heights[filled]))
-    axes.set(xlim=bounds[:, 0], xlabel="descriptor", ylabel="fitness")
+class _Painter(NamedTuple):
+    """Draws (cells,) fitnesses on one run's cells, with the colours that all panels share."""
 
+    centroids: np.ndarray
+    bounds: np.ndarray
+    colours: Any
 
-def _cells(
-    axes: Any,
-    centroids: np.ndarray,
-    bounds: np.ndarray,
-    fitnesses: np.ndarray,
-    colours: Any,
-    scale: np.ndarray,
-) -> None:
-    faces = colours.to_rgba(np.ma.masked_invalid(fitnesses))
-    outlines = [corners * scale for corners in cell_outlines(centroids / scale, bounds / scale)]
-    axes.add_collection(
-        PolyCollection(outlines, facecolors=faces, edgecolors="0.75", linewidths=0.2)
-    )
-    _frame(axes, bounds, [0, 1])
-    width, height = (bounds[1] - bounds[0]) / scale
-    axes.set_box_aspect(np.clip(height / width, 1 / _MOST_ASPECT, _MOST_ASPECT))
+    def bars(self, axes: Any, fitnesses: np.ndarray) -> None:
+        centroids, bounds, colours = self
+        order = np.argsort(centroids[:, 0])
+        centres, heights = centroids[order, 0], fitnesses[order]
+        edges = np.concatenate([bounds[0], (centres[1:] + centres[:-1]) / 2, bounds[1]])
+        low, high, filled = colours.norm.vmin, colours.norm.vmax, np.isfinite(heights)
+        floor = low - 0.05 * ((high - low) or 1)
+        shape = (edges[:-1][filled], heights[filled] - floor, np.diff(edges)[filled], floor)
+        axes.bar(*shape, align="edge", color=colours.to_rgba(heights[filled]))
+        axes.set(xlim=bounds[:, 0], xlabel="descriptor", ylabel="fitness")
 
+    def cells(self, axes: Any, fitnesses: np.ndarray, scale: np.ndarray) -> None:
+        centroids, bounds, colours = self
+        faces = colours.to_rgba(np.ma.masked_invalid(fitnesses))
+        outlines = [corners * scale for corners in cell_outlines(centroids / scale, bounds / scale)]
+        axes.add_collection(
+            PolyCollection(outlines, facecolors=faces, edgecolors="0.75", linewidths=0.2)
+        )
+        _frame(axes, bounds, [0, 1])
+        width, height = (bounds[1] - bounds[0]) / scale
+        axes.set_box_aspect(np.clip(height / width, 1 / _MOST_ASPECT, _MOST_ASPECT))
 
-def _projection(
-    axes: Any,
-    centroids: np.ndarray,
-    bounds: np.ndarray,
-    fitnesses: np.ndarray,
-    colours: Any,
-    pair: list[int],
-) -> None:
-    bins = max(2, round(len(centroids) ** (1 / 3)))
-    positions = (centroids[:, pair] - bounds[0, pair]) / (bounds[1, pair] - bounds[0, pair])
-    best = np.full((bins, bins), -np.inf)
-    np.maximum.at(best, tuple((positions * bins).astype(int).clip(0, bins - 1).T), fitnesses)
-    edges = np.linspace(bounds[0, pair], bounds[1, pair], bins + 1).T
-    axes.pcolormesh(*edges, np.ma.masked_invalid(best.T), norm=colours.norm, cmap=colours.cmap)
-    _frame(axes, bounds, pair)
-    axes.set_box_aspect(1)
+    def projection(self, axes: Any, fitnesses: np.ndarray, pair: list[int]) -> None:
+        centroids, bounds, colours = self
+        bins = max(2, round(len(centroids) ** (1 / 3)))
+        positions = (centroids[:, pair] - bounds[0, pair]) / (bounds[1, pair] - bounds[0, pair])
+        best = np.full((bins, bins), -np.inf)
+        np.maximum.at(best, tuple((positions * bins).astype(int).clip(0, bins - 1).T), fitnesses)
+        edges = np.linspace(bounds[0, pair], bounds[1, pair], bins + 1).T
+        axes.pcolormesh(*edges, np.ma.masked_invalid(best.T), norm=colours.norm, cmap=colours.cmap)
+        _frame(axes, bounds, pair)
+        axes.set_box_aspect(1)
 
 
 def _frame(axes: Any, bounds: np.ndarray, pair: list[int]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 # Okabe and Ito's palette.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -57,7 +58,6 @@ def line_styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
 
 def short_ticks(axis: Any) -> None:
     """Write 200k for 200,000, and keep a large offset from being factored out."""
-    from matplotlib.ticker import MaxNLocator
 
     def label(value: float, _: Any) -> str:
         for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax import Array
 from refqd_mpi.common import noise
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.agent import Agent, Move
-from refqd_mpi.policies.network import LayeredNetwork, Params, affine, orthogonal
+from refqd_mpi.policies.network import LayeredNetwork, Params, affine, convolve, orthogonal
 
 _CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 """Channels, size and stride, from Mnih et al. (Nature 2015)."""
@@ -72,11 +71,7 @@ class ConditionedQ(LayeredNetwork):
         if self.image:
             x = x.reshape(len(x), *self.observation_shape[:2], -1) / 255
             for i, (_, _, stride) in enumerate(_CONVOLUTIONS):
-                layer, axes = params[f"convolution{i}"], ("NHWC", "HWIO", "NHWC")
-                x = jax.lax.conv_general_dilated(
-                    x, layer["kernel"], (stride, stride), "VALID", dimension_numbers=axes
-                )
-                x = jax.nn.relu(x + layer["bias"])
+                x = jax.nn.relu(convolve(x, params[f"convolution{i}"], stride, "VALID"))
         if self.levels:  # A model's prediction lies between two levels, and gets some of each.
             offsets = x.clip(0, self.levels - 1)[..., None] - jnp.arange(self.levels)
             x = jax.nn.relu(1 - jnp.abs(offsets))
@@ -100,12 +95,11 @@ class ConditionedQ(LayeredNetwork):
             x = jax.nn.relu(x)
         return affine(x, **params["output"]).reshape(*leading, self.n_actions, self.n_objectives)
 
-    def apply(self, params: Params, x: Array, dense: Callable[..., Array] = affine) -> Array:
+    def apply(self, params: Params, x: Array) -> Array:
         """Map (batch, observation size + objectives) to (batch, actions * objectives)."""
         observations, preferences = jnp.split(x, [x.shape[1] - self.n_objectives], axis=1)
-        return self.values(params, self.embed(params, observations), preferences).reshape(
-            len(x), -1
-        )
+        values = self.values(params, self.embed(params, observations), preferences)
+        return values.reshape(len(x), -1)
 
     def layout(self, prefix: str) -> dict[str, np.ndarray]:
         return {

@@ -5,7 +5,6 @@ learning" (Nature 2015).
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, final
 
@@ -15,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from refqd_mpi.policies.mlp import MLP
-from refqd_mpi.policies.network import Activation, LayeredNetwork, Params, affine
+from refqd_mpi.policies.network import Activation, LayeredNetwork, Params, convolve
 
 _TRUNCATED_STD = 0.87962566  # Of a standard normal that is cut off at -2 and 2.
 
@@ -60,19 +59,12 @@ class ConvNet(LayeredNetwork):
             parts += [kernel / (_TRUNCATED_STD * math.sqrt(math.prod(inputs))), np.zeros(outputs)]
         return np.concatenate([*parts, self._dense().init(rng)], dtype=np.float32)
 
-    def apply(self, params: Params, x: Array, dense: Callable[..., Array] = affine) -> Array:
+    def apply(self, params: Params, x: Array) -> Array:
         maps = x.reshape(-1, *self.frame_shape, 1).astype(jnp.float32) / 255
         for i, layer in enumerate(self.convolutions):
-            weights = params[f"convolution{i}"]
-            maps = jax.lax.conv_general_dilated(
-                maps,
-                weights["kernel"],
-                (layer.stride, layer.stride),
-                "SAME",
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            )
-            maps = jax.nn.leaky_relu(maps + weights["bias"])
-        return self._dense().apply(params, maps.reshape(*x.shape[:-1], -1), dense)
+            sums = convolve(maps, params[f"convolution{i}"], layer.stride, "SAME")
+            maps = jax.nn.leaky_relu(sums)
+        return self._dense().apply(params, maps.reshape(*x.shape[:-1], -1))
 
     def layout(self, prefix: str) -> dict[str, np.ndarray]:
         return {

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
 
@@ -37,10 +36,10 @@ class MLP(LayeredNetwork):
             layer["kernel"][:] = rng.uniform(-limit, limit, layer["kernel"].shape)
         return weights
 
-    def apply(self, params: Params, x: Array, dense: Callable[..., Array] = affine) -> Array:
+    def apply(self, params: Params, x: Array) -> Array:
         layers = [params[name] for name in self.kernel_shapes()]
         for layer in layers:
-            x = dense(x, layer["kernel"], layer["bias"])
+            x = affine(x, layer["kernel"], layer["bias"])
             x = self.final_activation(x) if layer is layers[-1] else self.activation(x)
         return x
 

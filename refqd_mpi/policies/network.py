@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from pydantic import TypeAdapter
 
 Params = dict[str, Any]
@@ -23,6 +23,13 @@ def linear(x: Array) -> Array:
 def affine(x: Array, kernel: Array, bias: Array) -> Array:
     """Apply an (inputs, outputs) kernel and its bias to (..., inputs)."""
     return jnp.dot(x, kernel) + bias
+
+
+def convolve(maps: Array, layer: Params, stride: int, padding: str) -> Array:
+    """Apply a layer's kernel and bias to (batch, height, width, channels) maps."""
+    kernel, strides, axes = layer["kernel"], (stride, stride), ("NHWC", "HWIO", "NHWC")
+    sums = lax.conv_general_dilated(maps, kernel, strides, padding, dimension_numbers=axes)
+    return sums + layer["bias"]
 
 
 def orthogonal(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
@@ -90,8 +97,8 @@ class LayeredNetwork(Network):
         """Return each kernel's shape by its layer's name. The last axis is the outputs'."""
 
     @abstractmethod
-    def apply(self, params: Params, x: Array, dense: Callable[..., Array] = affine) -> Array:
-        """Map (..., inputs) to (..., outputs), with `dense(x, kernel, bias)` for dense layers."""
+    def apply(self, params: Params, x: Array) -> Array:
+        """Map (..., inputs) to (..., outputs)."""
 
     def step(self, params: Params, memory: Array, observation: Array) -> tuple[Array, Array]:
         return memory, self.apply(params, observation)
@@ -133,8 +140,8 @@ class Vector(LayeredNetwork):
     def init(self, rng: np.random.Generator) -> np.ndarray:
         return rng.random(self.size, np.float32)
 
-    def apply(self, params: Params, x: Array, dense: Callable[..., Array] = affine) -> Array:
-        return dense(x, **params["layer0"])
+    def apply(self, params: Params, x: Array) -> Array:
+        return affine(x, **params["layer0"])
 
     def layout(self, prefix: str) -> dict[str, np.ndarray]:
         return {}

@@ -37,7 +37,7 @@ class Recurrent(LayeredNetwork):
         return np.zeros(self.n_weights, np.float32)
 
     def apply(self, params: Params, x: Array, dense: Callable[..., Array] = affine) -> Array:
-        """Map (..., hidden + inputs) to (..., hidden + outputs)."""
+        """Map (..., hidden + inputs) to (..., hidden + outputs), by `dense(x, kernel, bias)`."""
 
         def layer(name: str, values: Array) -> Array:
             return dense(values, params[name]["kernel"], params[name]["bias"])

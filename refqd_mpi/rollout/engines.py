@@ -59,9 +59,6 @@ class Engine(Protocol):
     def advance(self, stats: EpisodeStats, state: Any, actions: Array) -> tuple[EpisodeStats, Any]:
         """Take one step of each episode, with (n, action size) actions."""
 
-    def first_lane(self, state: Any) -> list[Array]:
-        """Return the leaves of the first episode's state."""
-
 
 class XlaEngine(Engine):
     """Steps with `vmap`. It serves accelerators, and is the reference for the SIMD engine."""
@@ -82,9 +79,6 @@ class XlaEngine(Engine):
         return jax.vmap(self._referee.record)(
             stats, actions, self._due_steps(stats, state, actions)
         )
-
-    def first_lane(self, state: Any) -> list[Array]:
-        return [leaf[0] for leaf in jax.tree.leaves(state)]
 
     def _due_steps(self, stats: EpisodeStats, state: Any, actions: Array) -> Step:
         """`vmap` can leave out no lane, so one with no step due repeats another's call."""
@@ -118,9 +112,6 @@ class SimdEngine(Engine):
 
     def advance(self, stats: EpisodeStats, state: Any, actions: Array) -> tuple[EpisodeStats, Any]:
         return self._split(self.advance_kernel(*(x.T for x in stats), *state, actions.T))
-
-    def first_lane(self, state: Any) -> list[Array]:
-        return [leaf[..., 0] for leaf in state]
 
     @staticmethod
     def _split(arrays: list[Array]) -> tuple[EpisodeStats, Any]:

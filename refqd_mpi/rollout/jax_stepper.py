@@ -11,6 +11,7 @@ from jax import Array
 from refqd_mpi.policies.agent import Agent, forget
 from refqd_mpi.rollout.engines import Engine
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions, Stepper, Trajectories
+from refqd_mpi.simd.interpreter import is_key
 from refqd_mpi.tasks.base import JaxTask
 
 Episodes = Any
@@ -39,7 +40,7 @@ class JaxStepper(Stepper):
 
     @property
     def env_state_size(self) -> int:
-        return 1 + sum(self._widths) if self._options.restarts else 0
+        return self._state_dtype.itemsize if self._options.restarts else 0
 
     def play(self, batch: AgentBatch) -> Trajectories:
         return self._play(batch, traces=False)[0]
@@ -69,8 +70,9 @@ class JaxStepper(Stepper):
         )
         env_states = np.zeros((n, self.env_state_size), np.uint8)
         if self._options.restarts:
-            parts = [np.ascontiguousarray(x[:n]).reshape(n, -1).view(np.uint8) for x in leaves]
-            env_states[:] = np.hstack([np.ones((n, 1), np.uint8), *parts]) * loop.finite[:n, None]
+            saved, kept = env_states.view(self._state_dtype)[:, 0], loop.finite[:n]
+            for name, values in zip(saved.dtype.names or (), [kept, *leaves], strict=True):
+                saved[name][kept] = values[:n][kept]
         rewards, ends, next_observations = (
             loop.records[name].swapaxes(0, 1)[:n]
             for name in ("rewards", "ends", "next_observations")
@@ -111,7 +113,7 @@ class JaxStepper(Stepper):
             now = {"rewards": jnp.where(live, stats.reward, 0), "ends": ended}
             now |= {"next_observations": stats.observation} if options.keeps_observations else {}
             records = loop.records | {k: put(loop.records[k], now[k], time) for k in now}
-            pairs = zip(records["states"], engine.first_lane(state), strict=False)
+            pairs = zip(records["states"], self._first_lane(state), strict=False)
             records["states"] = [put(rows, leaf, time + 1) for rows, leaf in pairs]
             memory = jnp.where(live[:, None], move.memory, loop.memory)
             if options.restarts:
@@ -121,7 +123,7 @@ class JaxStepper(Stepper):
             finite = loop.finite & (sound | ~live)
             return _Loop(time + 1, still_live, finite, loop.steps + live, memory, episodes, records)
 
-        length, first = options.n_steps, engine.first_lane(episodes[1]) if traces else []
+        length, first = options.n_steps, self._first_lane(episodes[1]) if traces else []
         records = {
             "rewards": jnp.zeros((length, width)),
             "ends": jnp.zeros((length, width), bool),
@@ -135,9 +137,14 @@ class JaxStepper(Stepper):
         loop = jax.lax.while_loop(lambda c: (c.time < length) & c.live.any(), step, loop)
         return loop._replace(episodes=None), self._leaves(loop.episodes) * options.restarts
 
+    def _first_lane(self, state: Any) -> list[Array]:
+        return [jnp.moveaxis(x, self._engine.batch_axis, 0)[0] for x in jax.tree.leaves(state)]
+
     def _leaves(self, episodes: Episodes) -> list[Array]:
         """Return plain arrays with the batch first."""
-        plain = (jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(episodes))
+        plain = (
+            jax.random.key_data(x) if is_key(x.dtype) else x for x in jax.tree.leaves(episodes)
+        )
         return [jnp.moveaxis(x, a, 0) for x, a in zip(plain, self._axes(episodes), strict=True)]
 
     def _choose(self, where: Array, leaves: list[Array], otherwise: Episodes) -> Episodes:
@@ -145,10 +152,10 @@ class JaxStepper(Stepper):
         likes, structure = jax.tree.flatten(otherwise)
         chosen = []
         for new, like, axis in zip(leaves, likes, self._axes(otherwise), strict=True):
-            old = jax.random.key_data(like) if _is_key(like) else like
+            old = jax.random.key_data(like) if is_key(like.dtype) else like
             mask = where.reshape(-1, *[1] * (new.ndim - 1))
             leaf = jnp.where(jnp.moveaxis(mask, 0, axis), jnp.moveaxis(new, 0, axis), old)
-            chosen.append(jax.random.wrap_key_data(leaf) if _is_key(like) else leaf)
+            chosen.append(jax.random.wrap_key_data(leaf) if is_key(like.dtype) else leaf)
         return jax.tree.unflatten(structure, chosen)
 
     def _axes(self, episodes: Episodes) -> list[int]:
@@ -159,20 +166,11 @@ class JaxStepper(Stepper):
         """Return whether each has begun, then the leaves."""
         if not self._options.restarts:
             return []
-        begun, *parts, _ = np.split(env_states, np.cumsum([1, *self._widths]), axis=1)
-        pairs = zip(parts, self._likes, strict=True)
-        leaves = [part.flatten().view(like.dtype).reshape(like.shape) for part, like in pairs]
-        return [begun[:, 0] > 0, *leaves]
+        saved = env_states.view(self._state_dtype)[:, 0]
+        return [saved[name].copy() for name in saved.dtype.names or ()]
 
     @cached_property
-    def _likes(self) -> list[jax.ShapeDtypeStruct]:
+    def _state_dtype(self) -> np.dtype[Any]:
         keys = jax.ShapeDtypeStruct((self._width, 2), jnp.uint32)
-        return list(jax.eval_shape(lambda keys: self._leaves(self._engine.start(keys)), keys))
-
-    @property
-    def _widths(self) -> list[int]:
-        return [like.size * like.dtype.itemsize // self._width for like in self._likes]
-
-
-def _is_key(array: Array) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+        leaves = jax.eval_shape(lambda keys: self._leaves(self._engine.start(keys)), keys)
+        return np.dtype([("begun", bool), *(("", x.dtype, x.shape[1:]) for x in leaves)])

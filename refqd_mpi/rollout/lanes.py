@@ -23,19 +23,17 @@ class Table:
     """A kernel's arrays for `size` episodes, in two blocks of rows: of words, and of flags."""
 
     def __init__(self, kernel: Kernel, size: int) -> None:
+        self.first_rows: list[int] = []
         counts = [0, 0]
         for shape, dtype in kernel.outputs:
+            self.first_rows.append(counts[dtype == "bool"])
             counts[dtype == "bool"] += math.prod(shape)
         self.words = aligned((counts[0], size), np.int32)
         self.flags = aligned((counts[1], size), np.bool_)
         self.arrays: list[np.ndarray] = []
-        self.first_rows: list[int] = []
-        counts = [0, 0]
-        for shape, dtype in kernel.outputs:
-            block, first = (self.words, self.flags)[dtype == "bool"], counts[dtype == "bool"]
-            counts[dtype == "bool"] += math.prod(shape)
+        for (shape, dtype), first in zip(kernel.outputs, self.first_rows, strict=True):
+            block = self.flags if dtype == "bool" else self.words
             self.arrays.append(block[first:][: math.prod(shape)].view(dtype).reshape(*shape, size))
-            self.first_rows.append(first)
 
     @property
     def stats(self) -> Any:
@@ -44,9 +42,8 @@ class Table:
 
 
 class Arguments(NamedTuple):
-    """The arguments of the machine code. All but the first four are addresses."""
+    """The arguments of the machine code. All but the first three are addresses."""
 
-    n_episodes: Any
     table_size: Any
     last_step: Any
     """Episodes pause once their clock has reached it."""
@@ -93,21 +90,19 @@ def activation_floats(layers: Sequence[Layer], processor: Processor) -> int:
 
 
 def write_start(start: Kernel, processor: Processor) -> Routine:
-    """Write the routine that starts episodes, given its buffers' address and the batch size."""
-    code = Routine(processor)
-    code.call(start.address, *code.arguments(2))
+    """Write the routine that starts episodes, given the address of its kernel's buffers."""
+    code = Routine(processor, 1)
+    code.call(start, code.arguments[0], code.batch)
     return code
 
 
-def write_episodes(advance: Kernel, shapes: Shapes, processor: Processor) -> Routine:
-    """Write the routine that plays a table of episodes. It takes the `Arguments`."""
-    return _Writer(Routine(processor), advance, shapes).write()
+class EpisodeWriter:
+    """Writes the routine that plays a table's batch of episodes. It takes the `Arguments`."""
 
-
-class _Writer:
-    def __init__(self, code: Routine, advance: Kernel, shapes: Shapes) -> None:
-        self._code, self._advance, self._shapes, self._lanes = code, advance, shapes, advance.lanes
-        self._given = Arguments(*code.arguments(len(Arguments._fields)))
+    def __init__(self, advance: Kernel, shapes: Shapes, processor: Processor) -> None:
+        self._code = code = Routine(processor, len(Arguments._fields))
+        self._advance, self._shapes, self._lanes = advance, shapes, advance.lanes
+        self._given = Arguments(*code.arguments)
         self._table = Table(advance, 1)
         self._row_of = dict(zip(EpisodeStats._fields, self._table.first_rows, strict=False))
         self._joined, self._left = code.variable(0), code.variable(0)  # The queue is a ring.
@@ -118,8 +113,9 @@ class _Writer:
         self._n_busy = code.variable(0)
 
     def write(self) -> Routine:
-        code, given = self._code, self._given
-        with code.loop(given.n_episodes) as episode:
+        """Return the finished routine."""
+        code = self._code
+        with code.loop(code.batch) as episode:
             self._join_queue(episode)
         with code.loop(self._lanes) as lane:
             self._copy(0, lane, into_lane=True)  # Idle lanes need a sound state to step.
@@ -181,7 +177,7 @@ class _Writer:
             self._joined.set(self._joined.get() + 1)
 
     def _queue_place(self, count: Value) -> Value:
-        return self._given.queue + count % self._given.n_episodes * 8
+        return self._given.queue + count % self._code.batch * 8
 
     def _copy(self, episode: Number, lane: Value, into_lane: bool) -> None:
         code, given = self._code, self._given
@@ -226,7 +222,7 @@ class _Writer:
             write_layer(code, layer, self._trunk if layer.is_shared else self._head, x, y, n_busy)
             x, y = y, x
         each_busy_lane(act)
-        code.call(self._advance.address, given.advance_buffers, self._lanes)
+        code.call(self._advance, given.advance_buffers, self._lanes)
         each_busy_lane(tick)
 
     def _trunk(self, _: Value) -> Value:

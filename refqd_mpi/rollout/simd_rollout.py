@@ -56,7 +56,7 @@ class SimdRollout(TaskRollout):
         assert processor.lanes == engine.lanes
         self._activation_floats = lanes.activation_floats(layers, processor)
         self._start = lanes.write_start(engine.start_kernel, processor).compile()
-        self._play = lanes.write_episodes(self._kernel, shapes, processor).compile()
+        self._play = lanes.EpisodeWriter(self._kernel, shapes, processor).write().compile()
 
     def play(
         self,
@@ -89,7 +89,7 @@ class SimdRollout(TaskRollout):
         table, words = Table(self._kernel, size), np.zeros((2, size), np.uint32)
         words[:, :n] = keys.T
         buffers = _addresses(words, *table.arrays)
-        self._start([buffers.ctypes.data, size])
+        self._start([buffers.ctypes.data], size)
         return table, np.zeros(n, np.int64)
 
     def _go_on(
@@ -109,7 +109,6 @@ class SimdRollout(TaskRollout):
         in_lanes = Table(self._kernel, width)
         actions = aligned((self.spec.action_size, width), np.float32)
         arguments = lanes.Arguments(
-            n_episodes=n,
             table_size=table.words.shape[1],
             last_step=last_step,
             ignores_ends=not self._stops_early,
@@ -128,7 +127,7 @@ class SimdRollout(TaskRollout):
             activations=aligned((self._activation_floats,), np.float32),
         )
         if n:
-            self._play([x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments])
+            self._play([x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments], n)
 
 
 def _layers(network: Network, is_shared: bool) -> Iterator[Layer]:

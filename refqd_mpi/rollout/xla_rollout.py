@@ -15,6 +15,8 @@ from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.base import TaskRollout, starts_of
 from refqd_mpi.rollout.engines import Engine
 from refqd_mpi.rollout.episode import EpisodeStats
+from refqd_mpi.rollout.jax_stepper import JaxStepper
+from refqd_mpi.rollout.stepper import AgentBatch, StepOptions
 from refqd_mpi.rollout.transitions import episodes_of, transition_dtype
 from refqd_mpi.tasks.base import JaxTask
 
@@ -42,7 +44,8 @@ class XlaRollout(TaskRollout):
         self._agent, self._engine = PolicyAgent(policy, discrete=False), engine
         self._length, self._width = task.episode_len, chunk_size + -chunk_size % engine.lanes
         self._records, self._stops_early = records, stops_early
-        self._jitted = jax.jit(self._episodes, static_argnames="traces")
+        self._jitted = jax.jit(self._episodes)
+        self._tracer = JaxStepper(task, self._agent, StepOptions(self._length), engine, chunk_size)
 
     def play(
         self,
@@ -53,7 +56,10 @@ class XlaRollout(TaskRollout):
         rows: np.ndarray | None = None,
     ) -> Evaluations:
         n = len(genotypes)
-        stats, record = self._run(genotypes, context["trunk"], starts_of(n, context, start_keys))
+        keys = starts_of(n, context, start_keys)
+        if n < self._width:
+            genotypes, keys = (np.pad(x, ((0, self._width - n), (0, 0))) for x in (genotypes, keys))
+        stats, record = self._jitted(genotypes, np.int32(n), context["trunk"], keys)
         records = None
         if transitions:
             assert self._records, "this rollout was built without a record"
@@ -64,34 +70,21 @@ class XlaRollout(TaskRollout):
 
     def trace(self, genotype: np.ndarray, context: Arrays) -> list[np.ndarray]:
         """Play one head, and return the leaves of its task's state, with time first."""
-        inputs = (genotype[None], context["trunk"], context["start_key"][None])
-        stats, record = jax.device_get(self._run(*inputs, traces=True))
-        return [leaf[: int(stats.steps[0]) + 1] for leaf in record["states"]]
-
-    def _run(
-        self, genotypes: np.ndarray, trunk: np.ndarray, keys: np.ndarray, traces: bool = False
-    ) -> tuple[EpisodeStats, dict[str, Any]]:
-        n = len(genotypes)
-        if n < self._width:
-            genotypes, keys = (np.pad(x, ((0, self._width - n), (0, 0))) for x in (genotypes, keys))
-        return self._jitted(genotypes, np.int32(n), trunk, keys, traces)
+        batch = AgentBatch(context["trunk"], genotype[None], context["start_key"][None])
+        return self._tracer.trace(batch)[1]
 
     def _episodes(
-        self, genotypes: Array, n_used: Array, trunk: Array, start_keys: Array, traces: bool
-    ) -> tuple[EpisodeStats, dict[str, Any]]:
+        self, genotypes: Array, n_used: Array, trunk: Array, start_keys: Array
+    ) -> tuple[EpisodeStats, dict[str, Array]]:
         size, agent = self._width, self._agent
         params, memory = agent.unpack(trunk, genotypes), jnp.zeros((size, agent.memory_size))
         stats, state = self._engine.start(start_keys)
         stats = stats._replace(running=stats.running & (jnp.arange(size) < n_used))
         fields = transition_dtype(self.spec)
-        record: dict[str, Any] = {
+        record = {
             name: jnp.zeros((self._length, size, *fields[name].shape), fields[name].base)
             for name in (("observation", "action", "reward") if self._records else ())
         }
-        if traces:
-            first = self._engine.first_lane(state)
-            record["states"] = [jnp.broadcast_to(x, (self._length + 1, *x.shape)) for x in first]
-
         put = partial(jax.lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
         def unfinished(loop: Any) -> Array:
@@ -104,12 +97,7 @@ class XlaRollout(TaskRollout):
             memory, actions, _ = agent.act(params, memory, observations, jnp.zeros(size))
             stats, state = self._engine.advance(stats, state, actions)
             now = {"observation": observations, "action": actions, "reward": stats.reward}
-            record = record | {
-                name: put(record[name], now[name], time) for name in now if self._records
-            }
-            if traces:
-                pairs = zip(record["states"], self._engine.first_lane(state), strict=True)
-                record["states"] = [put(rows, leaf, time + 1) for rows, leaf in pairs]
+            record = {name: put(rows, now[name], time) for name, rows in record.items()}
             return time + 1, stats, state, memory, record
 
         _, stats, *_, record = jax.lax.while_loop(

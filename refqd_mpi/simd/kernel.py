@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from refqd_mpi.simd import machine
-from refqd_mpi.simd.codegen import ENTRY, write_kernel
+from refqd_mpi.simd.codegen import write_kernel
 from refqd_mpi.simd.graph import Node, each
 from refqd_mpi.simd.handler import HANDLER, Header, read_header, write_handler
 from refqd_mpi.simd.interpreter import Interpreter, is_key
@@ -58,11 +58,6 @@ class Kernel:
         with _REGISTERING:  # Threads may trace at once, and XLA refuses a second handler.
             target = _register(self.code)
         return [x[..., :batch] for x in jax.ffi.ffi_call(target, results)(*padded)]
-
-    @property
-    def address(self) -> int:
-        """The address at which a `Routine` can call the kernel, if need be in place."""
-        return machine.load(self.code, ENTRY)
 
     def to_bytes(self) -> bytes:
         """Return the kernel as it is cached: a line of JSON, and then the object code."""

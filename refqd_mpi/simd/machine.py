@@ -2,10 +2,13 @@
 
 import functools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from refqd_mpi.common import cache
 from refqd_mpi.common.processor import host_name_and_features
 
 
@@ -50,6 +53,12 @@ def assemble(ir: str, processor: Processor, optimise: bool = False) -> bytes:
         passes = llvm.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
     return bytes(machine.emit_object(module))
+
+
+def optimised(ir: str, processor: Processor) -> bytes:
+    """Return optimised object code through the disk cache, since every rank needs it to start."""
+    identity = [ir, repr(processor), llvmlite.__version__, Path(__file__).read_text("utf-8")]
+    return cache.cached("routines/code", identity, lambda: assemble(ir, processor, optimise=True))
 
 
 @functools.cache

@@ -82,7 +82,7 @@ def write_layer(
     in_place = code.scratch(16)
     for slot in (0, 8):
         code.store(y, in_place + slot)
-    code.call(_elementwise(layer.activation, processor).address, in_place, rows * y_length)
+    code.call(_elementwise(layer.activation, processor), in_place, rows * y_length)
 
 
 def _tile(n_vectors: int, is_shared: bool, lanes: int) -> tuple[int, int]:

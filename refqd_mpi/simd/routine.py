@@ -9,9 +9,19 @@ from dataclasses import dataclass
 
 from refqd_mpi.simd import machine
 from refqd_mpi.simd.codegen import ENTRY, function_attributes
+from refqd_mpi.simd.kernel import Kernel
 from refqd_mpi.simd.machine import Processor
 
 _X86_FLUSH, _ARM_FLUSH = 0x8040, 1 << 24
+
+
+def _operator(instruction: str) -> Callable[["Value", "Number"], "Value"]:
+    def write(self: "Value", other: "Number") -> "Value":
+        type = "i1" if instruction.startswith("icmp") else self.type
+        operand = other.name if isinstance(other, Value) else other
+        return self.routine.compute(type, f"{instruction} {self}, {operand}")
+
+    return write
 
 
 @dataclass(frozen=True)
@@ -25,40 +35,15 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
-    def _with(self, instruction: str, other: "Number", type: str | None = None) -> "Value":
-        operand = other.name if isinstance(other, Value) else other
-        return self.routine.compute(type or self.type, f"{instruction} {self}, {operand}")
-
-    def __add__(self, other: "Number") -> "Value":
-        return self._with("add", other)
-
-    def __sub__(self, other: "Number") -> "Value":
-        return self._with("sub", other)
-
-    def __mul__(self, other: "Number") -> "Value":
-        return self._with("mul", other)
-
-    def __mod__(self, other: "Number") -> "Value":
-        return self._with("urem", other)
-
-    def __and__(self, other: "Number") -> "Value":
-        return self._with("and", other)
-
-    def __or__(self, other: "Number") -> "Value":
-        return self._with("or", other)
-
-    def __xor__(self, other: "Number") -> "Value":
-        return self._with("xor", other)
-
-    def __lt__(self, other: "Number") -> "Value":
-        return self._with("icmp slt", other, "i1")
-
-    def __gt__(self, other: "Number") -> "Value":
-        return self._with("icmp sgt", other, "i1")
-
-    def equals(self, other: "Number") -> "Value":
-        """Return the condition that the two integers are equal."""
-        return self._with("icmp eq", other, "i1")
+    __add__ = _operator("add")
+    __mul__ = _operator("mul")
+    __mod__ = _operator("urem")
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
+    __lt__ = _operator("icmp slt")
+    __gt__ = _operator("icmp sgt")
+    equals = _operator("icmp eq")
 
 
 Number = Value | int
@@ -81,17 +66,16 @@ class Variable:
 
 
 class Routine:
-    """Builds a function of 64-bit integers. Each method appends instructions to it.
+    """Builds `void kernel(int64_t *arguments, int64_t batch)`. Each method appends to it."""
 
-    The function runs with subnormal floats flushed to zero, as XLA's programs do.
-    """
-
-    def __init__(self, processor: Processor) -> None:
-        self.processor = processor
+    def __init__(self, processor: Processor, n_arguments: int) -> None:
+        self.processor, self.batch = processor, Value(self, "i64", "%batch")
         self._frame: list[str] = []
         self._lines: list[str] = []
         self._declarations: set[str] = set()
         self._numbers = itertools.count()
+        self._kernels: list[int] = []
+        self.arguments = [self._argument(index) for index in range(n_arguments)]
 
     def emit(self, line: str) -> None:
         """Append a line of IR."""
@@ -102,11 +86,6 @@ class Routine:
         value = Value(self, type, f"%v{next(self._numbers)}")
         self.emit(f"{value.name} = {expression}")
         return value
-
-    def arguments(self, count: int) -> list[Value]:
-        """Return the function's first `count` arguments."""
-        first = self._integer("ptr %arguments")
-        return [self.load("i64", first + 8 * index) for index in range(count)]
 
     def scratch(self, n_bytes: int) -> Value:
         """Return the address of a little room on the stack."""
@@ -154,10 +133,13 @@ class Routine:
         """Return the integer `yes` if the condition holds, and otherwise `no`."""
         return self.compute("i64", f"select {condition}, {_typed(yes)}, {_typed(no)}")
 
-    def call(self, kernel: int, buffers: Number, batch: Number) -> None:
-        """Run the `Kernel` at this address on a table of its buffers' addresses."""
-        table = self._pointer(buffers)
-        self.emit(f"call void {self._pointer(kernel).name}({table}, {_typed(batch)})")
+    def call(self, kernel: Kernel, buffers: Value, batch: Number) -> None:
+        """Run a kernel on a table of its buffers' addresses."""
+        # Its address follows the arguments, so that the code is the same in every process.
+        address = self._argument(len(self.arguments) + len(self._kernels))
+        self._kernels.append(machine.load(kernel.code, ENTRY))
+        function, table = self._pointer(address), self._pointer(buffers)
+        self.emit(f"call void {function.name}({table}, {_typed(batch)})")
 
     @contextlib.contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -184,21 +166,24 @@ class Routine:
             yield counter.get()
             counter.set(counter.get() + step)
 
-    def assemble(self) -> bytes:
-        """Return the object code of `void kernel(int64_t *arguments)`."""
+    def ir(self) -> str:
+        """Return the function's text."""
+        head = f"define dso_local void @{ENTRY}(ptr %arguments, i64 %batch) #0 {{"
+        tail = [*sorted(self._declarations), function_attributes(self.processor.lanes)]
+        return "\n".join([head, *self._frame, *self._lines, "ret void\n}", *tail])
+
+    def compile(self) -> Callable[[Sequence[int], int], None]:
+        """Return the routine as a Python function of its arguments and its batch.
+
+        It releases the GIL while it runs, and flushes subnormal floats to zero as XLA does.
+        """
         body, self._lines = self._lines, []
         with self._flushing_subnormals():
             self._lines += body
-        head = f"define dso_local void @{ENTRY}(ptr %arguments) #0 {{"
-        tail = [*sorted(self._declarations), function_attributes(self.processor.lanes)]
-        ir = "\n".join([head, *self._frame, *self._lines, "ret void\n}", *tail])
-        return machine.assemble(ir, self.processor, optimise=True)
-
-    def compile(self) -> Callable[[Sequence[int]], None]:
-        """Return the routine as a Python function, which releases the GIL while it runs."""
-        address = machine.load(self.assemble(), ENTRY)
-        function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
-        return lambda arguments: function(struct.pack(f"{len(arguments)}q", *arguments))
+        address = machine.load(machine.optimised(self.ir(), self.processor), ENTRY)
+        function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(address)
+        kernels, layout = self._kernels, f"{len(self.arguments) + len(self._kernels)}q"
+        return lambda arguments, batch: function(struct.pack(layout, *arguments, *kernels), batch)
 
     @contextlib.contextmanager
     def _flushing_subnormals(self) -> Iterator[None]:
@@ -226,13 +211,16 @@ class Routine:
         self.emit(call)
         return Value(self, result, "")
 
+    def _argument(self, index: int) -> Value:
+        return self.load("i64", self._integer("ptr %arguments") + 8 * index)
+
     def _allocate(self, type: str) -> Value:
         place = Value(self, "ptr", f"%v{next(self._numbers)}")
         self._frame.append(f"{place.name} = alloca {type}, align 64")
         return place
 
-    def _pointer(self, address: Number) -> Value:
-        return self.compute("ptr", f"inttoptr {_typed(address)} to ptr")
+    def _pointer(self, address: Value) -> Value:
+        return self.compute("ptr", f"inttoptr {address} to ptr")
 
     def _integer(self, pointer: str) -> Value:
         return self.compute("i64", f"ptrtoint {pointer} to i64")

@@ -1,7 +1,7 @@
 """Primitives that act on each element alone."""
 
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -146,10 +146,10 @@ def choose(interpreter: Interpreter, which: Ids, *cases: Ids) -> Ids:
             return node
         return graph.apply("le", graph.constant(number, graph.dtype(node)), node)
 
-    def add_case(chosen: Ids, number: int) -> Ids:
-        return interpreter.select(each(partial(matches, number), which), cases[number], chosen)
-
-    return reduce(add_case, range(1, len(cases)), cases[0])
+    chosen = cases[0]
+    for number, case in enumerate(cases[1:], start=1):
+        chosen = interpreter.select(each(partial(matches, number), which), case, chosen)
+    return chosen
 
 
 def convert(interpreter: Interpreter, ids: Ids, dtype: Any) -> Ids:
@@ -180,6 +180,7 @@ def _round(interpreter: Interpreter, equation: Any, x: Ids) -> Any:
 
 
 _DIRECT = ("mul", "neg", "sqrt", "floor", "ceil", "and", "or", "xor", "not", "eq")
+_FORMULAS = ("acos", "asin", "atan", "atan2", "erf_inv", "tanh", "sign")
 _SCALAR_RULES: Mapping[str, ScalarRule] = {
     **{op: operation(op) for op in (*_DIRECT, *LIBM) if op not in ("fmod", "pow")},
     "abs": _absolute,
@@ -206,13 +207,7 @@ RULES: Mapping[str, Rule] = {
     "add": _sum("add"),
     "add_any": _sum("add"),
     "sub": _sum("sub"),
-    "acos": _formula(formulas.acos),
-    "asin": _formula(formulas.asin),
-    "atan": _formula(formulas.atan),
-    "atan2": _formula(formulas.atan2),
-    "erf_inv": _formula(formulas.erf_inv),
-    "tanh": _formula(formulas.tanh),
-    "sign": _formula(formulas.sign),
+    **{name: _formula(getattr(formulas, name)) for name in _FORMULAS},
     "rsqrt": _formula(lambda x: 1 / jnp.sqrt(x)),
     "logistic": _formula(lambda x: 1 / (1 + jnp.exp(-x))),
     "pow": _power,

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jax import lax
 
@@ -82,35 +81,44 @@ def _dynamic_update(interpreter: Interpreter, _: Any, x: Ids, update: Ids, *star
     return result
 
 
+def _positions(
+    interpreter: Interpreter, equation: Any, indices: Ids, sizes: Sequence[int], clip: bool
+) -> Iterator[tuple[np.ndarray, Ids]]:
+    """Yield each case of a gather or scatter whose windows have these `sizes`.
+
+    A case is the flat position in the operand of every element that is read or written, and the
+    condition for it, in the same shape. A window that does not fit has the position -1 throughout.
+    """
+    window_axes, dropped, indexed, batched, batched_by = equation.params["dimension_numbers"]
+    shape = equation.invars[0].aval.shape
+    last_corner = np.subtract(shape, sizes)
+    strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], int)
+    kept = [axis for axis in range(len(shape)) if axis not in (*dropped, *batched)]
+    window = np.tensordot(strides[kept], np.indices([sizes[axis] for axis in kept]), 1)
+    others = [axis for axis in range(window.ndim + indices.ndim - 1) if axis not in window_axes]
+    for start, matches in _cases(interpreter, indices, last_corner[list(indexed)].tolist(), clip):
+        corners = np.zeros((*matches.shape, len(shape)), int)
+        corners[..., list(indexed)] = start
+        for axis, by in zip(batched, batched_by, strict=True):
+            corners[..., axis] = np.indices(matches.shape)[by]
+        fits = ((corners >= 0) & (corners <= last_corner)).all(axis=-1)
+        first, fits, matches = (
+            np.expand_dims(x, window_axes) for x in (corners @ strides, fits, matches)
+        )
+        positions = np.where(fits, first + np.expand_dims(window, others), -1)
+        yield positions, np.broadcast_to(matches, positions.shape)
+
+
 def _gather(interpreter: Interpreter, equation: Any, x: Ids, indices: Ids) -> Ids:
     params, aval = equation.params, equation.outvars[0].aval
-    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
-    last_starts = [x.shape[axis] - sizes[axis] for axis in numbers.start_index_map]
     fills = params["mode"] == _DROP
     fill = interpreter.graph.constant(params["fill_value"], aval.dtype) if fills else -1
-    result = None
-    for start, matches in _cases(interpreter, indices, last_starts, clip=not fills):
-        taken = lax.gather(x.astype(I32), start, numbers, sizes, mode=_DROP, fill_value=fill)
-        case = np.asarray(taken, np.int64)
-        if result is None:
-            result = np.full(aval.shape, fill) if fills else case
-        result = interpreter.select(np.expand_dims(matches, numbers.offset_dims), case, result)
+    elements, result = np.append(x, fill), np.full(aval.shape, fill) if fills else None
+    for at, matches in _positions(interpreter, equation, indices, params["slice_sizes"], not fills):
+        case = elements[at]
+        result = interpreter.select(matches, case, case if result is None else result)
     assert result is not None
     return result
-
-
-def _targets(shape: Sequence[int], start: np.ndarray, updates: Ids, numbers: Any) -> np.ndarray:
-    """Return the flat position that each update goes to, or -1 if it is dropped.
-
-    Scatter-add is linear in its updates, so its transpose reads those positions.
-    """
-
-    def scatter(values: jax.Array) -> jax.Array:
-        return lax.scatter_add(np.zeros(shape, np.float32), start, values, numbers, mode=_DROP)
-
-    positions = np.arange(1, math.prod(shape) + 1, dtype=np.float32).reshape(shape)
-    (read,) = jax.linear_transpose(scatter, np.zeros(updates.shape, np.float32))(positions)
-    return np.asarray(read, np.int64) - 1
 
 
 def _scatter(combine: ScalarRule) -> Rule:
@@ -121,19 +129,15 @@ def _scatter(combine: ScalarRule) -> Rule:
         single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
         window = iter(updates.shape[axis] for axis in numbers.update_window_dims)
         sizes = [1 if axis in single else next(window) for axis in range(x.ndim)]
-        last_starts = [x.shape[a] - sizes[a] for a in numbers.scatter_dims_to_operand_dims]
         clip = equation.params["mode"] == _CLIP
-        cases = [
-            (_targets(x.shape, start, updates, numbers), matches)
-            for start, matches in _cases(interpreter, indices, last_starts, clip)
-        ]
+        cases = list(_positions(interpreter, equation, indices, sizes, clip))
         result = x.ravel().tolist()
         for element in np.ndindex(updates.shape):  # In order: of two writes, the later stays.
-            row = tuple(np.delete(element, numbers.update_window_dims).astype(int))
             for targets, matches in cases:
                 if (target := targets[element]) >= 0:
-                    written = combine(graph, result[target], int(updates[element]))
-                    result[target] = int(interpreter.select(matches[row], written, result[target]))
+                    old = result[target]
+                    written = combine(graph, old, int(updates[element]))
+                    result[target] = int(interpreter.select(matches[element], written, old))
         return np.array(result, np.int64).reshape(x.shape)
 
     return rule

@@ -44,13 +44,9 @@ def _per_key(
     return interpreter.call(function, *operands)[0]
 
 
-def _require_threefry(equation: Any) -> None:
+def _wrap(interpreter: Interpreter, equation: Any, words: Ids) -> Ids:
     if equation.params["impl"].name != threefry.name:
         raise Unsupported("random keys other than threefry2x32")
-
-
-def _wrap(interpreter: Interpreter, equation: Any, words: Ids) -> Ids:
-    _require_threefry(equation)
     return interpreter.wrap_keys(words)
 
 

@@ -39,8 +39,8 @@ class Dealer:
             self._nodes[ranks] = number
         self.costs = Costs(self._nodes)
         # The rank of each thread: all first threads, then all second ones, and rank 0's last.
-        ranks = np.roll(np.arange(len(threads)), -1)
-        self._ranks = np.concatenate([ranks[threads[ranks] > i] for i in range(threads.max())])
+        order = np.roll(np.arange(len(threads)), -1)
+        self._ranks = np.concatenate([order[threads[order] > i] for i in range(threads.max())])
         self._type = np.min_scalar_type(-len(threads))
 
     def seconds_alone(self, pieces: Pieces) -> float:

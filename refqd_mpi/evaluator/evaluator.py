@@ -52,7 +52,9 @@ class Evaluator:
         self._world, self._worker = world, worker
         self._context: dict[str, np.ndarray] = {}
         self._dealer = Dealer(world.nodes, worker.threads)
-        self._costly = self._players = self._digests = np.zeros(0)  # Of the last batch's children.
+        # Of the last batch's children.
+        self._costly, self._players = np.zeros(0, bool), np.zeros(0, np.intp)
+        self._digests = np.zeros(0, np.uint64)
         self._traffic, self._is_busy = Traffic(), False
 
     @property

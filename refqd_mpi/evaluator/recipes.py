@@ -96,15 +96,17 @@ class OperatorTable:
         for number in np.flatnonzero(np.bincount(recipes["operator"])):
             operator = self._operators[number]
             chosen = np.flatnonzero(recipes["operator"] == number)
-            source, size = store, 1
             if operator.costly:
-                source, size = store if device_store is None else device_store, len(chosen)
-            elif operator.vectorised:
-                size = max(1, _BLOCK_WEIGHTS // store.shape[1])
+                source = store if device_store is None else device_store
+                parents = source[recipes["parents"][chosen, : operator.n_parents]]
+                children[chosen] = operator.build(parents, recipes[chosen], context)
+                continue
+            size = max(1, _BLOCK_WEIGHTS // store.shape[1]) if operator.vectorised else 1
             for start in range(0, len(chosen), size):
-                group = chosen[start : start + size]
-                parents = source[recipes["parents"][group, : operator.n_parents]]
-                children[group] = operator.build(parents, recipes[group], context)
+                block = recipes.take(rows := chosen[start : start + size])
+                # In memory all first parents come before all second ones, which sums prefer.
+                parents = store.take(block["parents"].T[: operator.n_parents], axis=0)
+                children[rows] = operator.build(parents.swapaxes(0, 1), block, context)
         return children
 
 

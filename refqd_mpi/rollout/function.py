@@ -37,6 +37,7 @@ class FunctionRollout(TaskRollout):
         with np.errstate(over="ignore"):
             fitness = fitness.astype(self.spec.fitness_dtype)
             descriptors = descriptors.astype(np.float32)
-        failed = ~(np.isfinite(fitness) & np.isfinite(descriptors).all(axis=1))
-        fitness[failed], descriptors[failed] = -np.inf, 0
+        if not (np.isfinite(fitness).all() and np.isfinite(descriptors).all()):
+            failed = ~(np.isfinite(fitness) & np.isfinite(descriptors).all(axis=1))
+            fitness[failed], descriptors[failed] = -np.inf, 0
         return Evaluations(fitness, descriptors, steps.astype(np.int32), [])

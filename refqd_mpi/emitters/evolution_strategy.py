@@ -6,6 +6,7 @@ of Behavior Space" (GECCO 2020).
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -104,8 +105,8 @@ class StrategyEmitter(Emitter):
         if not len(archive.elites.slots):
             return state, {}
         starts = archive.elites.slots[archive.sample(streams.generator("restarts"), (len(state),))]
-        for number, strategy in enumerate(self._strategies):
-            parents = self._parents(number, feedback)
+        for number, parents in enumerate(self._parents(feedback)):
+            strategy = self._strategies[number]
             if len(parents):
                 states[number] = strategy.update(state[number], parents)
             if not len(parents) or strategy.has_converged(states[number]):
@@ -141,13 +142,17 @@ class StrategyEmitter(Emitter):
             children[own] = self._unit * strategy.sample(arrays, children[own])
         return children
 
-    def _parents(self, number: int, feedback: Feedback) -> np.ndarray:
-        """Return a strategy's (parents, size) best samples. A random batch has none."""
+    def _parents(self, feedback: Feedback) -> list[np.ndarray]:
+        """Return each strategy's (parents, size) best samples. A random batch has none."""
         if feedback.rows.start == feedback.rows.stop:
-            return np.zeros(0)
-        children = feedback.rows.start + np.flatnonzero(self._owners == number)
-        selected = self.select(AddInfo(*(field[children] for field in feedback.added)))
-        return self._scaled(feedback.rebuild(children[selected]))
+            return [np.zeros(0)] * len(self._strategies)
+        sizes = (strategy.n_children for strategy in self._strategies)
+        selected = [
+            start + self.select(AddInfo(*(field[start:end] for field in feedback.added)))
+            for start, end in pairwise(accumulate(sizes, initial=feedback.rows.start))
+        ]
+        samples = self._scaled(feedback.rebuild(np.concatenate(selected)))
+        return np.split(samples, np.cumsum(list(map(len, selected)))[:-1])
 
     def _scaled(self, genotypes: np.ndarray) -> np.ndarray:
         return genotypes.astype(np.float64) / self._unit

@@ -48,7 +48,7 @@ def has_lost_launcher() -> bool:
     errors = select.poll()
     errors.register(2, 0)
     is_broken = any(state & (select.POLLERR | select.POLLHUP) for _, state in errors.poll(0))
-    return is_broken and launched_size() > 1
+    return is_broken and (launched_size() > 1 or launcher_kind() in ("MPICH", "Open MPI"))
 
 
 def leave_interactive_step() -> None:

@@ -109,8 +109,9 @@ class Retry:
                 shutil.rmtree(folder)
             return None
         self._launches = len(earlier)
-        ranks = len(reports[Event.STARTED])
-        return self._recover("the job lost a node, and SLURM requeued it", ranks, [])
+        ranks = _size(reports)
+        whole = _size(Events(self._folder / "1").read()) or ranks  # The job has new nodes.
+        return self._recover("the job lost a node, and SLURM requeued it", ranks, whole)
 
     def _launch_once(self) -> Exit | None:
         """Return the job's status, or None if it is to be started again."""
@@ -132,9 +133,10 @@ class Retry:
         if self.was_signalled():
             return Exit.STOPPED
         if gone:
-            return self._recover(f"no answer from {', '.join(gone)}", ranks, gone)
+            cause = f"no answer from {', '.join(gone)}"
+            return self._recover(cause, ranks, self._ranks.total(), gone)
         if verdict.loss:
-            return self._recover(verdict.loss, ranks, [])
+            return self._recover(verdict.loss, ranks, ranks)
         if verdict.status == Exit.FAILED and not all_signed_in(reports):
             _say(
                 f"note: not every rank reported to {self._folder.parent}, so a loss cannot be told "
@@ -164,7 +166,7 @@ class Retry:
         self._remaining = [name for name in names if name in answers]
         return [name for name in names if name not in answers]
 
-    def _recover(self, cause: str, ranks: int, gone: list[str]) -> Exit | None:
+    def _recover(self, cause: str, ranks: int, left: int, gone: Sequence[str] = ()) -> Exit | None:
         """Record a loss. Return None if the job can be started again, and its status if not."""
         most, obstacle = self._settings.restarts, None
         if self._launches > most:
@@ -172,9 +174,9 @@ class Retry:
         elif holder := self._wait_for_the_lock():
             obstacle = f"{holder} still holds the run's lock"
         goes_on = not (obstacle or self.was_signalled())
-        after = (self._ranks.total() or ranks) if goes_on else None
+        after = left if goes_on else None
         now = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-        self._unrecorded.append(Loss(now, cause, ranks, gone, after))
+        self._unrecorded.append(Loss(now, cause, ranks, list(gone), after))
         self._record()
         if after:
             _say(f"note: {cause}; restart {self._launches} of {most}, on {plural(after, 'rank')}")

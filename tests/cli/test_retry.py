@@ -189,11 +189,19 @@ def test_a_second_ctrl_c_leaves_no_rank_behind():
 
 
 @pytest.mark.slow
-def test_a_lock_that_stays_held_is_never_broken():
+def test_an_error_of_mpi_that_comes_with_a_loss_is_no_bug():
+    result = retried("1 meets an MPI error as rank 0 dies", status=0)
+    assert losses_of(".") == [(f"rank 0 on {HOST} was killed", 2, 2)]
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_a_launcher_that_hangs_is_ended_but_a_lock_is_never_broken():
+    hangs = {"launcher": ["sh", "-c", '"$@"; sleep 999', "-", MPIRUN], "env": {}}
     lock = WriterLock(Path(".lock"))
     assert lock.acquire()
     lock.sign()
-    result = retried("1 killed", "patience=2", status=1)
+    result = retried("1 killed", "patience=1", mpi=hangs, status=1)
     lock.release()
     assert f"process {os.getpid()} on {HOST} still holds the run's lock" in result.stderr
     assert [loss[2] for loss in losses_of(".")] == [None]

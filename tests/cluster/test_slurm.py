@@ -14,8 +14,9 @@ from refqd_mpi.cli import status, sweep
 from refqd_mpi.cluster.slurm import Site, Task, array_script
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.config.catalog import Catalog
-from tests.support import slurm
+from tests.support import slurm_nodes
 from tests.support.jobs import ROOT, assert_same_run, count_rows, kill, replace, small, wait_until
+from tests.support.losses import SETTINGS, losses_of
 from tests.support.requirements import needs
 from tests.support.slurm import command, job_facts
 
@@ -27,7 +28,7 @@ PROGRAM = (sys.executable, "-m", "refqd_mpi")
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    with slurm.cluster():
+    with slurm_nodes.cluster():
         yield
 
 
@@ -106,6 +107,7 @@ def test_a_warned_task_requeues_itself_alone_and_a_cancelled_one_does_not(
     for task in (sibling, last):
         wait_for(task, "CANCELLED")
     assert states() == ["stopped", "stopped"]
+    assert [*work.glob("logs/**/restarts.json"), *work.glob("logs/**/.retry-*")] == []
     assert "resuming at generation" in (folder_of(work, 2) / "job.log").read_text()
 
     end = count_rows(folder_of(work, 2)) + 2
@@ -142,6 +144,40 @@ def test_a_task_that_fails_does_not_requeue(work, submit, states):
     wait_for(task, "FAILED")
     assert job_facts(task)["Restarts"] == "0"
     assert states() == ["failed"]
+    assert not (work / folder / "restarts.json").exists()
+
+
+def test_a_task_outlives_a_rank_a_node_and_its_first_node(work, monkeypatch, capsys, train):
+    """SLURM requeues the job for the last of these, and the count goes on."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("MISHAPS", "1 killed,0 hangs,0 hangs")
+    monkeypatch.setenv("WATCHED", "logs/**")
+    (work / "site.yaml").write_text("ranks: 2\nsbatch:\n  partition: pair\n  nodes: 2\n")
+    words = [*SETTINGS, "generations=20"]
+
+    def fail_when_due(node):
+        wait_until((work / "hanging-0").exists, 200)
+        (work / "hanging-0").unlink()
+        node.fail()
+
+    with slurm_nodes.pair() as (first, second):
+        assert sweep.run([*words, "slurm=site.yaml"], Catalog()) == 0
+        task = re.search(r"as job array (\d+)", capsys.readouterr().out)[1] + "_0"
+        fail_when_due(second)
+        fail_when_due(first)
+        first.start()
+        second.start()
+        release(task)
+        wait_for(task, "COMPLETED", 200)
+    (folder,) = (path.parent for path in work.glob("logs/**/cfg.yaml"))
+    assert losses_of(folder) == [
+        ("rank 1 on node2 was killed", 2, 2),
+        ("no answer from node2", 2, 1),
+        ("the job lost a node, and SLURM requeued it", 1, 2),
+    ]
+    assert "restart 3 of 3" in (folder / "job.log").read_text()
+    train(*words, "out=unbroken")
+    assert_same_run(work / "unbroken", folder)
 
 
 def test_what_slurm_would_reject_is_refused_before_anything_is_written(work, submit):

@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 import types
 from pathlib import Path
@@ -101,9 +102,11 @@ def _run(world, words, catalog):
     if world.rank == 0:
         Events.of_this_launch().report_claim(Path())
         print(f"launch on {' '.join(world.watch.hosts)}", flush=True)
-    world.barrier()
+    pids = world.all_gather_json(os.getpid())
     world.watch.timeout = float(words[0])
-    if mishap() == "misuses MPI":
+    if mishap() in ("misuses MPI", "meets an MPI error as rank 0 dies"):
+        if "dies" in mishap():
+            threading.Timer(0.5, os.kill, (int(pids[0]), signal.SIGKILL)).start()
         world.exchange([(world.size, np.zeros(1))], [])
     elif mishap():
         MISHAPS[mishap()]()

@@ -69,7 +69,7 @@ def _fastest() -> Callable[[np.ndarray, int, int, np.ndarray], Draws]:
 
 
 def _by_routine(
-    routine: Callable[[Sequence[int]], None],
+    routine: Callable[[Sequence[int], int], None],
     functions: Sequence[int],
     seeds: np.ndarray,
     n_normals: int,
@@ -80,17 +80,17 @@ def _by_routine(
     # Picks come in fours. A child's spare ones are overwritten by the next child's.
     normals, picks = np.empty((n, n_normals)), np.empty(n * n_picks + 3, np.float32)
     arrays = (np.ascontiguousarray(seeds, np.uint32), np.ascontiguousarray(table), normals, picks)
-    routine([*functions, n, n_normals, n_picks, *(array.ctypes.data for array in arrays)])
+    routine([*functions, n_normals, n_picks, *(array.ctypes.data for array in arrays)], n)
     return normals, picks[: n * n_picks].reshape(n, n_picks)
 
 
 def _write_routine() -> Routine:
-    routine = Routine(Processor.host())
-    sampler, *sources, n, n_normals, n_picks, seeds, table, normals, picks = routine.arguments(11)
+    routine = Routine(Processor.host(), n_arguments=10)
+    sampler, *sources, n_normals, n_picks, seeds, table, normals, picks = routine.arguments
     state, bitgen = routine.scratch(64), routine.scratch(40)  # NumPy's `sfc64_state`, `bitgen_t`.
     for place, field in enumerate([state, *sources, sources[0]]):
         routine.store(field, bitgen + 8 * place)
-    with routine.loop(n) as child:
+    with routine.loop(routine.batch) as child:
         generator = _Sfc64(routine, routine.load("i64", seeds + child * 8))
 
         for place, word in enumerate(generator.words):

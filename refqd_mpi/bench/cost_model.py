@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refqd_mpi.bench.results import Generation, Prediction, Series
-from refqd_mpi.evaluator.dealing import count_chunks
+from refqd_mpi.evaluator.dealing import count_chunks, deal
 
 PLAYING, FEW_CHUNKS = "building and playing", "too few chunks"
 LEARNER, ROOT, NETWORK = "the learner", "the archive", "the network"
@@ -33,7 +33,7 @@ class Line:
     per_child: float
 
     @staticmethod
-    def fit(children: Sequence[int], costs: Sequence[float]) -> "Line":
+    def fit(children: Sequence[float], costs: Sequence[float]) -> "Line":
         """Fit a line by least squares of the relative errors, with neither term negative."""
         from scipy.optimize import nnls
 
@@ -48,21 +48,31 @@ class Line:
 
 @dataclass(frozen=True)
 class Dealing:
-    """How a batch is dealt to the ranks."""
+    """How a batch and a learner are spread over the ranks."""
 
     chunk_size: int
+    """The children that go to a rank together: 1, unless the engine plays whole chunks."""
     overlap: bool
-    """Whether rank 0 trains while the others play."""
+    """Whether the learner trains while children are played."""
+    learner_ranks: int = 1
+    """The most ranks that share the learner."""
+
+    def team(self, ranks: int) -> int:
+        """Return how many of the ranks may train."""
+        return min(ranks, self.learner_ranks)
 
     def playing_ranks(self, ranks: int) -> int:
-        """Return how many of the ranks play. With overlap, rank 0 does not, unless it is alone."""
-        return ranks - (self.overlap and ranks > 1)
+        """Return how many of the ranks play. One that trains alone beside the others does not."""
+        return ranks - (self.overlap and ranks > 1 and self.learner_ranks == 1)
 
     def busiest(self, ranks: int, batch: int) -> int:
         """Return the children of the rank that gets most. Chunks differ by one child at most."""
         n_chunks, playing_ranks = count_chunks(batch, self.chunk_size), self.playing_ranks(ranks)
-        size, n_larger = divmod(batch, n_chunks)
-        return size * math.ceil(n_chunks / playing_ranks) + math.ceil(n_larger / playing_ranks)
+        if n_chunks == batch:
+            return math.ceil(batch / playing_ranks)
+        sizes = batch // n_chunks + (np.arange(n_chunks) < batch % n_chunks)
+        players = deal(sizes.astype(float), np.zeros(playing_ranks), np.ones(playing_ranks))
+        return int(np.bincount(players, sizes).max())
 
     def remote(self, ranks: int, batch: int) -> float:
         """Return about how many children are played away from rank 0."""
@@ -80,8 +90,11 @@ class CostModel:
     root: Line
     """Seconds of rank 0's work on the archive, against all children."""
     learner: float
+    """Its seconds on one rank."""
+    shared_learner: float
+    """The part of those that a team divides among its ranks, as in Amdahl's law."""
     wire: Wire | None
-    """None if there was only one rank to measure on."""
+    """None unless two ranks had cores of their own to measure it on."""
     broadcast_bytes: Line
     result_bytes_per_child: float
 
@@ -97,38 +110,46 @@ class CostModel:
             playing=nothing,
             root=nothing,
             learner=0,
+            shared_learner=0,
             wire=wire,
             broadcast_bytes=Line.fit([p.batch for p in spread], sent) if spread else nothing,
             result_bytes_per_child=float(np.mean(returned)) if spread else 0,
         )
-        # While rank 0 trains beside the others, their time does not show.
-        seen = [p for p in points if dealing.playing_ranks(p.ranks) == p.ranks]
-        playing = [
-            max(0, p.phases["evaluate"] + p.store_seconds - traffic._network(p.ranks, p.batch))
-            for p in seen
-        ]
-        root = [max(0, p.phases["ask"] + p.phases["commit"] - p.store_seconds) for p in points]
+        costs = [(point, traffic._costs(point)) for point in points]
+        # Beside training, the time of playing does not show.
+        seen = [(p, parts) for p, parts in costs if p.ranks == 1 or not dealing.overlap]
+        teams, training = [dealing.team(p.ranks) for p in points], [x[LEARNER] for _, x in costs]
+        learner = Line(float(np.median(training)), 0)
+        if max(teams) > 1:
+            learner = Line.fit([1 / team for team in teams], training)
         return dataclasses.replace(
             traffic,
-            playing=Line.fit([dealing.busiest(p.ranks, p.batch) for p in seen], playing),
-            root=Line.fit([p.batch for p in points], root),
-            learner=float(np.median([p.phases["train"] for p in points])),
+            playing=Line.fit(
+                [dealing.busiest(p.ranks, p.batch) for p, _ in seen], [x[PLAYING] for _, x in seen]
+            ),
+            root=Line.fit([p.batch for p in points], [x[ROOT] for _, x in costs]),
+            learner=learner.at(1),
+            shared_learner=learner.per_child,
         )
 
     def predict(self, series: Series, ranks: int, batch: int) -> Prediction:
         """Return a generation's seconds and its bottleneck, for this many ranks and children."""
         parts = {
             PLAYING: self.playing.at(self.dealing.busiest(ranks, batch)),
-            LEARNER: self.learner,
+            LEARNER: self.learner - self.shared_learner * (1 - 1 / self.dealing.team(ranks)),
             ROOT: self.root.at(batch),
             NETWORK: self._network(ranks, batch),
         }
         playing_ranks = self.dealing.playing_ranks(ranks)
-        hidden = min(parts[PLAYING], parts[LEARNER]) if playing_ranks < ranks else 0
+        both = parts[PLAYING] + parts[LEARNER]
+        if self.dealing.overlap:
+            # A team's ranks play once they have trained, so all ranks share that work too.
+            share = self.learner / ranks if playing_ranks == ranks else 0
+            both = max(parts[LEARNER], parts[PLAYING] + share)
         bottleneck = max(parts, key=parts.__getitem__)
         if bottleneck == PLAYING and playing_ranks > count_chunks(batch, self.dealing.chunk_size):
             bottleneck = FEW_CHUNKS
-        seconds = sum(parts.values()) - hidden
+        seconds = both + parts[ROOT] + parts[NETWORK]
         return Prediction(
             series=series,
             ranks=ranks,
@@ -137,6 +158,18 @@ class CostModel:
             parts=parts,
             bottleneck=bottleneck,
         )
+
+    def _costs(self, point: Generation) -> dict[str, float]:
+        """Go by the clock, or by the critical path if the ranks had to share cores."""
+        if point.shares_cores and (path := point.critical_phases):
+            playing = path["evaluate"] + path["store"]
+            return {PLAYING: playing, LEARNER: path["train"], ROOT: path["alone"]}
+        clock, network = point.phases, self._network(point.ranks, point.batch)
+        return {
+            PLAYING: max(0, clock["evaluate"] + point.store_seconds - network),
+            LEARNER: clock["train"],
+            ROOT: max(0, clock["ask"] + clock["commit"] - point.store_seconds),
+        }
 
     def _network(self, ranks: int, batch: int) -> float:
         """A broadcast goes down a tree, and all results come in over rank 0's one link."""

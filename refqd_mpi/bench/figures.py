@@ -65,18 +65,23 @@ def _generations(generations: Sequence[Generation]) -> Figure:
 
 
 def _scaling(scaling: Scaling) -> Figure:
-    figure, (axes,) = panels(1, 2, scaling.job, sharey=True)
-    titles: dict[Series, str] = {"strong": "a fixed batch", "weak": "the same batch for each rank"}
+    titles: dict[Series, str] = {"strong": "a fixed batch"}
+    if scaling.points("weak"):
+        titles["weak"] = "the same batch for each rank"
+    figure, (axes,) = panels(1, len(titles), scaling.job, sharey=True)
     for panel, series in zip(axes, titles, strict=True):
-        panel.plot(*_curve(scaling.predictions(series)), "--", color=COLOURS[1], label="predicted")
-        panel.plot(*_curve(scaling.points(series)), "o-", color=COLOURS[0], label="measured")
+        points = scaling.points(series)
+        curves = {
+            ("predicted", "--", 1): [(p.ranks, p.seconds) for p in scaling.predictions(series)],
+            ("measured", "o-", 0): [(p.ranks, p.seconds) for p in points if not p.shares_cores],
+            ("critical path", "s:", 2): [(p.ranks, s) for p in points if (s := p.critical_path)],
+        }
+        for (label, style, colour), curve in curves.items():
+            if curve:
+                panel.plot(*zip(*curve, strict=True), style, color=COLOURS[colour], label=label)
         panel.set_xscale("log", base=2)
         panel.xaxis.set_major_formatter("{x:,.0f}")
         panel.set(title=f"{series}: {titles[series]}", xlabel="ranks")
     axes[0].set(ylabel="seconds a generation", ylim=(0, None))
     axes[0].legend()
     return figure
-
-
-def _curve(points: Sequence[Any]) -> tuple[list[int], list[float]]:
-    return [point.ranks for point in points], [point.seconds for point in points]

@@ -91,6 +91,7 @@ def measure_generations(world: World, job: Job, timing: Timing) -> Generation | 
         bytes={kind: typical(f"bytes_{kind}") for kind in _TRAFFIC},
         weight_bytes=workload.batch_size * workload.match_size * FLOAT * workload.genotype_size,
         qdax_seconds=statistics.median(qdax) if qdax else None,
+        dealt_together=1 if rollout.is_separable else chunk_size,
         shares_cores=timing.shares_cores,
         critical_path=typical("path") if path_phases else None,
         critical_phases={phase: typical(f"path_{phase}") for phase in path_phases},
@@ -100,7 +101,6 @@ def measure_generations(world: World, job: Job, timing: Timing) -> Generation | 
 def _generations(algorithm: Algorithm[Any], evaluator: Evaluator, watch: Watch) -> Iterator[_Row]:
     """Run one generation after another, and yield each one's metrics and times."""
     timed = critical_path.TimedEvaluator(evaluator, watch.clock)
-    row: _Row
     state, row = algorithm.init(cast(Evaluator, timed))
     for generation in itertools.count(1):
         if watch.stop_requested():
@@ -110,7 +110,7 @@ def _generations(algorithm: Algorithm[Any], evaluator: Evaluator, watch: Watch) 
         state, row = algorithm.step(cast(Evaluator, timed), state, generation)
         seconds, path = time.perf_counter() - start, timed.take_seconds()
         # The GA has no learner, and counts its steps from the start.
-        steps = row.get(_GA_STEPS, 0) - before.get(_GA_STEPS, 0)
+        steps = (row.get(_GA_STEPS) or 0) - (before.get(_GA_STEPS) or 0)
         yield {
             "train_time": 0.0,
             "live_steps": steps,

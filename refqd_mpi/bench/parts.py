@@ -90,7 +90,7 @@ class Parts:
                 ]
                 if len(points) == len(sizes) and self._settings.predict:
                     overlap = job.algorithm().learns == "meanwhile"
-                    dealing = Dealing(job.numerics["chunk_size"], overlap)
+                    dealing = Dealing(points[0].dealt_together or 1, overlap)
                     self._results.scaling = [*earlier, conclude(points, dealing, wire)]
                 elif points:
                     self._results.scaling = [*earlier, Scaling(job=job.name, measured=points)]

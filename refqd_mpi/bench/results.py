@@ -41,16 +41,13 @@ class Generation(BaseModel):
     weight_bytes: int
     """The bytes of all its children's weights."""
     qdax_seconds: PositiveFloat | None = None
+    dealt_together: PositiveInt | None = None
+    """The children that go to a rank together: 1, unless the engine plays whole chunks."""
     shares_cores: bool = False
     """Whether some node had more ranks than cores, so that the clock says nothing of scaling."""
     critical_path: PositiveFloat | None = None
     """The seconds if each rank had a core of its own. Only `scaling` on CPUs measures it."""
     critical_phases: dict[str, NonNegativeFloat] = {}
-
-    @property
-    def goes_by_critical_path(self) -> bool:
-        """Whether the critical path must stand in for the clock."""
-        return self.shares_cores and self.critical_path is not None
 
 
 class Point(Generation):

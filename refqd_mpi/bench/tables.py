@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from refqd_mpi.analysis.tables import Cell, Table
+from refqd_mpi.bench.cost_model import NETWORK
 from refqd_mpi.bench.results import Generation, Point, Prediction, Results, RolloutRate, Scaling
 from refqd_mpi.common.memory import format_bytes
 from refqd_mpi.common.text import plural, printable
@@ -72,6 +73,8 @@ def _generations(generations: Sequence[Generation]) -> str:
         f"Seconds a generation on {plural(first.ranks, 'rank')}\n",
         Table(titles, times).text(),
     ]
+    if first.shares_cores:
+        parts.append("The ranks outnumber a node's cores, and took turns on them.\n")
     if ratios:
         parts += ["QDax has one thread or GPU, however many the job has.\n", *_means(ratios)]
     if traffic:
@@ -117,8 +120,19 @@ def _measured(scaling: Scaling) -> str:
             "\nThe critical path is CPU time along the slowest ranks, not time on a clock. It "
             "leaves out\nwaits, the wire and contention for memory. Its seconds by phase:\n",
             Table((*titles[:3], *alone.critical_phases), rows).text(),
+            _against_the_clock(scaling.points("strong")),
         ]
     return "".join(parts)
+
+
+def _against_the_clock(points: Sequence[Point]) -> str:
+    point = [point for point in points if not point.shares_cores][-1]
+    if point.ranks == 1 or not point.critical_path:
+        return ""
+    return (
+        f"Check on {point.ranks} ranks with cores of their own: the clock took "
+        f"{point.seconds / point.critical_path:.2f} times the critical path\n"
+    )
 
 
 def _predicted(scaling: Scaling) -> str:
@@ -132,14 +146,20 @@ def _predicted(scaling: Scaling) -> str:
         )
     ]
     (held_out,), (expected,) = scaling.points("held out"), scaling.predictions("held out")
+    predicted_seconds, measured, measure = expected.seconds, held_out.seconds, "measured"
+    if held_out.shares_cores and held_out.critical_path:
+        predicted_seconds -= expected.parts[NETWORK]
+        measured, measure = held_out.critical_path, "critical path"
     titles = ("ranks", f"s, batch {alone.batch}", "bottleneck", "growing batch", "s", "bottleneck")
     return "".join(
         [
             f"\nCheck of the model on a run that it was not fitted to, of {held_out.batch:,} "
-            f"children on {plural(held_out.ranks, 'rank')}: predicted {expected.seconds:.3g} s, "
-            f"measured {held_out.seconds:.3g} s ({expected.seconds / held_out.seconds - 1:+.0%})\n",
+            f"children on {plural(held_out.ranks, 'rank')}: predicted {predicted_seconds:.3g} s, "
+            f"{measure} {measured:.3g} s ({predicted_seconds / measured - 1:+.0%})\n",
             "\nPredicted, not measured: seconds a generation",
-            "\n" if scaling.model["wire"] else ", without the network, which 1 rank cannot time\n",
+            "\n"
+            if scaling.model["wire"]
+            else ", without the network, which takes 2 cores to time\n",
             Table(titles, predicted).text(),
         ]
     )

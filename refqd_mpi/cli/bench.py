@@ -3,6 +3,7 @@
 import itertools
 import os
 import platform
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from refqd_mpi.bench.results import Results
 from refqd_mpi.bench.rollouts import rollouts_memory_need
 from refqd_mpi.bench.scaling import plan_sizes
 from refqd_mpi.bench.settings import BenchSettings
+from refqd_mpi.bench.stopping import ended_by_signals
 from refqd_mpi.cluster.resources import Resources, check_memory
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit, Refusal, missing_extra, nearest
@@ -44,21 +46,47 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
     settings = BenchSettings.model_validate(plan["settings"])
     results = Results(command=list(words), machine=plan["machine"])
     parts = Parts(world, resources, settings, results)
+    output = _Output(results, plan["json"], plan["parts"])
 
-    def save() -> bool:
-        """Return whether to stop."""
-        if plan["json"] and (results.rollouts or results.generations or results.scaling):
-            write_output(Path(plan["json"]), f"{results.model_dump_json(indent=1)}\n".encode())
+    def should_stop() -> bool:
+        output.save()
         return world.watch.stop_requested()
 
-    for part in plan["parts"]:
-        stops = any(world.decide(save) for _ in getattr(parts, part)(jobs)) or world.decide(save)
-        if text := tables.text_of(results, part):  # Only rank 0 has results.
-            print(text, flush=True)
-        if stops:
-            world.decide(lambda: print("stopped; the figures that were complete are above"))
-            return Exit.STOPPED
+    with ended_by_signals(world, output.print_stop):
+        for part in plan["parts"]:
+            steps = itertools.chain(getattr(parts, part)(jobs), [None])
+            if any(world.decide(should_stop) for _ in steps):
+                world.decide(output.print_stop)
+                return Exit.STOPPED
+            world.decide(output.print_part)
     return Exit.FINISHED
+
+
+class _Output:
+    """Saves and prints rank 0's results. After a signal, a second thread may do so too."""
+
+    def __init__(self, results: Results, file: str | None, parts: Sequence[str]) -> None:
+        self._results, self._file, self._unprinted = results, file, list(parts)
+        self._lock = threading.RLock()
+
+    def save(self) -> None:
+        results = self._results
+        with self._lock:
+            if self._file and (results.rollouts or results.generations or results.scaling):
+                write_output(Path(self._file), f"{results.model_dump_json(indent=1)}\n".encode())
+
+    def print_part(self) -> None:
+        with self._lock:
+            if self._unprinted and (text := tables.text_of(self._results, self._unprinted.pop(0))):
+                print(text, flush=True)
+
+    def print_stop(self) -> None:
+        with self._lock:
+            if self._unprinted:
+                self.save()
+                self.print_part()
+                print("stopped; the figures that were complete are above", flush=True)
+            self._file, self._unprinted = None, []
 
 
 def _plan(
@@ -140,7 +168,8 @@ def _trees(texts: Mapping[str, str], catalog: Catalog) -> Iterator[Tree]:
     if len(choices) > _MOST_JOBS:
         raise Refusal(f"bench takes at most {_MOST_JOBS} pairs of an emitter and a task")
     for choice in choices:
-        chosen = {**texts, **dict(zip(listed, choice, strict=True))}
+        names = (name.replace("\\:", ":") for name in choice)  # A list escapes MODULE:NAME.
+        chosen = {**texts, **dict(zip(listed, names, strict=True))}
         tree, *others = compose_runs([f"{key}={text}" for key, text in chosen.items()], catalog)
         if others:
             raise Refusal("bench takes one seed; rounds says how often it repeats a timing")

@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from refqd_mpi.cluster.watch import Watch, exit_if_stuck
+from refqd_mpi.cluster.watch import Watch
 
 PIECE_BYTES = 1 << 24
 """Larger messages go in pieces. Open MPI cannot count past 2 GiB."""
@@ -120,14 +120,9 @@ class Group:
         self._watch.wait(*requests, self._comm.Iallreduce(own, latest, self._mpi.MAX))
         self._clock.catch_up(latest.item())
 
-    @contextlib.contextmanager
-    def _spinning(self) -> Iterator[None]:
-        """Enclose a blocking call that all ranks have come to, and exit if it hangs."""
-        if self.size == 1:
-            yield
-            return
-        with self._clock.waiting(), exit_if_stuck(self._watch.timeout):
-            yield
+    def _spinning(self) -> contextlib.AbstractContextManager[None]:
+        """Enclose a blocking call that all ranks have come to. One rank alone cannot hang in it."""
+        return self._watch.spinning() if self.size > 1 else contextlib.nullcontext()
 
     def _wait_for_root(self, request: Any) -> None:
         self._watch.wait(request)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -66,6 +67,9 @@ class World(Group):
             np.flatnonzero(leaders == first).tolist() for first in np.unique(leaders)
         ]
         self._doorbell = Doorbell(self.node) if self.rank in self.nodes[0] else None
+        if self.size > 1 and hasattr(os, "sched_getaffinity"):
+            cores = self.node.all_gather_json(list(os.sched_getaffinity(0)))
+            self.watch.has_own_core = has_a_core_each(cores)
         if watch is None:
             self.watch.hosts = self.all_gather_json(socket.gethostname())
         if channel is mpi.COMM_WORLD:
@@ -105,8 +109,10 @@ class World(Group):
         """Yield a world of the first `size` ranks, and None on the others. All must enter."""
         with self.watch.blocking(self._comm):
             comm = self._comm.Split(0 if self.rank < size else self._mpi.UNDEFINED, self.rank)
+        had_own_core = self.watch.has_own_core
         few = World(comm=comm, watch=self.watch) if self.rank < size else None
         yield few
+        self.watch.has_own_core = had_own_core
         if few:
             few.free()
             comm.Free()

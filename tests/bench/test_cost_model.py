@@ -8,14 +8,17 @@ from hypothesis import strategies as st
 from refqd_mpi.bench.cost_model import Dealing, Wire
 from refqd_mpi.bench.results import Point
 from refqd_mpi.bench.scaling import conclude, sizes_to_time
-from refqd_mpi.evaluator.pieces import number_chunks
+from refqd_mpi.evaluator.dealer import Dealer
+from refqd_mpi.evaluator.pieces import Pieces, number_chunks
 
 FREE = Wire(latency=0, bytes_per_second=np.inf)
 
 
 def busiest(ranks, batch, chunk_size=10, overlap=False):
-    chunks = number_chunks(np.zeros(batch, bool), chunk_size)
-    return np.bincount(chunks % max(1, ranks - overlap)).max()
+    costly = np.zeros(batch, bool)
+    pieces = Pieces(number_chunks(costly, chunk_size), costly, 1)
+    dealer = Dealer([list(range(ranks))], np.ones(ranks, int))
+    return np.bincount(dealer.deal(pieces, {0: np.inf} if overlap else {}).players).max()
 
 
 def timed(series, ranks, batch, learner, overlap):
@@ -50,7 +53,7 @@ def outlook(scaling, series, ranks):
     return pytest.approx(found.seconds, rel=1e-4), found.bottleneck
 
 
-@given(st.integers(1, 12), st.integers(1, 300), st.integers(1, 20), st.booleans())
+@given(st.integers(1, 12), st.integers(1, 300), st.just(1) | st.integers(1, 20), st.booleans())
 def test_the_busiest_rank_is_that_of_the_real_dealing(ranks, batch, chunk_size, overlap):
     expected = busiest(ranks, batch, chunk_size, overlap)
     assert Dealing(chunk_size, overlap).busiest(ranks, batch) == expected
@@ -71,6 +74,33 @@ def test_overlap_hides_the_shorter_of_playing_and_learning():
     assert outlook(scaling, "strong", 1) == (0.85 + 0.008 + 0.3, "building and playing")
     assert outlook(scaling, "strong", 2) == (0.85 + 0.008, "building and playing")
     assert outlook(scaling, "strong", 16) == (0.3 + 0.008, "the learner")
+
+
+def test_a_team_shortens_the_learner_by_amdahls_law_up_to_its_limit():
+    sizes = sizes_to_time([1, 2, 4], 80, 10)
+    shared = [timed(series, *size, 0.2 + 0.8 / size.ranks, False) for series, size in sizes]
+    scaling = conclude(shared, Dealing(10, False, learner_ranks=8), FREE)
+    assert outlook(scaling, "strong", 8) == (0.15 + 0.008 + 0.3, "the learner")
+    assert outlook(scaling, "strong", 64) == (0.15 + 0.008 + 0.3, "the learner")
+
+
+def test_with_overlap_a_team_plays_once_it_has_trained():
+    sizes = sizes_to_time([1, 2, 4], 80, 10)
+    shared = [timed(series, *size, 0.2 + 0.8 / size.ranks, True) for series, size in sizes]
+    scaling = conclude(shared, Dealing(10, True, learner_ranks=8), FREE)
+    assert outlook(scaling, "strong", 1) == (0.85 + 1 + 0.008, "the learner")
+    assert outlook(scaling, "strong", 2) == (0.45 + 1 / 2 + 0.008, "the learner")
+    assert outlook(scaling, "strong", 8) == (0.3 + 0.008, "the learner")
+
+
+def test_where_ranks_share_cores_the_model_goes_by_the_critical_path():
+    crowded = points(learner=0.3)
+    for point in (point for point in crowded if point.ranks > 1):
+        ask, evaluate, _, train = point.phases.values()
+        point.critical_phases = {"evaluate": evaluate, "store": 0, "train": train, "alone": ask}
+        point.shares_cores, point.phases = True, dict.fromkeys(point.phases, 99.0)
+    scaling = conclude(crowded, Dealing(10, False), FREE)
+    assert outlook(scaling, "strong", 8) == (0.15 + 0.008 + 0.3, "the learner")
 
 
 def test_a_slow_wire_binds_once_all_results_come_over_it():

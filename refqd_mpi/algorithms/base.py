@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.common.memory import Need
-from refqd_mpi.common.spare_cores import Learning
+from refqd_mpi.common.team import Learning
 from refqd_mpi.common.trees import Arrays, Storable
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.policies.network import Network

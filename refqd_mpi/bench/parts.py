@@ -25,7 +25,9 @@ def place_job(
     job: Job, nodes: Sequence[Sequence[int]], resources: Sequence[Resources]
 ) -> list[Placement]:
     """Return every rank's placement, as `train` would make it on these nodes."""
-    return place(job.numerics["device"], nodes, resources, job.algorithm().learns)
+    return place(
+        job.numerics["device"], nodes, resources, job.algorithm().learns, job.config.learner_ranks
+    )
 
 
 class Parts:

@@ -114,7 +114,11 @@ class _Root:
                 print(line)
             return None
         self._placements = place(
-            plan.numerics["device"], nodes, self._resources, run.algorithm.learns
+            plan.numerics["device"],
+            nodes,
+            self._resources,
+            run.algorithm.learns,
+            run.settings.learner_ranks,
         )
         plan.check_memory(nodes, self._resources)
         run.folder.claim()

@@ -1,6 +1,7 @@
 """Starts JAX on one rank's share of its node."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,10 +22,13 @@ class Devices(NamedTuple):
 
     for_rollouts: list[Any]
     """One device for each thread that runs rollouts."""
-    spare: Any | None
-    """A CPU device with the learner's threads, if it has more than one."""
+    spare: list[Any] | None
+    """A CPU device for each of the learner's threads but the first."""
     accelerator: Any | None
     """The first GPU, if the rank has any."""
+    team: Sequence[int] = (0,)
+    team_is_fixed: bool = False
+    """As in its `Placement`."""
 
 
 def start_jax(placement: Placement) -> Devices:
@@ -49,12 +53,13 @@ def start_jax(placement: Placement) -> Devices:
     if placement.gpus and found[0].platform != "gpu":
         raise Failure(f"JAX found no GPU behind CUDA_VISIBLE_DEVICES={','.join(placement.gpus)}")
     accelerator = found[0] if placement.gpus else None
-    cpus, spare = jax.local_devices(backend="cpu")[:1], None
+    cpus = jax.local_devices(backend="cpu")[:1]
     if not placement.evaluates_on_gpu:
-        cpus += [cpu_device(threads=1) for _ in range(placement.threads - 1)]
-        spare = cpu_device(placement.learner_threads) if placement.learner_threads > 1 else None
-    keep_programs(dict.fromkeys(cpus, 1) | ({spare: placement.learner_threads} if spare else {}))
-    return Devices(list(found) if placement.evaluates_on_gpu else cpus, spare, accelerator)
+        cpus += [cpu_device(1) for _ in range(1, max(placement.threads, placement.learner_threads))]
+    keep_programs(dict.fromkeys(cpus, 1))
+    playing = list(found) if placement.evaluates_on_gpu else cpus[: placement.threads]
+    spare = cpus[1 : placement.learner_threads]
+    return Devices(playing, spare, accelerator, placement.team, placement.team_is_fixed)
 
 
 def cpu_device(threads: int) -> Any:

@@ -145,6 +145,11 @@ class SharedArray:
         memory, _ = self._window.Shared_query(0)
         self.array = np.ndarray(shape, np.float32, memory)
 
+    def fence(self) -> None:
+        """Finish this rank's reads and writes before any that follow."""
+        if self._window is not None:
+            self._window.Sync()
+
     def synchronise(self) -> None:
         """Return once what each rank of the node has written is visible to all of them."""
         if self._window is not None:

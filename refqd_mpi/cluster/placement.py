@@ -1,15 +1,16 @@
 """Which devices and how many threads each rank gets."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.run_settings import DeviceChoice
-from refqd_mpi.common.spare_cores import Learning
+from refqd_mpi.common.team import MOST_MEMBERS, Learning
 
-_MOST_LEARNER_THREADS = 8  # Its matrix products are too small to share among more.
+_RANKS_BEAT_THREADS = 4
+"""Threads take turns in the interpreter, so this many ranks are better than any number of them."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Placement:
     evaluates_on_gpu: bool
     """Whether rollouts use the GPUs. If not, a GPU is the learner's alone."""
     learner_threads: int = 1
+    team: Sequence[int] = (0,)
+    """The ranks that may share the learner."""
+    team_is_fixed: bool = False
+    """Whether they all do, even where fewer would be as fast."""
 
     def describe(self) -> str:
         """Return this rank's devices and threads, as the start-up table shows them."""
@@ -28,6 +33,8 @@ class Placement:
         gpus = f"gpu {','.join(self.gpus)}"
         if self.gpus:
             return gpus if self.evaluates_on_gpu else f"{cpu}; learner on {gpus}"
+        if self.team[1:]:
+            return f"{cpu}; learner on {'up to ' * (not self.team_is_fixed)}{len(self.team)} ranks"
         if self.learner_threads > self.threads:
             return f"{cpu}; learner on up to {self.learner_threads}"
         return cpu
@@ -43,13 +50,15 @@ def place(
     nodes: Sequence[Sequence[int]],
     resources: Sequence[Resources],
     learns: Learning = "never",
+    learner_ranks: int | None = None,
 ) -> list[Placement]:
     """Return every rank's placement.
 
     Ranks of a node that were granted the same GPUs deal them out in turn: a rank gets
     several if there are more GPUs than ranks, and shares one if there are fewer.
-    Ranks share the cores that they are bound to equally. If rank 0 `learns` between
-    evaluations, the others sleep meanwhile, so its learner may use all the cores it is bound to.
+    Ranks share the cores that they are bound to equally. A learner on CPUs gets a team of
+    `learner_ranks` ranks of rank 0's node. By default its members are the ranks there that have a
+    core each, or threads of rank 0 if that has many more cores.
     """
     placements = {}
     for ranks in nodes:
@@ -65,13 +74,44 @@ def place(
             threads = max(1, min(share, found.core_limit or share))
             placements[rank] = Placement(threads, gpus, evaluates_on_gpu=choice == "gpu")
     if learns != "never" and choice == "cpu":
-        root, cores = resources[0], set(resources[0].cores)
-        neighbours = [rank for rank in nodes[0][1:] if cores & set(resources[rank].cores)]
-        granted = min(len(cores), (root.core_limit or len(cores)) * (1 + len(neighbours)))
-        busy = sum(placements[rank].threads for rank in neighbours) if learns == "meanwhile" else 0
-        spare = max(1, min(granted - busy, _MOST_LEARNER_THREADS))
-        placements[0] = replace(placements[0], learner_threads=spare)
+        threads = _learner_threads(nodes[0], resources, placements, learns)
+        team = _with_own_cores(nodes[0], resources)
+        if learner_ranks:
+            team = list(nodes[0][:learner_ranks])
+        elif learns == "meanwhile" and len(team) < len(nodes[0]):
+            team = [0]  # The ranks that play would take the members' cores.
+        elif len(team) < min(threads, _RANKS_BEAT_THREADS):
+            team = [0]
+        for rank in nodes[0]:
+            placements[rank] = replace(
+                placements[rank], team=team[:MOST_MEMBERS], team_is_fixed=bool(learner_ranks)
+            )
+        if not (team[1:] or learner_ranks):
+            placements[0] = replace(placements[0], learner_threads=threads)
     return [placements[rank] for rank in sorted(placements)]
+
+
+def _learner_threads(
+    node: Sequence[int],
+    resources: Sequence[Resources],
+    placements: Mapping[int, Placement],
+    learns: Learning,
+) -> int:
+    """Return the cores that rank 0 may take for itself. Between evaluations the others sleep."""
+    root, cores = resources[0], set(resources[0].cores)
+    neighbours = [rank for rank in node[1:] if cores & set(resources[rank].cores)]
+    granted = min(len(cores), (root.core_limit or len(cores)) * (1 + len(neighbours)))
+    busy = sum(placements[rank].threads for rank in neighbours) if learns == "meanwhile" else 0
+    return max(1, min(granted - busy, MOST_MEMBERS))
+
+
+def _with_own_cores(node: Sequence[int], resources: Sequence[Resources]) -> list[int]:
+    """Return ranks that can all run at once."""
+    taken: dict[int, int] = {}
+    for rank in node:
+        if free := set(resources[rank].cores) - taken.keys():
+            taken[min(free)] = rank
+    return list(taken.values())
 
 
 def _require_gpu(choice: DeviceChoice, rank: int, found: Resources) -> None:

@@ -29,6 +29,7 @@ class RunSettings(Settings):
     engine: Literal["auto", "simd", "xla"] = "auto"
     chunk_size: Count | None = None
     device: Literal["auto", DeviceChoice] = "auto"
+    learner_ranks: Count | None = None
 
     generations: Natural | None = None
     max_time: Duration | None = None

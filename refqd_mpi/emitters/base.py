@@ -9,6 +9,7 @@ import numpy as np
 from refqd_mpi.archives.base import AddInfo, Archive
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.randomness import Streams
+from refqd_mpi.common.team import Training
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Offspring, Operator
@@ -76,6 +77,8 @@ class Emitter(ABC):
     """If so, random genotypes take the place of its children while the archive has no elite."""
     learns = False
     """Whether it needs the children's transitions, and has something to `train`."""
+    learner: Training | None = None
+    """What `train` passes to the evaluator's team, so that several ranks can share it."""
     n_extra = 0
     """The evaluations that `tell` asks for in a generation. They count against the budget."""
     measured_columns: Sequence[str] = ()

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from refqd_mpi.common.last_result import LastResult
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Count, NonNegative
 from refqd_mpi.common.trees import Arrays
@@ -42,7 +43,7 @@ class DQNSettings(_Settings):
         return self.using_greedy
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
-        dqn = DoubleDQN(self.trainable(policy), self, trunk=None)
+        dqn = DoubleDQN(self.trainable(policy), self, None, spec.observation_dtype)
         mutation = BellmanDescent(dqn, self.num_mutation_steps, self.learning_rate)
         learner = dqn if self.using_greedy else None
         return self.with_genetic_children(GradientEmitter(self, spec, policy, learner, mutation))
@@ -52,7 +53,7 @@ class RefDQNSettings(_Settings, SharingSettings):
     """DQN-ME with a shared trunk."""
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
-        dqn = DoubleDQN(self.trainable(policy), self, trunk=self)
+        dqn = DoubleDQN(self.trainable(policy), self, self, spec.observation_dtype)
         mutation = BellmanDescent(dqn, self.num_mutation_steps, self.decision_learning_rate)
         return self.with_genetic_children(GradientEmitter(self, spec, policy, dqn, mutation))
 
@@ -63,6 +64,7 @@ class BellmanDescent(Mutation):
     def __init__(self, dqn: DoubleDQN, steps: int, rate: float) -> None:
         self._dqn, self._rate, self._shape = dqn, rate, (steps, dqn.settings.batch_size)
         self._features = jax.jit(dqn.policy.trunk.apply)
+        self._batches = LastResult(_on_device)  # The same for all children.
         self._step = jax.jit(self._descend, donate_argnames="head")
         self.operator = Operator(self._build, n_parents=1, costly=True)
         head, value_size = dqn.policy.head, FLOAT if dqn.trunk.is_shared else 1
@@ -93,8 +95,7 @@ class BellmanDescent(Mutation):
         return {f"mutation_{name}": field for name, field in batches._asdict().items()}
 
     def _build(self, parents: Any, _recipes: np.ndarray, context: Arrays) -> list[np.ndarray]:
-        fields = (context[f"mutation_{name}"] for name in Minibatch._fields)
-        batches = [jax.device_put(Minibatch(*batch)) for batch in zip(*fields, strict=True)]
+        batches = self._batches(*(context[f"mutation_{name}"] for name in Minibatch._fields))
         layers, interval = self._dqn.policy.head, self._dqn.settings.target_policy_update_interval
 
         def child(parent: Any) -> np.ndarray:
@@ -109,3 +110,7 @@ class BellmanDescent(Mutation):
         loss = self._dqn.head_loss
         gradient = jax.grad(loss)(head.params, head.target, batch, batch.next_observation)
         return head.descend(gradient, self._rate).copy_target(copies_target)
+
+
+def _on_device(*fields: np.ndarray) -> list[Minibatch]:
+    return [jax.device_put(Minibatch(*batch)) for batch in zip(*fields, strict=True)]

@@ -123,6 +123,7 @@ class GradientEmitter(Emitter):
     ) -> None:
         self._settings, self._policy = settings, policy
         self._learner, self._mutation = learner, mutation
+        self.learner = learner.training if learner else None
         self._transition = transition_dtype(spec)
         self.n_children = settings.env_batch_size - settings.n_genetic
         self.operators = {"gradient": mutation.operator, "greedy": from_context("greedy")}
@@ -174,8 +175,8 @@ class GradientEmitter(Emitter):
             return state
         rng = streams.generator("training")
         elites = Elites(evaluator.learners_genotypes, archive.elites.slots)
-        learner = self._learner.train(*state, elites, rng, evaluator.spare_cores)
-        return state._replace(learner=learner)
+        with evaluator.learning() as team:
+            return state._replace(learner=self._learner.train(*state, elites, rng, team))
 
     def save(self, state: GradientState) -> dict[str, np.ndarray]:
         return {**to_arrays("learner", state.learner), **state.buffer.save("buffer")}

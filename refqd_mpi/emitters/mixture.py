@@ -53,6 +53,7 @@ class Mixture(Emitter):
         self.n_children, self.n_extra = self._ends[-1], sum(e.n_extra for e in emitters)
         self.needs_parents = any(e.needs_parents for e in emitters)
         self.learns = any(e.learns for e in emitters)
+        self.learner = next((e.learner for e in emitters if e.learner), None)
         self.measured_columns = [p.prefix + n for p in parts for n in p.emitter.measured_columns]
 
     def init(self, first_child: np.ndarray, streams: Streams) -> tuple[Any, ...]:

@@ -22,11 +22,13 @@ from refqd_mpi.emitters.settings import Actions
 from refqd_mpi.evaluator.recipes import Operator
 from refqd_mpi.learners.adam import adam_init, adam_step
 from refqd_mpi.learners.replay import ReplayBuffer
-from refqd_mpi.learners.td3 import TD3, TD3State
-from refqd_mpi.learners.td3_losses import TD3Losses, TD3Settings
+from refqd_mpi.learners.td3 import TD3
+from refqd_mpi.learners.td3_losses import TD3Losses, TD3Settings, TD3State
 from refqd_mpi.policies.network import Activation, Params
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.tasks.base import TaskSpec
+
+_HEADS_TOGETHER = 8
 
 
 class _Settings(TD3Settings, GradientSettings):
@@ -88,7 +90,11 @@ class CriticAscent(Mutation):
         self._children = jax.jit(self._ascend)
         trunk = self._policy.trunk
         self._features = LastResult(jax.jit(lambda flat, x: trunk.apply(trunk.unflatten(flat), x)))
-        self.operator = Operator(self._build, n_parents=1, costly=True)
+        # Small heads go together, as one large product with the critic. Large ones go in
+        # turn on a CPU, so that a head and its moments stay in the cache.
+        self._together = self._policy.head.n_weights < losses.critic.n_weights / 4
+        group_size = _HEADS_TOGETHER if self._together else 1
+        self.operator = Operator(self._build, n_parents=1, costly=True, group_size=group_size)
         rows, widths = steps * losses.settings.batch_size, self._policy.trunk.widths
         self.context_bytes = FLOAT * (rows * widths[0] + losses.critic.n_weights)
         self.memory_need = Need(
@@ -105,13 +111,17 @@ class CriticAscent(Mutation):
             "mutation_observations": observations[..., : self._policy.trunk.widths[0]],
         }
 
-    def _build(self, parents: Any, recipes: np.ndarray, context: Arrays) -> Array:
+    def _build(self, parents: Any, recipes: np.ndarray, context: Arrays) -> Any:
         aims = np.zeros((len(parents), 0), np.float32)
         if self._policy is not self._losses.policy:
             aims = context["aims"][recipes["row"]]
         observations = context["mutation_observations"]
         features = self._features(context["trunk"], observations)  # The same for all chunks.
-        return self._children(parents[:, 0], aims, context["critic"], observations, features)
+        given = (context["critic"], observations, features)
+        if self._together or features.device.platform != "cpu":
+            return self._children(parents[:, 0], aims, *given)
+        alone = zip(parents, aims[:, None], strict=True)
+        return np.concatenate([self._children(parent, aim, *given) for parent, aim in alone])
 
     def _ascend(
         self, parents: Array, aims: Array, critic: Array, observations: Array, features: Array
@@ -134,11 +144,6 @@ class CriticAscent(Mutation):
             (head, _), _ = jax.lax.scan(step, (head, adam_init(head)), (observations, features))
             return policy.head.flatten(head, jnp)
 
-        def in_turn(*arguments: Array) -> Array:
-            return jax.lax.map(lambda pair: child(*pair), arguments)
-
-        # Small heads go together, as one large product with the critic. Large ones go in
-        # turn on a CPU, so that a head and its moments stay in the cache.
-        if policy.head.n_weights < losses.critic.n_weights / 4:
-            return jax.vmap(child)(parents, aims)
-        return jax.lax.platform_dependent(parents, aims, cpu=in_turn, default=jax.vmap(child))
+        if len(parents) == 1:  # Products with a batch axis are slower.
+            return child(parents[0], aims[0])[None]
+        return jax.vmap(child)(parents, aims)

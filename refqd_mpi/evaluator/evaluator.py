@@ -10,7 +10,6 @@ import numpy as np
 
 from refqd_mpi.cluster.group import PIECE_BYTES
 from refqd_mpi.cluster.world import World
-from refqd_mpi.common.spare_cores import SpareCores
 from refqd_mpi.common.team import Team
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.dealer import Dealer
@@ -43,12 +42,11 @@ class Evaluator:
     A generation calls `submit`, `collect` and `commit`. Rank 0 is free between the first two.
 
     Attributes:
-        spare_cores: the cores that the evaluation leaves to rank 0's own work.
         commit_seconds: the time that all calls of `commit` have taken.
     """
 
-    def __init__(self, world: World, worker: Worker, spare_cores: SpareCores) -> None:
-        self.spare_cores, self.commit_seconds = spare_cores, 0.0
+    def __init__(self, world: World, worker: Worker) -> None:
+        self.commit_seconds = 0.0
         self._world, self._worker = world, worker
         self._context: dict[str, np.ndarray] = {}
         self._dealer = Dealer(world.nodes, worker.threads)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from refqd_mpi.common.team import Training
 from refqd_mpi.evaluator.recipes import OperatorTable
 
 
@@ -15,6 +16,8 @@ class Workload:
     n_slots: int
     """The genotype store's capacity."""
     operators: OperatorTable
+    learner: Training | None = None
+    """What the ranks of rank 0's node train together."""
     match_size: int = 1
     """How many children in a row play together. The batch and the chunks then count matches."""
     store_on_device: bool = False
@@ -23,8 +26,6 @@ class Workload:
     """Whether the rollout runs in Python, so that a second thread would only be in the way."""
     is_uneven: bool = False
     """Whether nothing foretells a child's time, so that ranks take children as they become free."""
-    learner: Any = None
-    """What the ranks of rank 0's node train together."""
     survives_errors: bool = False
     """Whether an error in a rollout is raised on rank 0, and the ranks go on."""
 

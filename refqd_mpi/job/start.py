@@ -2,11 +2,15 @@
 
 import logging
 
+import numpy as np
+
 from refqd_mpi.cluster.devices import Devices
 from refqd_mpi.cluster.placement import Placement
+from refqd_mpi.cluster.rank_team import RankTeam
+from refqd_mpi.cluster.thread_team import ThreadTeam
 from refqd_mpi.cluster.world import SharedRefusal, World
 from refqd_mpi.common.errors import Failure, Refusal
-from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.common.team import Team, Training
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.rollout import Rollout
 from refqd_mpi.evaluator.worker import Worker
@@ -40,9 +44,11 @@ def start_evaluator(
         timeout: the seconds for which this rank waits for others, once all have started.
     """
     worker = Worker(world, workload, rollout, devices.for_rollouts, devices.accelerator)
+    if workload.learner:
+        worker.team = _start_team(world, workload.learner, worker.store.array, devices)
     world.watch.timeout = timeout or world.watch.timeout
     if world.rank == 0:
-        return Evaluator(world, worker, SpareCores(devices.spare))
+        return Evaluator(world, worker)
     worker.serve()
     return None
 
@@ -87,6 +93,17 @@ def agree_on_engine(
     # On a CPU, each of a rank's cores plays a separate chunk.
     threads = max(1, placement.threads // len(placement.gpus)) if placement.evaluates_on_gpu else 1
     return RolloutFactory(task, engine, chunk_size, placement.evaluates_on_gpu, threads)
+
+
+def _start_team(world: World, learner: Training, store: np.ndarray, devices: Devices) -> Team:
+    """Return this rank's part in the learner's team."""
+    if not devices.team[1:]:
+        return ThreadTeam(devices.spare) if devices.spare else Team()
+    if all(world.node.all_gather_json(RankTeam.fits(learner, store))):
+        return RankTeam(world, devices.team, learner, store, devices.team_is_fixed)
+    if world.rank == 0:
+        log.warning("rank 0 trains alone, since /dev/shm is too small for ranks to share a learner")
+    return Team()
 
 
 def _compile_on_each_node(world: World, task: JaxTask) -> tuple[bytes, str | None]:

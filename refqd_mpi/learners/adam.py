@@ -1,5 +1,6 @@
 """Parameters with their optimiser state and their target copy."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 import optax
 from jax import Array
 
-_ADAM = optax.scale_by_adam()
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+_ADAM = optax.scale_by_adam(*BETAS, EPSILON)
 
 
 def adam_init(params: Any) -> Any:
@@ -34,6 +36,19 @@ class Trained(NamedTuple):
     def start(params: Any) -> "Trained":
         """Return the state before any training, in which the target equals the parameters."""
         return Trained(params, params, adam_init(params))
+
+    @staticmethod
+    def stack(networks: Sequence["Trained"]) -> "Trained":
+        """Return networks that have taken equally many steps as one, whose parts are tuples."""
+        params, targets, adams = zip(*networks, strict=True)
+        counts, mu, nu = zip(*adams, strict=True)
+        return Trained(params, targets, optax.ScaleByAdamState(counts[0], mu, nu))
+
+    def unstack(self) -> list["Trained"]:
+        """Undo `stack`."""
+        count, mu, nu = self.adam
+        parts = zip(self.params, self.target, mu, nu, strict=True)
+        return [Trained(*part[:2], optax.ScaleByAdamState(count, *part[2:])) for part in parts]
 
     def descend(self, gradient: Any, rate: float | Array) -> "Trained":
         """Take one Adam step at the learning rate `rate`. The target does not change."""

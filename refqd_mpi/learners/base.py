@@ -1,16 +1,17 @@
 """What the learners share. A phase is the training that a learner does in one generation."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Count, Fraction, NonNegative, Settings
-from refqd_mpi.common.spare_cores import SpareCores
-from refqd_mpi.learners.replay import ReplayBuffer
+from refqd_mpi.common.team import Team
+from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
 from refqd_mpi.learners.trunk import Elites
 from refqd_mpi.policies.network import Network
 
@@ -34,6 +35,9 @@ class Learner(Protocol[State]):
     Its state is a tree of NumPy arrays, whose fields `greedy` and `trunk` are `Trained`.
     """
 
+    training: Any
+    """The `Training` that `train` passes to its team, or None."""
+
     def networks(self) -> dict[str, Network]:
         """Return the networks that it trains, by the names that users see."""
 
@@ -49,7 +53,7 @@ class Learner(Protocol[State]):
         buffer: ReplayBuffer,
         elites: Elites,
         rng: np.random.Generator,
-        cores: SpareCores,
+        team: Team,
     ) -> State:
         """Return the state after one phase of training on minibatches from `buffer`."""
 
@@ -63,27 +67,26 @@ def learner_needs(n_weights: int, phase_bytes: int) -> list[Need]:
     ]
 
 
-def run_phase(
-    state: State,
-    advance: Callable[[State, Any], State],
-    parts: Sequence[Any],
-    cores: SpareCores,
-    variant: Hashable,
-) -> State:
-    """Apply `advance` to each part in turn. If the result is not finite, return the old state.
+def td_loss(settings: LearnerSettings, batch: Minibatch, values: Array, future: Array) -> Array:
+    """Return the mean squared TD error of (minibatch,) `values`, given the next step's."""
+    target = settings.reward_scaling * batch.reward + settings.discount * (1 - batch.done) * future
+    # A truncated row has no true target: its error is zero, though it counts in the mean.
+    return jnp.square((1 - batch.truncated) * (values - jax.lax.stop_gradient(target))).mean()
 
-    `advance` may donate its state. `variant` tells apart the programs that it compiles to.
-    """
 
-    def phase() -> State:
-        current = state
-        for part in parts:
-            # Waited for, or the inputs of all parts would queue up in memory.
-            current = jax.block_until_ready(advance(current, part))
-        return jax.device_get(current)
+def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    """Return the description of a float32 array."""
+    return jax.ShapeDtypeStruct(shape, np.float32)
 
-    trained = cores.call(phase, variant)
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(trained)):
-        log.warning("the learner diverged, so this generation's training is discarded")
-        return state
-    return trained
+
+def is_worth_sharing(products: int) -> bool:
+    """Return whether a pass with so many multiplications takes longer than handing it over."""
+    return products >= 1_000_000
+
+
+def if_finite(trained: State, otherwise: State) -> State:
+    """Return a phase's result, unless it has diverged."""
+    if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(trained)):
+        return trained
+    log.warning("the learner diverged, so this generation's training is discarded")
+    return otherwise

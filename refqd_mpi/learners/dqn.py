@@ -3,11 +3,13 @@
 Van Hasselt, Guez and Silver, "Deep Reinforcement Learning with Double Q-learning" (AAAI 2016).
 The shared trunk's loss is RefQD's.
 
-Each step is a jitted call of its own: inside a compiled loop, XLA's CPU back end takes many
-times as long for a convolution's gradient.
+A team shares a step's three forward passes. The gradient stays with one member: each part of a
+split minibatch would write a gradient of all weights, and four parts took half as long again.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +18,17 @@ from jax import Array
 
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Count
-from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.common.team import Member, Team, Training, Variant
 from refqd_mpi.learners.adam import Trained
-from refqd_mpi.learners.base import Learner, LearnerSettings, learner_needs, run_phase
+from refqd_mpi.learners.base import (
+    Learner,
+    LearnerSettings,
+    floats,
+    if_finite,
+    is_worth_sharing,
+    learner_needs,
+    td_loss,
+)
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
 from refqd_mpi.learners.trunk import Elites, TrunkSettings, TrunkTraining
 from refqd_mpi.policies.network import LayeredNetwork, Network, Params
@@ -40,7 +50,23 @@ class DQNState(NamedTuple):
     trunk: Trained
 
 
-class DoubleDQN(Learner[DQNState]):
+class Outputs(NamedTuple):
+    """What the Q-network makes of a minibatch's observations."""
+
+    values: Array
+    """(minibatch, actions)."""
+    features: Array
+    """The shared trunk's (minibatch, features). Without one, they are empty."""
+
+
+class _Inputs(NamedTuple):
+    state: DQNState
+    batches: Iterator[Minibatch]
+    heads: Iterator[Any]
+    """Each step's (n, weights) elites, or None."""
+
+
+class DoubleDQN(Learner[DQNState], Training):
     """The learner for discrete actions."""
 
     def __init__(
@@ -48,11 +74,15 @@ class DoubleDQN(Learner[DQNState]):
         policy: Policy[LayeredNetwork],
         settings: DoubleDQNSettings,
         trunk: TrunkSettings | None,
+        observation_dtype: Any = np.float32,
     ) -> None:
         """`trunk` says how to train the shared trunk, and is None where policies share nothing."""
         self.policy, self.settings = policy, settings
         self.trunk = TrunkTraining(trunk, settings.num_dqn_training_steps)
-        self._step = jax.jit(self.step, static_argnames="trains_trunk", donate_argnames="state")
+        self.training, self._observation_dtype = self, observation_dtype
+        self._outputs = jax.jit(self.outputs)
+        self._forward = jax.jit(self.forward, static_argnums=0)
+        self._step = jax.jit(self.step, donate_argnums=(0, 1))
 
     def networks(self) -> dict[str, Network]:
         return {"shared trunk": self.policy.trunk, "genotype": self.policy.head}
@@ -74,7 +104,7 @@ class DoubleDQN(Learner[DQNState]):
         buffer: ReplayBuffer,
         elites: Elites,
         rng: np.random.Generator,
-        cores: SpareCores,
+        team: Team,
     ) -> DQNState:
         settings = self.settings
         rows = buffer.draw(rng, (settings.num_dqn_training_steps, settings.batch_size))
@@ -82,56 +112,99 @@ class DoubleDQN(Learner[DQNState]):
         slots = self.trunk.draw(elites, rng) if trains_trunk else None
         # As published, only without a shared trunk does the step counter run on across phases.
         first = 0 if self.trunk.is_shared else int(state.greedy.adam.count)
+        heads = (None if slots is None else elites.genotypes[slots[i]] for i in range(len(rows)))
+        inputs = _Inputs(state, map(buffer.take, rows), heads)
+        variant = (first % settings.target_policy_update_interval, int(trains_trunk), 0)
+        greedy, trunk, *targets = jax.device_get(team.train(self, variant, inputs, None))
+        trained = DQNState(greedy._replace(target=targets[0]), trunk._replace(target=targets[1]))
+        return if_finite(trained, otherwise=state)
 
-        def advance(state: DQNState, index: int) -> DQNState:
-            heads = None if slots is None else elites.genotypes[slots[index]]
-            copies = (first + index) % settings.target_policy_update_interval == 0
-            return self._step(state, buffer.take(rows[index]), heads, copies, trains_trunk)
+    def phase(self, member: Member, variant: Variant, inputs: _Inputs, genotypes: Any) -> Any:
+        first, trains_trunk, _ = variant
+        run, share, n_steps = member.run, member.share, self.settings.num_dqn_training_steps
+        # Member 0 learns. The others apply the online and the target network to the next step.
+        chooser, valuer = min(1, member.size - 1), min(2, member.size - 1)
+        target_head = member.move("head", inputs.state.greedy.target, 0, valuer, _copy)
+        target_trunk = member.move("trunk", inputs.state.trunk.target, 0, valuer, _copy)
+        greedy, trunk = run(0, _copy, inputs.state.greedy), run(0, _copy, inputs.state.trunk)
+        weights = [share("trunk", 0, trunk.params), share("head", 0, greedy.params)]
 
-        return run_phase(state, advance, range(len(rows)), cores, (trains_trunk, slots is None))
+        def draw(index: int) -> tuple[Minibatch, Any]:
+            batch = run(0, next, inputs.batches)
+            return batch, share(f"next observations {index % 2}", 0, batch.next_observation)
+
+        coming = draw(0)
+        for index in range(n_steps):
+            batch, following = coming
+            if index + 1 < n_steps:  # A step ahead, so that the target network need not wait.
+                coming = draw(index + 1)
+            target = run(valuer, self._outputs, target_trunk, target_head, following)
+            target = share("target", valuer, target)
+            online = share("online", chooser, run(chooser, self._outputs, *weights, following))
+            forward = run(0, self._forward, trains_trunk, *weights, batch.observation)
+            passes, heads = (forward, online, target), run(0, next, inputs.heads)
+            stepped = run(
+                0, self._step, greedy, trunk if trains_trunk else None, batch, heads, *passes
+            )
+            greedy = stepped[0]
+            weights[1] = share("head", 0, greedy.params)
+            if trains_trunk:
+                trunk = stepped[1]
+                weights[0] = share("trunk", 0, trunk.params)
+            if (first + index) % self.settings.target_policy_update_interval == 0:
+                target_trunk, target_head = (run(valuer, _copy, part) for part in weights)
+        target_head = member.move("head", target_head, valuer, 0, _copy)
+        return greedy, trunk, target_head, member.move("trunk", target_trunk, valuer, 0, _copy)
+
+    def outputs(self, trunk: Params, head: Params, observations: Array) -> Outputs:
+        """Apply the Q-network to (minibatch, observation size) observations."""
+        features = self.policy.trunk.apply(trunk, observations)
+        kept = features if self.trunk.is_shared else jnp.zeros(0)
+        return Outputs(self.policy.head.apply(head, features), kept)
+
+    def forward(
+        self, trains_trunk: int, trunk: Params, head: Params, observations: Array
+    ) -> tuple[Outputs, Any]:
+        """Return the `outputs`, and their `jax.vjp` function for the networks in training."""
+        if trains_trunk:
+            return jax.vjp(lambda head, trunk: self.outputs(trunk, head, observations), head, trunk)
+        return jax.vjp(partial(self.outputs, trunk, observations=observations), head)
 
     def step(
         self,
-        state: DQNState,
+        greedy: Trained,
+        trunk: Trained | None,
         batch: Minibatch,
         elites: Array | None,
-        copies_targets: Array,
-        trains_trunk: bool,
-    ) -> DQNState:
-        """Take one gradient step on a minibatch. `elites` are (n, weights) heads, or None."""
-        greedy, trunk = state
-        trunk_gradient, greedy_gradient = jax.grad(self.loss, argnums=(0, 1))(
-            trunk.params, greedy.params, trunk.target, greedy.target, batch, elites
-        )
-        if trains_trunk:
-            trunk = trunk.descend(trunk_gradient, self.trunk.rate(trunk.adam.count))
-        greedy = greedy.descend(greedy_gradient, self.settings.greedy_learning_rate)
-        return DQNState(greedy.copy_target(copies_targets), trunk.copy_target(copies_targets))
+        forward: tuple[Outputs, Any],
+        online: Outputs,
+        target: Outputs,
+    ) -> tuple[Trained, Trained | None]:
+        """Take one gradient step, which leaves the targets as they are.
 
-    def loss(
-        self,
-        trunk: Params,
-        greedy: Params,
-        target_trunk: Params,
-        target_greedy: Params,
-        batch: Minibatch,
-        elites: Array | None = None,
-    ) -> Array:
-        """Return the greedy head's loss plus the weighted losses of the (n, weights) `elites`."""
-        features = batch._replace(
-            observation=self.policy.trunk.apply(trunk, batch.observation),
-            next_observation=self.policy.trunk.apply(trunk, batch.next_observation),
-        )
-        target_features = self.policy.trunk.apply(target_trunk, batch.next_observation)
-        loss = self.head_loss(greedy, target_greedy, features, target_features)
-        if elites is None:
-            return loss
+        Args:
+            trunk: None unless it is in training.
+            elites: (n, weights) heads whose weighted losses also train the trunk.
+            online, target: the two networks' outputs for the next observations.
+        """
 
-        def elite_loss(head: Params) -> Array:
-            return self.head_loss(head, head, features, target_features)
+        def elite_loss(head: Params, features: Array) -> Array:
+            seen = batch._replace(observation=features, next_observation=online.features)
+            return self.head_loss(head, head, seen, target.features)
 
-        losses = jax.vmap(elite_loss)(self.policy.head.unflatten(elites))
-        return loss + self.trunk.elite_weight * losses.sum()
+        def loss(now: Outputs) -> Array:
+            own = self._td_loss(batch, now.values, online.values, target.values)
+            if elites is None:
+                return own
+            heads = self.policy.head.unflatten(elites)
+            losses = jax.vmap(elite_loss, (0, None))(heads, now.features)
+            return own + self.trunk.elite_weight * losses.sum()
+
+        now, vjp = forward
+        gradients = vjp(jax.grad(loss)(now))
+        if trunk is not None:
+            trunk = trunk.descend(gradients[1], self.trunk.rate(trunk.adam.count))
+        return greedy.descend(gradients[0], self.settings.greedy_learning_rate), trunk
 
     def head_loss(
         self, head: Params, target_head: Params, batch: Minibatch, target_features: Array
@@ -141,14 +214,36 @@ class DoubleDQN(Learner[DQNState]):
         The batch holds the trunk's features in place of observations. `target_features` are the
         target trunk's features of the next observations.
         """
-        apply, settings = self.policy.head.apply, self.settings
-        best = apply(head, batch.next_observation).argmax(axis=1)
-        future = _of_actions(apply(target_head, target_features), best)
-        target = (
-            settings.reward_scaling * batch.reward + settings.discount * (1 - batch.done) * future
+        apply = self.policy.head.apply
+        now, online = apply(head, batch.observation), apply(head, batch.next_observation)
+        return self._td_loss(batch, now, online, apply(target_head, target_features))
+
+    def shared_shapes(self) -> dict[str, Any]:
+        trunk, head = (
+            jax.eval_shape(network.unflatten, floats(network.n_weights))
+            for network in (self.policy.trunk, self.policy.head)
         )
-        values = _of_actions(apply(head, batch.observation), batch.action)
-        return jnp.square((1 - batch.truncated) * (values - jax.lax.stop_gradient(target))).mean()
+        shape = (self.settings.batch_size, self.policy.trunk.widths[0])
+        observations = jax.ShapeDtypeStruct(shape, self._observation_dtype)
+        outputs = jax.eval_shape(self.outputs, trunk, head, observations)
+        drawn = {f"next observations {turn}": observations for turn in range(2)}
+        return {"trunk": trunk, "head": head, "online": outputs, "target": outputs, **drawn}
+
+    def speedups(self, variant: Variant) -> dict[int, float]:
+        weights = self.policy.trunk.n_weights + self.policy.head.n_weights
+        if not is_worth_sharing(self.settings.batch_size * weights):
+            return {1: 1.0}
+        is_frozen = self.trunk.is_shared and not variant[1]
+        return {1: 1.0, 2: 1.5, 3: 2.5} if is_frozen else {1: 1.0, 2: 1.4}
+
+    def _td_loss(self, batch: Minibatch, now: Array, online: Array, target: Array) -> Array:
+        """The (minibatch, actions) values are this step's, and both networks' of the next one."""
+        future = _of_actions(target, online.argmax(axis=1))
+        return td_loss(self.settings, batch, _of_actions(now, batch.action), future)
+
+
+def _copy(tree: Any) -> Any:
+    return jax.tree.map(jnp.array, tree)
 
 
 def _of_actions(values: Array, actions: Array) -> Array:

@@ -1,6 +1,9 @@
-"""A generation's TD3 training: two critics, a greedy head and the trunk."""
+"""A generation's TD3 training: two critics, a greedy head and the trunk.
 
-from typing import Any, NamedTuple
+`TD3.piece` is the method in JAX, for a GPU or for any network. MLPs on CPUs go to `TeamTD3`.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,26 +11,17 @@ import numpy as np
 from jax import Array
 
 from refqd_mpi.common.memory import FLOAT, Need
-from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.common.team import Team
 from refqd_mpi.learners.adam import Trained
-from refqd_mpi.learners.base import Learner, learner_needs, run_phase
+from refqd_mpi.learners.base import Learner, if_finite, learner_needs
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
-from refqd_mpi.learners.td3_losses import TD3Losses
+from refqd_mpi.learners.td3_losses import TD3Losses, TD3State
+from refqd_mpi.learners.td3_team import TeamTD3
 from refqd_mpi.learners.trunk import Elites, TrunkSettings, TrunkTraining
 from refqd_mpi.policies.network import Network
 
 _PIECE_BYTES = 1 << 21
 """A phase runs as several jitted calls. Each gets at most about this many bytes of inputs."""
-
-
-class TD3State(NamedTuple):
-    """The pair of critics, the greedy head and the trunk, in training."""
-
-    critics: Trained
-    greedy: Trained
-    trunk: Trained
-    steps_to_skip: Any
-    """Critic steps that come before the next phase's first actor step."""
 
 
 class TD3(Learner[TD3State]):
@@ -40,6 +34,9 @@ class TD3(Learner[TD3State]):
         steps, delay = self._settings.num_critic_training_steps, self._settings.policy_delay
         self.trunk = TrunkTraining(trunk, updates_per_phase=-(-steps // delay))
         self._piece = jax.jit(self.piece, static_argnames="trains_trunk", donate_argnames="state")
+        self.training: TeamTD3 | None = None
+        if losses.policy.is_perceptron:
+            self.training = TeamTD3(losses, self.trunk)
 
     def networks(self) -> dict[str, Network]:
         policy, critic = self.losses.policy, self.losses.critic
@@ -61,22 +58,32 @@ class TD3(Learner[TD3State]):
         buffer: ReplayBuffer,
         elites: Elites,
         rng: np.random.Generator,
-        cores: SpareCores,
+        team: Team,
     ) -> TD3State:
-        settings, length = self._settings, self._piece_length()
+        settings, delay = self._settings, self._settings.policy_delay
         rows = buffer.draw(rng, (settings.num_critic_training_steps, settings.batch_size))
         noise = rng.standard_normal((*rows.shape, self.losses.policy.head.widths[-1]), np.float32)
         trains_trunk = self.trunk.is_training(state.trunk.adam.count)
         slots = self.trunk.draw(elites, rng) if trains_trunk else None
-
-        def advance(state: TD3State, first: int) -> TD3State:
-            steps, delay = slice(first, first + length), settings.policy_delay
-            actor_steps = slice(first // delay, (first + length) // delay)
-            heads = None if slots is None else elites.genotypes[slots[actor_steps]]
-            return self._piece(state, buffer.take(rows[steps]), noise[steps], heads, trains_trunk)
-
-        firsts = range(0, len(rows), length)
-        return run_phase(state, advance, firsts, cores, (trains_trunk, slots is None))
+        if self.training and jax.default_backend() == "cpu":
+            draws = (rows, noise, trains_trunk, slots, elites.genotypes)
+            trained = self.training.train(team, state, buffer, *draws)
+        else:
+            trained, length = state, self._piece_length()
+            for first in range(0, len(rows), length):
+                steps, updates = (
+                    slice(first, first + length),
+                    slice(first // delay, (first + length) // delay),
+                )
+                heads = None if slots is None else elites.genotypes[slots[updates]]
+                trained = self._piece(
+                    trained, buffer.take(rows[steps]), noise[steps], heads, trains_trunk
+                )
+                jax.block_until_ready(trained)  # Or the inputs of all pieces would queue up.
+        skip = state.steps_to_skip
+        if not self.trunk.is_shared:  # As published, only PGA-ME's step counter runs on.
+            skip = np.asarray((skip - len(rows)) % delay, np.int32)
+        return if_finite(jax.device_get(trained)._replace(steps_to_skip=skip), otherwise=state)
 
     def piece(
         self,
@@ -104,10 +111,7 @@ class TD3(Learner[TD3State]):
             greedy, trunk = jax.lax.cond(due, actor_step, lambda *same: same, *state[1:3])
             return TD3State(critics, greedy, trunk, first), None
 
-        state, _ = jax.lax.scan(step, state, (jnp.arange(len(noise)), batches, noise))
-        if not shared:  # Also as published: only PGA-ME's step counter runs on across phases.
-            state = state._replace(steps_to_skip=(first - len(noise)) % delay)
-        return state
+        return jax.lax.scan(step, state, (jnp.arange(len(noise)), batches, noise))[0]
 
     def memory_needs(self) -> list[Need]:
         settings, head, critic = self._settings, self.losses.policy.head, self.losses.critic

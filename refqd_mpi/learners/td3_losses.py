@@ -1,4 +1,4 @@
-"""The losses of TD3, for a policy that may have a shared trunk.
+"""The settings, state and losses of TD3, for a policy that may have a shared trunk.
 
 Fujimoto, van Hoof and Meger, "Addressing Function Approximation Error in Actor-Critic
 Methods" (ICML 2018). The shared trunk's loss is RefQD's.
@@ -6,13 +6,15 @@ Methods" (ICML 2018). The shared trunk's loss is RefQD's.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from refqd_mpi.common.settings import Count, Fraction, LayerSizes, NonNegative, Settings
-from refqd_mpi.learners.base import LearnerSettings
+from refqd_mpi.learners.adam import Trained
+from refqd_mpi.learners.base import LearnerSettings, td_loss
 from refqd_mpi.learners.replay import Minibatch
 from refqd_mpi.policies.mlp import MLP
 from refqd_mpi.policies.network import Activation, LayeredNetwork, Params, affine, linear
@@ -35,6 +37,16 @@ class TD3Settings(LearnerSettings):
     noise_clip: NonNegative = 0.5
     soft_tau_update: Fraction = 0.005
     policy_delay: Count = 2
+
+
+class TD3State(NamedTuple):
+    """The pair of critics, the greedy head and the trunk, in training."""
+
+    critics: Trained
+    greedy: Trained
+    trunk: Trained
+    steps_to_skip: Any
+    """Critic steps that come before the next phase's first actor step."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,13 @@ class TD3Losses:
         given = critic | {"layer0": {"kernel": first["kernel"][size:], "bias": bias}}
         return self.critic.apply(given, actions)[..., 0]
 
+    def noisy(self, actions: Array, noise: Array) -> Array:
+        """Return the target policy's actions, smoothed by standard normal `noise`."""
+        limit = self.settings.noise_clip
+        return jnp.clip(
+            actions + jnp.clip(self.settings.policy_noise * noise, -limit, limit), -1, 1
+        )
+
     def critic_loss(
         self,
         critics: Sequence[Params],
@@ -71,19 +90,14 @@ class TD3Losses:
         noise: Array,
     ) -> Array:
         """Return both critics' TD loss. `noise` is standard normal, shaped like the actions."""
-        settings, observations = self.settings, batch.next_observation
+        observations = batch.next_observation
         features = self.policy.trunk.apply(target_trunk, observations)
-        noise = jnp.clip(settings.policy_noise * noise, -settings.noise_clip, settings.noise_clip)
-        actions = jnp.clip(self.policy.head.apply(target_head, features) + noise, -1, 1)
+        actions = self.noisy(self.policy.head.apply(target_head, features), noise)
         future = jnp.minimum(
             *(self.value(critic, observations, actions) for critic in target_critics)
         )
-        target = (
-            settings.reward_scaling * batch.reward + settings.discount * (1 - batch.done) * future
-        )
         values = jnp.stack([self.value(c, batch.observation, batch.action) for c in critics])
-        # A truncated row has no true target: its error is zero, though it counts in the mean.
-        return jnp.square((1 - batch.truncated) * (values - target)).mean(axis=1).sum()
+        return len(critics) * td_loss(self.settings, batch, values, future)
 
     def head_loss(
         self, head: Params, critic: Params, observations: Array, features: Array

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from pydantic import Field
 
@@ -36,6 +37,7 @@ class TrunkTraining:
         self._settings, self._per_phase = settings or TrunkSettings(), updates_per_phase
         self.n_elites = self._settings.num_decision_updating_representation * self.is_shared
         self.elite_weight = self._settings.decision_factor
+        self.slots_shape = jax.ShapeDtypeStruct((updates_per_phase, self.n_elites), np.int32)
 
     def rate(self, updates: Any) -> Any:
         """Return the learning rate after so many updates of the trunk."""
@@ -53,4 +55,4 @@ class TrunkTraining:
         """Return a phase's (updates, elites) slots, or None if it has no elites."""
         if self.n_elites == 0 or len(elites.slots) == 0:
             return None
-        return rng.choice(elites.slots, (self._per_phase, self.n_elites))
+        return rng.choice(elites.slots, self.slots_shape.shape).astype(np.int32)

@@ -13,6 +13,7 @@ FREE_TO_CHANGE = frozenset(
         "framework.save_first_gen",
         "max_time",
         "timeout",
+        "learner_ranks",
         "out",
         "code",
         "run",

@@ -109,13 +109,28 @@ class Routine:
     def load_floats(self, address: Value, count: int) -> Value:
         """Return a vector of `count` floats and then zeros, without reading past them."""
         lanes = self.processor.lanes
-        vector = f"<{lanes} x float>"
+        zeros = Value(self, f"<{lanes} x float>", "zeroinitializer")
         if count >= lanes:
-            return self.load(vector, address)
-        mask = ", ".join(f"i1 {int(lane < count)}" for lane in range(lanes))
-        given = [("i32", "1"), (f"<{lanes} x i1>", f"<{mask}>"), (vector, "zeroinitializer")]
-        arguments = [self._pointer(address), *(Value(self, *constant) for constant in given)]
-        return self._intrinsic(vector, f"masked.load.v{lanes}f32.p0", *arguments)
+            return self.load(zeros.type, address)
+        masked = self._masked(address, count)
+        return self._intrinsic(zeros.type, f"masked.load.v{lanes}f32.p0", *masked, zeros)
+
+    def store_floats(self, vector: Value, address: Value, count: int) -> None:
+        """Store at most the first `count` floats of a vector."""
+        lanes = self.processor.lanes
+        if count >= lanes:
+            self.store(vector, address)
+        else:
+            masked = self._masked(address, count)
+            self._intrinsic("void", f"masked.store.v{lanes}f32.p0", vector, *masked)
+
+    def gather_floats(self, address: Value, count: int, stride: int) -> Value:
+        """Return a vector that begins with `count` floats which lie `stride` floats apart."""
+        vector = Value(self, f"<{self.processor.lanes} x float>", "zeroinitializer")
+        for lane in range(count):
+            one = self.load("float", address + 4 * stride * lane)
+            vector = self.compute(vector.type, f"insertelement {vector}, {one}, i32 {lane}")
+        return vector
 
     def load_into_all_lanes(self, address: Value) -> Value:
         """Return a vector whose lanes all hold the float at this address."""
@@ -138,6 +153,10 @@ class Routine:
         # Its address follows the arguments, so that the code is the same in every process.
         address = self._argument(len(self.arguments) + len(self._kernels))
         self._kernels.append(machine.load(kernel.code, ENTRY))
+        self.call_address(address, buffers, batch)
+
+    def call_address(self, address: Value, buffers: Value, batch: Number) -> None:
+        """Run the kernel or routine at an address."""
         function, table = self._pointer(address), self._pointer(buffers)
         self.emit(f"call void {function.name}({table}, {_typed(batch)})")
 
@@ -210,6 +229,13 @@ class Routine:
             return self.compute(result, call)
         self.emit(call)
         return Value(self, result, "")
+
+    def _masked(self, address: Value, count: int) -> tuple[Value, Value, Value]:
+        """Return the pointer, alignment and mask for the first `count` lanes."""
+        lanes = self.processor.lanes
+        bits = ", ".join(f"i1 {int(lane < count)}" for lane in range(lanes))
+        mask = Value(self, f"<{lanes} x i1>", f"<{bits}>")
+        return self._pointer(address), Value(self, "i32", "1"), mask
 
     def _argument(self, index: int) -> Value:
         return self.load("i64", self._integer("ptr %arguments") + 8 * index)

@@ -3,10 +3,8 @@
 import dataclasses
 import resource
 import threading
-import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -16,7 +14,6 @@ from refqd_mpi.cluster.resources import Resources, _control_group_limits, check_
 from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import Need
-from refqd_mpi.common.spare_cores import SpareCores
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Offspring
 from refqd_mpi.evaluator.worker import Worker
@@ -80,7 +77,7 @@ def test_the_schedulers_gpus_are_found(monkeypatch, visible, gpus):
     [
         ([machine()], [8], 8, 8),
         ([machine()] * 3, [2, 2, 2], 8, 4),
-        ([machine(cores=[0, 1])] * 5, [1] * 5, 2, 1),
+        ([machine(cores=[0, 1])] * 5, [1] * 5, 1, 1),
         ([machine(cores=[0, 1, 2]), machine(cores=[3])], [3, 1], 3, 3),
         ([machine(core_limit=2)] * 2, [2, 2], 4, 2),
     ],
@@ -93,19 +90,39 @@ def test_threads_follow_the_cores_and_the_learner_gets_the_spare_ones(
     assert one_node("cpu", resources, "meanwhile")[0].learner_threads == meanwhile
 
 
-@pytest.mark.parametrize("same_bits", [True, False])
-def test_spare_cores_are_used_only_where_they_change_no_bit(same_bits):
-    threaded, where = cpu_device(threads=2), []
+def bound(*cores):
+    return [machine(cores=list(own)) for own in cores]
 
-    def slow(x):
-        time.sleep(0.06)
-        where.append(jax.config.jax_default_device is threaded)
-        return jnp.nextafter(x, 9) if where[-1] and not same_bits else jnp.asarray(x)
 
-    cores = SpareCores(threaded)
-    assert [cores.call(lambda: slow(np.float32(1)), "slow") for _ in range(4)] == [1] * 4
-    assert where == [False, False, True, same_bits, same_bits]
-    assert jax.config.jax_default_device is None
+@pytest.mark.parametrize(
+    ("resources", "options", "team", "threads"),
+    [
+        ([machine()] * 8, ["in turn"], range(8), 1),
+        ([machine()] * 8, ["meanwhile"], range(8), 1),
+        ([machine()] * 8, ["never"], [0], 1),
+        (bound(*[range(48)] * 48), ["in turn"], range(8), 1),
+        ([machine()] * 4, ["in turn"], range(4), 1),
+        ([machine()] * 2, ["in turn"], [0], 8),
+        (bound(*[[0, 1]] * 8), ["in turn"], [0, 1], 1),
+        (bound(*[[0, 1]] * 8), ["meanwhile"], [0], 1),
+        (bound([0], [0], [1], [1]), ["in turn"], [0, 2], 1),
+        (bound(*[[0, 1]] * 8), ["meanwhile", 5], range(5), 1),
+        ([machine()] * 2, ["in turn", 5], [0, 1], 1),
+        ([machine()] * 2, ["in turn", 1], [0], 1),
+    ],
+)
+def test_the_learners_team_has_a_core_for_each_member_unless_its_size_is_set(
+    resources, options, team, threads
+):
+    placements = one_node("cpu", resources, *options)
+    assert {tuple(placement.team) for placement in placements} == {tuple(team)}
+    assert placements[0].learner_threads == threads
+
+
+def test_the_learners_team_is_on_one_node_and_not_beside_a_gpu():
+    placements = place("cpu", [[0, 2], [1, 3]], bound([0], [0], [1], [1]), "in turn", 4)
+    assert [list(placement.team) for placement in placements] == [[0, 2], [0], [0, 2], [0]]
+    assert list(one_node("learner_gpu", [machine(gpus=["0"])] * 8, "in turn")[0].team) == [0]
 
 
 def test_memory_is_counted_by_node():
@@ -177,7 +194,7 @@ def test_a_rank_with_several_devices_uses_them_all_and_gets_the_same_bits(world,
             return play(*arguments)
 
         rollout.play = play_together
-        evaluator = Evaluator(world, Worker(world, workload, rollout, devices), SpareCores())
+        evaluator = Evaluator(world, Worker(world, workload, rollout, devices))
         fitness = evaluator.evaluate(workload.operators.recipes(groups, seeds), context).fitness
         evaluator.close()
         assert used == set(map(id, devices))

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.common.team import Team
 from refqd_mpi.emitters.dqn import BellmanDescent
 from refqd_mpi.learners.dqn import DoubleDQN, DoubleDQNSettings
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
@@ -54,7 +54,7 @@ def corridor():
 
 def train(dqn, state, buffer):
     elites = Elites(heads(dqn.policy), np.array([0, 2]))
-    return dqn.train(state, buffer, elites, np.random.default_rng(3), SpareCores())
+    return dqn.train(state, buffer, elites, np.random.default_rng(3), Team())
 
 
 @pytest.mark.parametrize("policy", [TABLE, SHARED])
@@ -83,7 +83,7 @@ def test_the_online_head_chooses_and_the_target_head_values():
     flags = {"done": np.float32([0, 1, 1]), "truncated": np.float32([0, 0, 1])}
     batch = Minibatch(STATES[[0] * 3], np.int32([1, 0, 0]), np.ones(3), STATES[[1] * 3], **flags)
     # The errors: 2 - (2 + 0.5 * 4) going on, 1 - 2 at the end, and none when truncated.
-    loss, gradient = jax.value_and_grad(dqn.loss, 1)({}, online, {}, target, batch)
+    loss, gradient = jax.value_and_grad(dqn.head_loss)(online, target, batch, STATES[[1] * 3])
     assert loss == pytest.approx(5 / 3)
     assert_close(gradient["layer0"]["kernel"], np.array([[-2, -4], [0, 0], [0, 0]]) / 3)
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,14 +7,14 @@ import optax
 import pytest
 from flax import linen
 
-from refqd_mpi.common.spare_cores import SpareCores
+from refqd_mpi.common.team import Team
 from refqd_mpi.emitters.pga import CriticAscent
-from refqd_mpi.learners import td3
+from refqd_mpi.learners import td3, td3_team
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
 from refqd_mpi.learners.td3 import TD3
 from refqd_mpi.learners.td3_losses import CriticSettings, TD3Losses, TD3Settings
 from refqd_mpi.learners.trunk import Elites, TrunkSettings
-from refqd_mpi.policies.control import MLPSettings, SharedMLPSettings
+from refqd_mpi.policies.control import MLPSettings, ReluMLPSettings, SharedMLPSettings
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import TaskSpec
 
@@ -83,14 +85,18 @@ def test_losses_and_gradients_agree_with_qdax(network):
     targets = jax.tree.map(lambda x: 1.3 * x + 0.05, critics)
     noise = jax.random.normal(key, batch.action.shape)
     assert_close(
-        jax.value_and_grad(losses.critic_loss)(critics, targets, trunk, head, batch, noise),
-        jax.value_and_grad(critic_loss)(
+        jax.jit(jax.value_and_grad(losses.critic_loss))(
+            critics, targets, trunk, head, batch, noise
+        ),
+        jax.jit(jax.value_and_grad(critic_loss))(
             critics, (trunk, head), targets, qdax_transitions(batch), key
         ),
     )
     assert_close(
-        jax.value_and_grad(losses.actor_loss, (0, 1))(trunk, head, critics[0], batch.observation),
-        jax.value_and_grad(policy_loss)((trunk, head), critics, qdax_transitions(batch)),
+        jax.jit(jax.value_and_grad(losses.actor_loss, (0, 1)))(
+            trunk, head, critics[0], batch.observation
+        ),
+        jax.jit(jax.value_and_grad(policy_loss))((trunk, head), critics, qdax_transitions(batch)),
     )
 
 
@@ -110,8 +116,10 @@ def test_the_elites_weight_reaches_the_trunk_and_never_the_greedy_head():
     _, losses, state = make()
     arguments = (state.trunk.params, state.greedy.params, state.critics.params[0])
 
+    both = jax.jit(jax.grad(losses.actor_loss, (0, 1)))
+
     def gradients(*elites):
-        return jax.grad(losses.actor_loss, (0, 1))(*arguments, minibatch(16).observation, *elites)
+        return both(*arguments, minibatch(16).observation, *elites)
 
     trunk_alone, greedy_alone = gradients()
     others = np.stack([losses.policy.head.init(np.random.default_rng(s)) for s in (5, 6, 7)])
@@ -134,6 +142,7 @@ def test_two_phases_equal_a_plain_loop_with_optax(network):
         "representation_learning_rate": 0.02,
         "representation_lr_decay_rate": 0.5,
         "decision_factor": 0.7,
+        "num_decision_updating_representation": 2,
     }
     learner, losses, state = make(
         network,
@@ -142,10 +151,11 @@ def test_two_phases_equal_a_plain_loop_with_optax(network):
         critic_learning_rate=rate,
         greedy_learning_rate=rate / 2,
         soft_tau_update=tau,
+        batch_size=16,
     )
     batches, noise = minibatch(3, 16), minibatch(3, 16).action[::-1]
     heads = np.stack([losses.policy.head.init(np.random.default_rng(s)) for s in (5, 6, 7)])
-    elites = heads[np.array([[0, 2], [1, 1]])] if shared else None
+    slots = np.array([[0, 2], [1, 1]])
 
     optimisers = {
         "critics": optax.adam(rate),
@@ -160,25 +170,31 @@ def test_two_phases_equal_a_plain_loop_with_optax(network):
         now[name] = optax.apply_updates(now[name], step)
         target[name] = jax.tree.map(lambda t, p: (1 - tau) * t + tau * p, target[name], now[name])
 
+    critics_gradient = jax.jit(jax.grad(losses.critic_loss))
+    actor_gradients = jax.jit(jax.grad(losses.actor_loss, (0, 1)))
     for count in range(6):
         i, old_critic = count % 3, now["critics"][0]
         batch = Minibatch(*(field[i] for field in batches))
         targets = (target["critics"], target["trunk"], target["greedy"])
-        update("critics", jax.grad(losses.critic_loss)(now["critics"], *targets, batch, noise[i]))
+        update("critics", critics_gradient(now["critics"], *targets, batch, noise[i]))
         if (i if shared else count) % 2 == 0:
             critic = now["critics"][0] if shared else old_critic
-            sampled = elites[i // 2] if shared else None
-            trunk_gradient, greedy_gradient = jax.grad(losses.actor_loss, (0, 1))(
+            sampled = heads[slots[i // 2]] if shared else None
+            trunk_gradient, greedy_gradient = actor_gradients(
                 now["trunk"], now["greedy"], critic, batch.observation, sampled, 0.7
             )
             update("trunk", trunk_gradient)
             update("greedy", greedy_gradient)
 
-    phase = jax.jit(learner.piece, static_argnames="trains_trunk")
-    for _ in range(2):
-        state = phase(state, batches, noise, elites, trains_trunk=shared)
-    for name in now:
-        assert_close(getattr(state, name)[:2], (now[name], target[name]), atol=2e-5)
+    # The learner is handed the same draws.
+    buffer = SimpleNamespace(draw=lambda *_: np.arange(3)[:, None], take=lambda _: batches)
+    rng = SimpleNamespace(standard_normal=lambda *_: noise, choice=lambda *_: slots)
+    for training in (learner.training, None):  # As machine code, and in JAX.
+        learner.training, after = training, state
+        for _ in range(2):
+            after = learner.train(after, buffer, Elites(heads, np.arange(3)), rng, Team())
+        for name in now:
+            assert_close(getattr(after, name)[:2], (now[name], target[name]), atol=2e-5)
 
 
 def bandit():
@@ -197,7 +213,7 @@ def train(learner, state, buffer):
     head = learner.losses.policy.head
     heads = np.stack([head.init(np.random.default_rng(seed)) for seed in range(3)])
     elites = Elites(heads, np.array([2, 0]))
-    return learner.train(state, buffer, elites, np.random.default_rng(3), SpareCores())
+    return learner.train(state, buffer, elites, np.random.default_rng(3), Team())
 
 
 @pytest.mark.parametrize("network", [SHARED, PLAIN])
@@ -205,8 +221,40 @@ def train(learner, state, buffer):
 def test_a_phase_in_pieces_equals_the_whole(network, steps, monkeypatch):
     learner, _, state = make(network, num_critic_training_steps=steps, policy_delay=3)
     whole = train(learner, state, bandit())
-    monkeypatch.setattr(td3, "_PIECE_BYTES", 1)
+    for module in (td3, td3_team):
+        monkeypatch.setattr(module, "_PIECE_BYTES", 1)
+    jax.tree.map(np.testing.assert_array_equal, train(learner, state, bandit()), whole)
+    learner.training = None
     assert_close(train(learner, state, bandit()), whole)
+
+
+@pytest.mark.parametrize(
+    ("network", "critic", "batch_size"),
+    [
+        (SHARED.model_copy(update={"mlp_hidden_layer_sizes": (7,)}), (33, 5, 18), 37),
+        (ReluMLPSettings(name="", mlp_hidden_layer_sizes=(70,)), (), 1),
+    ],
+)
+def test_the_machine_code_trains_as_jax_does_whatever_the_sizes(network, critic, batch_size):
+    settings = TD3Settings(
+        critic_net=CriticSettings(mlp_hidden_layer_sizes=critic),
+        batch_size=batch_size,
+        num_critic_training_steps=5,
+        reward_scaling=2.0,
+        policy_noise=0.6,
+    )
+    losses = TD3Losses(network.policy((OBSERVATION,), ACTION), settings, jax.nn.relu)
+    learner, rng = (
+        TD3(losses, TrunkSettings() if network.shares_trunk else None),
+        np.random.default_rng(0),
+    )
+    state, buffer = learner.init(losses.policy.head.init(rng), rng), bandit()
+    buffer._rows["done"][:-1], buffer._rows["truncated"] = (
+        rng.random(1999) < 0.3,
+        rng.random(2000) < 0.1,
+    )
+    compiled, learner.training = train(learner, state, buffer), None
+    assert_close(compiled, train(learner, state, buffer))  # Adam's moments hold the gradients.
 
 
 @pytest.mark.parametrize("network", [SHARED, PLAIN])

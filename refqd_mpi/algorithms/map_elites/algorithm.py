@@ -94,6 +94,7 @@ class MapElites(Algorithm[State]):
             n_slots=self._n_slots,
             batch_size=self._batch_size,
             records_transitions=self._emitter.learns,
+            learner=self._emitter.learner,
             store_on_device=emitter.stores_on_gpu,
             batch_setting="emitter.env_batch_size",
             store_remedy=f"{emitter.capacity_settings}, emitter.env_batch_size or the network's "

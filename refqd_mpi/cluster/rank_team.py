@@ -45,7 +45,7 @@ class RankTeam(Team):
         self._ranks, self._learner, self._genotypes = list(ranks), learner, genotypes
         self._rank, self._n_ranks, self._clock = world.rank, world.size, world.watch.clock
         self._exchange = Exchange(world, _shapes(learner), _FIELDS)
-        self._sizing = _Sizing(len(ranks), is_fixed)
+        self._sizing = Sizing(len(ranks), is_fixed)
         self._meetings, self._seconds, self._work = 0, 0.0, 0.0
         self._speedups: Mapping[int, float] = {1: 1.0}
         self._member: RankMember
@@ -122,7 +122,7 @@ class RankTeam(Team):
         return self._clock.now() if self._clock.is_running else time.perf_counter()
 
 
-class _Sizing:
+class Sizing:
     """Chooses a meeting's size from the last ones' times."""
 
     def __init__(self, most: int, is_fixed: bool) -> None:
@@ -132,12 +132,14 @@ class _Sizing:
         self._losses = self._rest = 0
 
     def record(self, speedups: Mapping[int, float], size: int, seconds: float, work: float) -> None:
+        """Take in how long a meeting took, and the CPU seconds that all its members worked."""
         self._alone.append(seconds * speedups[fastest_size(speedups, size)])
         # Where other programs take the members' cores, a team is slower than one rank.
         self._losses = self._losses + 1 if size > 1 and seconds > work else 0
         self._rest = _MEETINGS_ALONE if self._losses == 2 else max(0, self._rest - 1)
 
     def in_turn(self, speedups: Mapping[int, float]) -> int:
+        """Return the size for training while no rank plays."""
         if self._is_fixed:
             return self._most
         return 1 if self._rest else fastest_size(speedups, self._most)

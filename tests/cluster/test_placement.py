@@ -79,7 +79,7 @@ def test_the_schedulers_gpus_are_found(monkeypatch, visible, gpus):
         ([machine()] * 3, [2, 2, 2], 8, 4),
         ([machine(cores=[0, 1])] * 5, [1] * 5, 1, 1),
         ([machine(cores=[0, 1, 2]), machine(cores=[3])], [3, 1], 3, 3),
-        ([machine(core_limit=2)] * 2, [2, 2], 4, 2),
+        ([machine(core_limit=3)] * 2, [3, 3], 6, 3),
     ],
 )
 def test_threads_follow_the_cores_and_the_learner_gets_the_spare_ones(

@@ -144,7 +144,7 @@ class _Root:
 
     def lead(self, evaluator: Evaluator) -> Exit:
         plan, run = self._plan, self._plan.run
-        console.introduce(plan, self._placements, self._resources)
+        console.introduce(plan, self._placements, self._resources, evaluator.deals_chunks)
         should_stop = stop_check(self._world, run.settings.max_time)
         with self._world.busy_workers():
             reached = drive(

@@ -40,24 +40,28 @@ def show_notes() -> None:
     logger.handlers, logger.propagate = [_Notes()], False
 
 
-def introduce(plan: Plan, placements: Sequence[Placement], resources: Sequence[Resources]) -> None:
+def introduce(
+    plan: Plan, placements: Sequence[Placement], resources: Sequence[Resources], deals_chunks: bool
+) -> None:
     """Print the start-up table, and notes on anything that the user may not expect."""
     run, numerics, workload = plan.run, plan.numerics, plan.run.algorithm.workload
-    n_chunks = count_chunks(workload.batch_size, numerics["chunk_size"])
+    n_chunks = count_chunks(workload.batch_size, numerics["chunk_size"] if deals_chunks else 1)
     method = run.settings.part_names.get("emitter", run.settings.framework.name)
     start = f"resuming at generation {run.checkpoint.generation}" if run.checkpoint else "new run"
     print(f"{method} on {workload.task.label}, seed {run.settings.seed}: {start}")
     print(f"folder: {run.folder.path}")
-    print(f"{workload.batch_size} {workload.batch_noun}, in {plural(n_chunks, 'chunk')}\n")
+    chunks = f", in {plural(n_chunks, 'chunk')}" if deals_chunks else ""
+    print(f"{workload.batch_size} {workload.batch_noun}{chunks}\n")
     print(_table(numerics["engine"], placements, resources), end="\n\n", flush=True)
 
     if (spare := len(resources) - n_chunks) > 0:
         log.warning(
-            "%d ranks but %s a generation, so %s no children; to use more ranks, raise %s "
-            "in a new run",
+            "%d ranks but %s, so %s no children; to use more ranks, raise %s in a new run",
             len(resources),
-            plural(n_chunks, "chunk"),
-            "rank 0 plays" if spare == 1 else f"{spare} ranks play",
+            f"{plural(n_chunks, 'chunk')} a generation"
+            if deals_chunks
+            else f"a batch of {n_chunks}",
+            "1 rank plays" if spare == 1 else f"{spare} ranks play",
             workload.batch_setting,
         )
     if workload.task.holds_interpreter and n_chunks > 1 and (threads := placements[0].threads) > 1:

@@ -8,6 +8,7 @@ import jax
 import psutil
 
 from refqd_mpi.algorithms.config import Config
+from refqd_mpi.cluster.events import seconds_in_earlier_launches
 from refqd_mpi.cluster.resources import Resources, survey
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Failure, Refusal
@@ -36,7 +37,7 @@ def validate_on_this_rank(tree: Tree) -> Config:
 
 def stop_check(world: World, max_time: float | None) -> Callable[[], bool]:
     """Return what tells rank 0 that a signal has come or the time is up."""
-    # The limit counts from the process's start, as a scheduler's does.
-    spent = time.time() - psutil.Process().create_time()
+    # The limit counts from the first launch's start, as a scheduler's does.
+    spent = time.time() - psutil.Process().create_time() + seconds_in_earlier_launches()
     deadline = time.monotonic() - spent + (max_time or float("inf"))
     return lambda: world.watch.stop_requested() or time.monotonic() >= deadline

@@ -110,7 +110,7 @@ class Launch:
     def _signal(self, number: int) -> None:
         """A shell script, as Intel's mpirun is, would die and leave the ranks unwarned."""
         with contextlib.suppress(psutil.Error):
-            target = self._process
+            target: psutil.Process = self._process
             if Path(target.exe()).name in ("sh", "bash", "dash", "ksh", "zsh"):
                 inner = (
                     p for p in self._descendants() if p.name().startswith((*LAUNCHERS, "srun"))

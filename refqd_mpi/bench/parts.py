@@ -17,6 +17,7 @@ from refqd_mpi.cluster.devices import cpu_device, start_jax
 from refqd_mpi.cluster.placement import Placement, place
 from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.cluster.world import World
+from refqd_mpi.common.team import MOST_MEMBERS
 
 _WARMUP, _SCALING_WARMUP = 5, 2
 
@@ -92,11 +93,21 @@ class Parts:
                 ]
                 if len(points) == len(sizes) and self._settings.predict:
                     overlap = job.algorithm().learns == "meanwhile"
-                    dealing = Dealing(points[0].dealt_together or 1, overlap)
+                    dealing = Dealing(
+                        points[0].dealt_together or 1, overlap, self._largest_team(job)
+                    )
                     self._results.scaling = [*earlier, conclude(points, dealing, wire)]
                 elif points:
                     self._results.scaling = [*earlier, Scaling(job=job.name, measured=points)]
                 yield
+
+    def _largest_team(self, job: Job) -> int:
+        """Return the most ranks that could share the learner, if more ranks came on like nodes."""
+        if job.algorithm().learns == "never" or job.numerics["device"] != "cpu":
+            return 1
+        first, *others = self._world.nodes
+        most = min(job.config.learner_ranks or MOST_MEMBERS, MOST_MEMBERS)
+        return min(most, len(first)) if others else most
 
     def _wire(self) -> Wire | None:
         """Ranks that take turns on a core would time the scheduler, so they are left out."""

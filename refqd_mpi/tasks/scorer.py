@@ -98,7 +98,7 @@ class Scorer:
         generators = list(map(np.random.default_rng, keys)) if self._stochastic else []
         for start, end in itertools.pairwise(edges):
             global_generators.seed(keys[start])
-            chunk = structure.unflatten([leaf[start:end] for leaf in leaves])
+            chunk = jax.tree.unflatten(structure, [leaf[start:end] for leaf in leaves])
             result = self._function(chunk, *[generators[start:end]] * self._stochastic)
             results.append(self._chunk(result, end - start))
         return results
@@ -108,7 +108,7 @@ class Scorer:
         generators = list(map(np.random.default_rng, keys)) if self._stochastic else []
         for i, key in enumerate(keys):
             global_generators.seed(key)
-            genotype = structure.unflatten([leaf[i] for leaf in leaves])
+            genotype = jax.tree.unflatten(structure, [leaf[i] for leaf in leaves])
             results.append(self._one(self._function(genotype, *generators[i : i + 1])))
         return results
 

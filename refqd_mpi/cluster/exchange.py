@@ -77,7 +77,7 @@ class Exchange:
         counts = self._counts[members]
 
         def have_reached() -> bool:
-            return bool(min(counts.tolist()) >= count)
+            return bool(min(counts.tolist(), default=count) >= count)
 
         if not have_reached():
             with self.clock.waiting():

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import gc
 import importlib
 import logging
@@ -19,6 +20,7 @@ os.environ.pop("RESUME", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every job would compile the package anew.
 
 import hypothesis  # noqa: E402
+import jax  # noqa: E402
 import pytest  # noqa: E402
 
 from refqd_mpi.cli.commands import COMMANDS  # noqa: E402
@@ -40,6 +42,24 @@ def pytest_collection_modifyitems(items):
     """Hand out the files with many slow tests first, so that the workers end together."""
     slow = collections.Counter(item.path for item in items if item.get_closest_marker("slow"))
     items.sort(key=lambda item: -slow[item.path])
+
+
+def is_hasty(item):
+    mark = item and item.get_closest_marker("hasty")
+    return bool(mark) and mark.args != (False,)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item, nextitem):
+    """Apply the mark `hasty` to a test and to the fixtures that it sets up."""
+    from tests.support.hasty import unoptimised
+
+    now, then = is_hasty(item), is_hasty(nextitem)
+    with unoptimised() if now else contextlib.nullcontext():
+        result = yield
+    if now != then:
+        jax.clear_caches()  # They do not tell the two kinds of program apart.
+    return result
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -191,7 +191,7 @@ def test_the_same_bits_on_three_ranks_and_after_a_resume(train, tmp_path):
         train(*replace(words, "generations=2"), f"out={tmp_path / f'resumed{number}'}")
     shutil.rmtree(target)  # A run keeps its target.
     resumed = [[*words, f"out={tmp_path / f'resumed{n}'}", "::"] for n, words in enumerate(jobs)]
-    run_job(*itertools.chain(*resumed), ranks=3, env=TWO_NODES)
+    run_job(*itertools.chain(*resumed), ranks=3, env=TWO_NODES, forked=True)
     for number in range(len(jobs)):
         assert_same_run(tmp_path / f"whole{number}", tmp_path / f"resumed{number}")
     # Not one agent's weights have travelled.

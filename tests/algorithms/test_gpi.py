@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import mo_gymnasium
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from refqd_mpi.cli import train as train_command
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.results.stored import Result
+from refqd_mpi.run.checkpoints import Checkpoints
 from tests.algorithms import test_ga
 from tests.support.jobs import (
     TWO_NODES,
@@ -17,6 +19,8 @@ from tests.support.jobs import (
     replace,
     run_job,
 )
+
+pytestmark = pytest.mark.usefixtures("one_core")
 
 _TINY = """steps_per_generation=20 timesteps_per_iter=50 eval_mo_freq=60 net_arch=[8,8]
     drop_rate=0.1 batch_size=8 buffer_size=70 learning_starts=10 gradient_updates=2 warmup_steps=30
@@ -61,25 +65,40 @@ def test_the_saved_front_is_what_the_saved_policy_gets_in_the_real_sea(run):
 
 
 @pytest.mark.slow
-def test_the_same_bits_on_three_ranks_after_a_resume_in_mid_iteration(train, tmp_path):
+def test_the_same_bits_on_three_ranks_after_a_resume_in_mid_iteration(train, run, tmp_path):
+    train(*replace(tiny(), "generations=4"), f"out={tmp_path}")
+    run_job(*tiny(), f"out={tmp_path}", ranks=3, env=TWO_NODES, forked=True)
+    assert_same_run(run, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.hasty
+def test_so_too_without_a_model_and_without_gpi(train, tmp_path, monkeypatch):
     """Minecart has three objectives, and draws from NumPy's global generator."""
-    jobs = [
-        tiny(),
-        tiny("minecart-v0", "GPI-LS"),
-        tiny("fishwood-v0", "GPI-PD", "framework.use_gpi=false"),
-    ]
-    for number, words in enumerate(jobs):
-        train(*words, f"out={tmp_path / f'whole{number}'}")
-        train(*replace(words, f"generations={(4, 1, 3)[number]}"), f"out={tmp_path / str(number)}")
+    jobs = {
+        1: tiny("minecart-v0", "GPI-LS"),
+        3: tiny("fishwood-v0", "GPI-PD", "framework.use_gpi=false"),
+    }
+    save = Checkpoints.save
+
+    def save_and_copy(checkpoints, checkpoint, previous):
+        save(checkpoints, checkpoint, previous)
+        if checkpoint.generation == stop:
+            shutil.copytree(tmp_path / f"whole{stop}", tmp_path / str(stop))
+
+    monkeypatch.setattr(Checkpoints, "save", save_and_copy)
+    for stop, words in jobs.items():
+        train(*words, f"checkpoint_generations={stop}", f"out={tmp_path / f'whole{stop}'}")
     first = arrays(newest_checkpoint(tmp_path / "1"))
     assert first["state/support"].tolist() == [[0, 1, 0], [0, 0, 1], [1, 0, 0]]
     assert len(first["state/actions"]) > 0
-    resumed = [[*words, f"out={tmp_path / str(n)}", "::"] for n, words in enumerate(jobs)]
-    run_job(*itertools.chain(*resumed), ranks=3, env=TWO_NODES)
-    for number in range(len(jobs)):
-        assert_same_run(tmp_path / f"whole{number}", tmp_path / str(number))
+    resumed = [[*words, f"out={tmp_path / str(stop)}", "::"] for stop, words in jobs.items()]
+    run_job(*itertools.chain(*resumed), ranks=3, env=TWO_NODES | {"TEST_HASTY": "1"}, forked=True)
+    for stop in jobs:
+        assert_same_run(tmp_path / f"whole{stop}", tmp_path / str(stop))
 
 
+@pytest.mark.hasty
 def test_the_best_measurement_is_kept_across_a_resume(train, tmp_path, monkeypatch):
     volumes = iter([1, 3, 9, 2, 8, 4, 5])
     monkeypatch.setattr("refqd_mpi.algorithms.gpi.fronts.hypervolume", lambda *_: next(volumes))
@@ -111,6 +130,7 @@ def test_ols_ends_when_no_weight_is_left(train, tmp_path, capfd):
 
 
 @pytest.mark.slow
+@pytest.mark.hasty
 def test_images(train, tmp_path):
     words = ["task.obs_shape=[36,40]", "task.episode_len=3", "generations=1"]
     train(*tiny("minecart-rgb-v0", "GPI-PD", "framework.dyna=false", *words), f"out={tmp_path}")

@@ -32,6 +32,8 @@ from refqd_mpi.policies.conditioned import ConditionedQ, PreferenceAgent, padded
 from refqd_mpi.tasks.gym import Gym
 from tests.support.jobs import configure
 
+pytestmark = pytest.mark.hasty
+
 SEED = np.uint32(7)
 Q = ConditionedQ((3,), False, 4, 2, (8, 6, 5))
 

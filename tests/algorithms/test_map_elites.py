@@ -17,6 +17,8 @@ from tests.support.jobs import (
     small,
 )
 
+pytestmark = [pytest.mark.hasty, pytest.mark.usefixtures("one_core")]
+
 EMITTERS = ["ME", "PGA-ME", "Ref-PGA-ME"]
 
 

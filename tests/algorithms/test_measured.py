@@ -10,6 +10,8 @@ from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.run.checkpoints import Checkpoints
 from tests.support.jobs import ROOT, arrays, configure, replace, rows, small
 
+pytestmark = [pytest.mark.hasty, pytest.mark.usefixtures("one_core")]
+
 # A trunk that moves fast and children that often win, so that the archives soon differ.
 WORDS = [*small("Ref-PGA-ME"), "emitter.representation_learning_rate=0.02", "emitter.iso_sigma=0.2"]
 

@@ -48,7 +48,7 @@ def test_stopped_tests_go_on_with_the_same_scores_on_three_ranks(command, run):
         path.unlink()
     assert command("reeval", run, "episodes=3", "max_time=0.001") == 75
     assert [path.name for path in run.rglob("test-*")] == ["test-3.npz.unfinished"]
-    run_job("reeval", run, "episodes=3", ranks=3)
+    run_job("reeval", run, "episodes=3", ranks=3, forked=True)
     assert snapshot(run).keys() == whole.keys()
     for path in run.rglob("test-3.npz"):
         scores = arrays(path)["scores"]

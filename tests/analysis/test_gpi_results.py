@@ -27,6 +27,8 @@ from tests.support.jobs import (
 )
 from tests.support.own_envs import Orchard
 
+pytestmark = [pytest.mark.hasty, pytest.mark.usefixtures("one_core")]
+
 TRUE_FRONT = np.array([[0, 3], [1.5, 2], [3, 0]])
 _OWN = "timesteps_per_iter=40 eval_mo_freq=20 keep_best=true ref_point=[-1,-1] gamma=0.5"
 
@@ -207,13 +209,14 @@ def test_reeval_plays_the_saved_policy_on_fresh_episodes(run, command, train, ca
 
 
 @pytest.mark.slow
+@pytest.mark.hasty(False)
 def test_reeval_stops_and_goes_on_with_the_same_bits_on_three_ranks(run, command, tmp_path):
     whole = shutil.copytree(run, tmp_path / "whole")
     assert command("reeval", whole, "episodes=5") == 0
     assert command("reeval", run, "episodes=5", "max_time=0.001") == 75
     (unfinished,) = run.rglob("test-*")
     assert 0 < arrays(unfinished)["played"] < 35
-    run_job("reeval", run, "episodes=5", ranks=3, env=TWO_NODES)
+    run_job("reeval", run, "episodes=5", ranks=3, env=TWO_NODES, forked=True)
     files = [path.relative_to(run) for path in run.rglob("test-*")]
     assert len(files) == 4
     for file in files:

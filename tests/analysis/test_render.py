@@ -14,6 +14,8 @@ from refqd_mpi.common.errors import Refusal
 from tests.support.jobs import arrays, replace, run_job, small
 from tests.support.requirements import needs
 
+pytestmark = [pytest.mark.hasty, pytest.mark.usefixtures("one_core")]
+
 
 @pytest.fixture
 def render(command, capsys):

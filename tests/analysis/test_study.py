@@ -158,7 +158,7 @@ def test_only_a_run_that_has_changed_is_studied_again(command, train, runs, caps
 def test_the_same_bits_on_three_ranks(command, runs):
     for words in ([runs, "episodes=9"], [runs / "dcrl", "episodes=9", "mode=actor"]):
         command("reeval", *words, f"out={runs / 'alone.npz'}")
-        run_job("reeval", *words, f"out={runs / 'three.npz'}", ranks=3, env=TWO_NODES)
+        run_job("reeval", *words, f"out={runs / 'three.npz'}", ranks=3, env=TWO_NODES, forked=True)
         assert_same_study(runs / "alone.npz", runs / "three.npz")
         for name in ("alone.npz", "three.npz"):
             (runs / name).unlink()

@@ -14,6 +14,8 @@ from tests.support.jobs import ROOT, arrays, column, small
 from tests.support.tables import report_rows
 from tests.support.toy import Toy
 
+pytestmark = [pytest.mark.hasty, pytest.mark.usefixtures("one_core")]
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, world, catalog):

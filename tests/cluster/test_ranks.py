@@ -40,7 +40,7 @@ LAYOUTS = {"2 ranks": (2, {}), "3 ranks": (3, {}), "2 nodes": (4, TWO_NODES)}
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Every variant, past two refreshes, in one process and on each layout."""
+    """Every variant, past two refreshes, in one new process and on each layout."""
     folder = tmp_path_factory.mktemp("layouts")
     for layout, (ranks, env) in {"alone": (None, {}), **LAYOUTS}.items():
         words = [
@@ -48,7 +48,7 @@ def runs(tmp_path_factory):
             for name, settings in VARIANTS.items()
             for word in (*settings, "generations=7", f"out={folder / layout / name}", "::")
         ]
-        run_job(*words, ranks=ranks, env=env)
+        run_job(*words, ranks=ranks, env=env, forked=layout != "alone")
     return folder
 
 
@@ -84,25 +84,25 @@ def test_the_default_job_at_full_size_on_one_and_on_eight_ranks(tmp_path):
     """Large enough for XLA to split sums among threads, were it allowed to."""
     program = ("-m", "refqd_mpi")
     run_job("generations=4", f"out={tmp_path / 'one'}", program=program)
-    result = run_job("generations=4", ranks=8, program=program, cwd=tmp_path)
+    result = run_job("generations=4", ranks=8, program=program, cwd=tmp_path, forked=True)
     out = tmp_path / "logs/walker2d_uni/ME/Ref-PGA-ME/QDaxBrax-Share/wang-refqd-icml24/normal/1"
     assert_same_run(tmp_path / "one", out)
     assert column(out, "qd_score")[-1] > 2 * column(out, "qd_score")[0]
     assert re.search(rf"-7 +{re.escape(socket.gethostname())} +cpu.* simd", result.stdout)
 
 
-def test_a_corrupted_rebuild_is_caught_and_repaired(tmp_path):
+def test_a_corrupted_rebuild_is_caught_and_repaired(tmp_path, train):
     words = [*small("Faulty"), "generations=6"]
-    run_job(*words, f"out={tmp_path / 'sound'}")
+    train(*words, f"out={tmp_path / 'sound'}")
     corrupt = TWO_NODES | {"FAULT_CORRUPT": "0,1,2"}
-    run_job(*words, f"out={tmp_path / 'repaired'}", ranks=3, env=corrupt)
+    run_job(*words, f"out={tmp_path / 'repaired'}", ranks=3, env=corrupt, forked=True)
     assert column(tmp_path / "repaired", "digest_repairs").sum() > 10
     assert_same_run(tmp_path / "sound", tmp_path / "repaired")
 
 
 def test_more_ranks_than_chunks_work_and_say_what_to_raise(tmp_path):
     words = replace(small("PGA-ME"), "emitter.env_batch_size=1", "generations=3", f"out={tmp_path}")
-    result = run_job(*words, ranks=3)
+    result = run_job(*words, ranks=3, forked=True)
     assert len(rows(tmp_path)) == 4
     (note,) = result.stderr.splitlines()
     assert "3 ranks but 1 chunk" in note and "raise emitter.env_batch_size" in note
@@ -164,7 +164,7 @@ def test_48_ranks_on_one_node_start_and_give_the_bits_of_one(tmp_path, train):
     words = ["task=tests.support.late_import:task", "emitter.env_batch_size=48", "chunk_size=1"]
     words += ["framework.grid_shape=[9]", "generations=1"]
     env = {"PLANNED": str(tmp_path / "48" / ".lock")}
-    run_job(*words, f"out={tmp_path / '48'}", ranks=48, env=env, timeout=500)
+    run_job(*words, f"out={tmp_path / '48'}", ranks=48, env=env, timeout=500, forked=True)
     train(*words, f"out={tmp_path / '1'}")
     assert_same_run(tmp_path / "1", tmp_path / "48")
 

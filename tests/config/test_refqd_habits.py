@@ -76,7 +76,8 @@ def test_the_forecast_of_disk_and_traffic_is_within_a_fifth(catalog, tmp_path):
         tmp_path / emitter: [*common, f"emitter={emitter}", *short * (emitter != "ME")]
         for emitter in ("ME", "Ref-PGA-ME")
     }
-    run_job(*(w for out, words in runs.items() for w in (*words, f"out={out}", "::")), ranks=3)
+    jobs = [word for out, words in runs.items() for word in (*words, f"out={out}", "::")]
+    run_job(*jobs, ranks=3, env={"TEST_HASTY": "1"}, forked=True)
     for out, words in runs.items():
         plan = plan_run(run_of(configure(catalog, *words)[0]), [machine()] * 3)
         assert column(out, "coverage")[2] == 100

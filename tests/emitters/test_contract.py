@@ -72,7 +72,7 @@ def resumed(request, record_of, catalog, tmp_path_factory):
         (folder / "checkpoints").mkdir()
         shutil.copy(record_of(preset).folder / checkpoint, folder / checkpoint)
         words += [*record_of(preset).words, f"generations={contract.LAST}", f"out={folder}", "::"]
-    run_job(*words, ranks=3, env=TWO_NODES | {"TEST_CONFIGS": str(catalog.folder)})
+    run_job(*words, ranks=3, env=TWO_NODES | {"TEST_CONFIGS": str(catalog.folder)}, forked=True)
     return folders
 
 

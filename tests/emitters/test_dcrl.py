@@ -17,6 +17,8 @@ from tests.support.emitters import archive_of, evaluations_of, feedback_on
 from tests.support.jobs import arrays, column, configure, newest_checkpoint, replace, small
 from tests.tasks.test_navigation import KEYS, engine_of, first_step, task_of
 
+pytestmark = pytest.mark.usefixtures("one_core")
+
 # Observation size, episode length and descriptor bounds.
 TASKS = {
     "ant_omni": (30, 250, -30, 30),

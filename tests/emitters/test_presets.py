@@ -89,9 +89,25 @@ def mutation_losses(settings, policy, state, parents, heads):
     return jax.jit(jax.vmap(loss, (None, None, 0, 0)))(state.learner, batch, parents, heads)
 
 
+each_family = pytest.mark.parametrize(("family", "task"), [("PGA", "toy"), ("DQN", "toy-v5")])
+TWINS = {"*-ME-G": "*-ME", "*-ME-S": "*-ME", "V-Ref-*-ME-G": "V-Ref-*-ME"}
+
+
+@each_family
+@pytest.mark.parametrize("preset", TWINS)
+def test_when_small_some_differ_from_another_only_in_their_store(catalog, preset, family, task):
+    """So the next test leaves them out. Without a GPU, the kind of store changes nothing."""
+    one, other = (
+        flatten(configure(catalog, *small(name.replace("*", family), task))[0].model_dump())
+        for name in (preset, TWINS[preset])
+    )
+    differing = {key for key in one | other if one.get(key) != other.get(key)}
+    assert differing - {"emitter.repertoire_type"} == {"emitter.name"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "task"), [("PGA", "toy"), ("DQN", "toy-v5")])
-@pytest.mark.parametrize("preset", PRESETS)
+@each_family
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name not in TWINS])
 def test_each_trains(train, catalog, tmp_path, monkeypatch, preset, family, task):
     """Genetic children alone raise the QD score, so the other two kinds are looked at too."""
     words, tell, seen = small(preset.replace("*", family), task), GradientEmitter.tell, {}
@@ -121,6 +137,7 @@ def test_each_trains(train, catalog, tmp_path, monkeypatch, preset, family, task
 
 
 @pytest.mark.slow
+@pytest.mark.hasty
 def test_refqd_trains_on_a_real_game(train, tmp_path):
     # Trained for longer, a Q-network's values come close, so that its actions begin to vary.
     words = replace(small("Ref-DQN-ME", "Pong-v5"), "emitter.num_mutation_steps=300")

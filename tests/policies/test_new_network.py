@@ -128,7 +128,7 @@ def test_render_shows_the_scored_episode(train, command, capsys, tmp_path):
 def test_a_run_that_goes_on_with_other_ranks_has_the_same_bits(trained, train, tmp_path, job):
     words, unbroken, *_ = trained(job)
     train(*replace(words, "generations=1"), f"out={tmp_path / 'resumed'}")
-    run_job(*words, f"out={tmp_path / 'resumed'}", ranks=2)
+    run_job(*words, f"out={tmp_path / 'resumed'}", ranks=2, forked=True)
     assert_same_run(unbroken, tmp_path / "resumed")
 
 

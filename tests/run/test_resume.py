@@ -32,6 +32,8 @@ from tests.support.jobs import (
     wait_until,
 )
 
+pytestmark = pytest.mark.usefixtures("one_core")
+
 
 @pytest.fixture
 def go(train, tmp_path):
@@ -257,15 +259,15 @@ def test_20_kills_at_random_moments_on_changing_ranks_end_in_the_unbroken_run(go
     layouts = [(2, {}), (None, {}), (3, TWO_NODES), (1, {}), (2, TWO_NODES)] * 4
     for ranks, env in layouts:
         goal = count_rows(out) + rng.randrange(1, 8)
-        with started(*words, "generations=1e6", ranks=ranks, env=env) as job:
+        with started(*words, "generations=1e6", ranks=ranks, env=env, forked=True) as job:
             if rng.random() < 0.25:  # While it starts, locks or restores.
-                time.sleep(rng.uniform(0, 4))
+                time.sleep(rng.uniform(0, 2))
             else:
                 wait_until(lambda goal=goal, job=job: count_rows(out) >= goal or job.poll())
                 time.sleep(rng.uniform(0, 0.05))
             assert job.poll() is None, job.stderr.read()
     last = count_rows(out) + 3
-    run_job(*words, f"generations={last}", ranks=3, env=TWO_NODES)
+    run_job(*words, f"generations={last}", ranks=3, env=TWO_NODES, forked=True)
     go(last, "overlap=true", emitter="Ref-PGA-ME", out="unbroken")
     assert_same_run(tmp_path / "unbroken", out)
     assert not list(out.rglob("*.partial"))

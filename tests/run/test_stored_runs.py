@@ -12,6 +12,8 @@ from refqd_mpi.results.stored import RESULTS
 from refqd_mpi.run.checkpoints import Checkpoints
 from tests.support.jobs import arrays, column, rows
 
+pytestmark = [pytest.mark.hasty, pytest.mark.usefixtures("one_core")]
+
 STORED = Path(__file__).parents[1] / "stored"
 
 

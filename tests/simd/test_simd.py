@@ -12,6 +12,8 @@ from jax import lax
 from refqd_mpi.simd import Kernel, Processor, Unsupported, compile_function, dense
 from refqd_mpi.simd.handler import Header, read_header, write_handler
 
+pytestmark = pytest.mark.hasty  # It changes the references, and no kernel.
+
 BATCH = 19  # More than one vector, and a multiple of none.
 
 

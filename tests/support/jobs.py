@@ -1,10 +1,15 @@
 """Starting real jobs, and reading what they leave."""
 
+import atexit
 import contextlib
 import csv
+import functools
 import os
+import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -77,6 +82,24 @@ def configure(catalog, *words):
     return config, config.framework.algorithm(config)
 
 
+@functools.cache
+def _fork_server():
+    """Return the running `fork_server.py`, which ends with this process, and its socket's path."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path := f"{folder}/socket")
+        listener.listen(128)
+        server = psutil.Popen(
+            [sys.executable, "-m", "tests.support.fork_server", str(listener.fileno())],
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            cwd=ROOT,
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+        )
+    return server, path
+
+
 @contextlib.contextmanager
 def started(
     *words,
@@ -86,9 +109,17 @@ def started(
     cwd=None,
     launcher=(MPIRUN,),
     within=(),
+    forked=False,
     **streams,
 ):
-    """Yield a running job, of which nothing is left afterwards. Without `ranks`, no launcher."""
+    """Yield a running job, of which nothing is left afterwards. Without `ranks`, no launcher.
+
+    A `forked` job saves two seconds of imports in each rank; `fork_server.py` says what it is
+    unfit for. Only one may run at a time.
+    """
+    if forked:
+        (server, path), (_, module) = _fork_server(), program
+        program = ("-I", "-S", str(ROOT / "tests/support/relay.py"), path, module)
     launcher = [] if ranks is None else [*launcher, "-n", str(ranks), *within]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
     job = psutil.Popen(
@@ -104,15 +135,20 @@ def started(
             yield job
         finally:
             kill(job)
+            while forked and (left := list(filter(_alive, server.children(recursive=True)))):
+                _kill_all(left)
 
 
 def kill(job):
     with contextlib.suppress(psutil.NoSuchProcess):
-        processes = [*job.children(recursive=True), job]
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        wait_until(lambda: not any(map(_alive, processes)))
+        _kill_all([*job.children(recursive=True), job])
+
+
+def _kill_all(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    wait_until(lambda: not any(map(_alive, processes)))
 
 
 def _alive(process):

@@ -1,5 +1,6 @@
 """`python -m refqd_mpi` with the tests' configs. Runs separated by `::` share one start-up."""
 
+import gc
 import importlib
 import itertools
 import os
@@ -16,8 +17,11 @@ if __name__ == "__main__":
     if "::" not in sys.argv:
         sys.exit(main(config_folder=configs))
     prepare_environment()
+    gc.set_threshold(50_000)  # Importing and tracing make millions of objects.
     from refqd_mpi.cluster.world import World
 
+    if "TEST_HASTY" in os.environ:
+        importlib.import_module("tests.support.hasty").unoptimised().start()
     world = World()
     try:
         for separates, words in itertools.groupby(sys.argv[1:], lambda word: word == "::"):

@@ -3,6 +3,7 @@
 import functools
 import sys
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -32,6 +33,7 @@ def qdax_archive(scoring_function):
 
 
 def ribs_archive(evaluate):
+    from numpy_groupies import aggregate_np
     from ribs.archives import GridArchive
     from ribs.emitters import IsoLineEmitter
     from ribs.schedulers import Scheduler
@@ -39,8 +41,9 @@ def ribs_archive(evaluate):
     archive = GridArchive(solution_dim=6, dims=[9, 9], ranges=[(-1, 1)] * 2, seed=1)
     emitter = IsoLineEmitter(archive, x0=np.zeros(6), iso_sigma=0.2, batch_size=37, seed=2)
     scheduler = Scheduler(archive, [emitter])
-    for _ in range(20):
-        scheduler.tell(*evaluate(scheduler.ask())[:2])
+    with mock.patch("ribs.archives._grid_archive.aggregate", aggregate_np):  # Numba starts slowly.
+        for _ in range(20):
+            scheduler.tell(*evaluate(scheduler.ask())[:2])
     return np.column_stack(archive.data(["solution", "objective", "measures"], "tuple"))
 
 

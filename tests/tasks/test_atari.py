@@ -184,7 +184,7 @@ def test_the_same_bits_on_1_and_3_ranks_and_after_resuming(train, tmp_path):
         train(*words, "generations=4", f"out={tmp_path / name / 'alone'}")
         train(*words, "generations=1", f"out={tmp_path / name / 'resumed'}")
         second_parts += [*words, "generations=4", f"out={tmp_path / name / 'resumed'}", "::"]
-    assert run_job(*second_parts, ranks=3, env=TWO_NODES).stderr == ""
+    assert run_job(*second_parts, ranks=3, env=TWO_NODES, forked=True).stderr == ""
     for name in variants:
         assert (column(tmp_path / name / "resumed", "bytes_results")[2:] > 0).all()
         assert_same_run(tmp_path / name / "alone", tmp_path / name / "resumed")

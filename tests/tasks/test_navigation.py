@@ -12,7 +12,9 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.rollout.engines import SimdEngine, cached_kernels
 from refqd_mpi.tasks.robots import Robot
-from tests.support.jobs import HASTY, arrays, column, configure, replace, run_job, small
+from tests.support.jobs import arrays, column, configure, replace, small
+
+pytestmark = pytest.mark.usefixtures("one_core")
 
 # Observation size, descriptor bounds, and the QD offset of a cell.
 FACTS = {
@@ -173,17 +175,18 @@ def test_the_point_maze(start, action, end):
 
 
 @pytest.mark.slow
+@pytest.mark.hasty
 @pytest.mark.parametrize(
     ("backend", "engine"), [("positional", "simd"), ("generalized", "xla"), ("mjx", "xla")]
 )
 def test_another_back_end_trains_and_is_another_task(
-    train, tmp_path, tmp_path_factory, backend, engine
+    train, tmp_path, tmp_path_factory, capsys, backend, engine
 ):
     short = [*small("ME", "hopper_uni"), "task.episode_len=30", "generations=2"]
     words, spring = [*short, f"out={tmp_path}"], tmp_path_factory.mktemp("spring")
-    result = run_job(*words, f"task.backend={backend}", env=HASTY)
+    assert train(*words, f"task.backend={backend}") == 0
     assert json.loads((tmp_path / "runtime_env.json").read_text())["numerics"]["engine"] == engine
-    assert result.stderr.count("runs on engine=xla") == (engine == "xla")
+    assert capsys.readouterr().err.count("runs on engine=xla") == (engine == "xla")
     # The first policies are the same, so only other physics can change their scores so much.
     train(*short, f"out={spring}")
     ours, springs = (column(folder, "max_fitness")[0] for folder in (tmp_path, spring))

@@ -91,7 +91,7 @@ def test_the_manuals_parts_train_resume_on_three_ranks_and_are_studied_and_shown
         train(*words, "generations=5", f"out=whole/{name}")
         train(*words, "generations=2", f"out=resumed/{name}")
     resumed = [(f"config=resumed/{name}/cfg.yaml", "generations=5", "::") for name in jobs]
-    run_job(*itertools.chain(*resumed), ranks=3, env=TWO_NODES, cwd=tmp_path)
+    run_job(*itertools.chain(*resumed), ranks=3, env=TWO_NODES, cwd=tmp_path, forked=True)
     assert command("reeval", "resumed", "episodes=1", "starts=scored") == 0
     study = arrays("resumed/study-archive-1-scored.npz")
     stored = study["stored_fitnesses"]
@@ -171,13 +171,15 @@ def test_observations_keep_their_shape_and_stray_descriptors_get_a_note(train, w
 def test_doctor_and_a_run_see_that_each_rank_has_another_task(write, tmp_path):
     source = examples("own-task")[0].replace("-np.abs(", "SHIFT - np.abs(")
     write("my_tasks", f"{source}\nSHIFT = 100 * np.random.rand()")
-    result = run_job("doctor", "task=my_tasks:smooth", ranks=2, cwd=tmp_path, status=1)
+    result = run_job("doctor", "task=my_tasks:smooth", ranks=2, cwd=tmp_path, status=1, forked=True)
     assert "they found other scores" in result.stdout
-    result = run_job("task=my_tasks:smooth", ranks=2, cwd=tmp_path, status=2)
+    result = run_job("task=my_tasks:smooth", ranks=2, cwd=tmp_path, status=2, forked=True)
     assert "computes something else on rank 1 than on rank 0" in result.stderr
 
 
 @pytest.mark.slow
+@pytest.mark.hasty
+@pytest.mark.usefixtures("one_core")
 def test_gradients_train_on_a_gymnasium_task(train, write):
     task = "GymTask(env='Pendulum-v1', descriptor=lambda o, a: a.mean(), episode_len=9"
     write("swing", f"import refqd_mpi; task = refqd_mpi.{task}, descriptor_bounds=[(-2, 2)])")

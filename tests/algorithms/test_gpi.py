@@ -130,7 +130,6 @@ def test_ols_ends_when_no_weight_is_left(train, tmp_path, capfd):
 
 
 @pytest.mark.slow
-@pytest.mark.hasty
 def test_images(train, tmp_path):
     words = ["task.obs_shape=[36,40]", "task.episode_len=3", "generations=1"]
     train(*tiny("minecart-rgb-v0", "GPI-PD", "framework.dyna=false", *words), f"out={tmp_path}")

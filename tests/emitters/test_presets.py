@@ -137,7 +137,6 @@ def test_each_trains(train, catalog, tmp_path, monkeypatch, preset, family, task
 
 
 @pytest.mark.slow
-@pytest.mark.hasty
 def test_refqd_trains_on_a_real_game(train, tmp_path):
     # Trained for longer, a Q-network's values come close, so that its actions begin to vary.
     words = replace(small("Ref-DQN-ME", "Pong-v5"), "emitter.num_mutation_steps=300")

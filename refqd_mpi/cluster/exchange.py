@@ -53,7 +53,7 @@ class Exchange:
             leaves.append(np.ndarray(leaf.shape, leaf.dtype, raw, offset))
             offset += _padded(leaf)
         counts, self.fields, pairs = jax.tree.unflatten(jax.tree.structure(layout), leaves)
-        self._counts = counts[:, 0]
+        self._counts = counts[:, 0].data  # A memoryview is the fastest to index.
         self.buffers = {
             name: [_Buffer(value, jax.tree.leaves(value), reading) for value, reading in pair]
             for name, pair in pairs.items()
@@ -77,14 +77,14 @@ class Exchange:
         counts = self._counts[members]
 
         def have_reached() -> bool:
-            return bool(min(counts.tolist(), default=count) >= count)
+            return min(counts, default=count) >= count
 
         if not have_reached():
             with self.clock.waiting():
                 deadline = time.monotonic() + _SPIN_SECONDS
                 while not have_reached() and time.monotonic() < deadline:
                     os.sched_yield()
-            self._watch.wait_until(have_reached)
+                self._watch.wait_until(have_reached)
         self._memory.fence()
 
     def free(self) -> None:
@@ -111,8 +111,9 @@ class RankMember(Member):
     def run(self, who: int, function: Callable[..., Any], *arguments: Any) -> Any:
         if who % self.size != self.index:
             return ABSENT
-        values = (self._receive(x) if type(x) is _Shared else x for x in arguments)
-        return jax.block_until_ready(function(*values))  # The buffers will be written again.
+        result = function(*[self._receive(x) if type(x) is _Shared else x for x in arguments])
+        # XLA must be done with the buffers, which will be written again.
+        return result if type(result) is np.ndarray else jax.block_until_ready(result)
 
     def share(self, name: str, who: int, value: Any) -> Any:
         exchange, before = self._exchange, self._latest.get(name)

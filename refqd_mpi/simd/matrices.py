@@ -50,6 +50,8 @@ def product(a: Layout, b: Layout, initial: Layout, out: Layout) -> int:
 
         sums = [[code.variable(first(top + r, *place)) for place in places] for r in range(height)]
         with code.loop(a.columns) as term:
+            if a.across == 1:  # The rows are too short for the processor to guess the next ones.
+                code.prefetch(a.at(a_at, top + height, term * height))
             factors = [code.load_floats(b.at(b_at, term, c), count) for c, count in places]
             for row, totals in enumerate(sums):
                 value = code.load_into_all_lanes(a.at(a_at, top + row, term))

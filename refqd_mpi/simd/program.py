@@ -5,9 +5,10 @@ write to shared memory. A program costs a few microseconds to call, and works in
 """
 
 import contextlib
+import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ _WORDS_A_CALL = 14
 """A routine's address, its batch, and its operands' addresses."""
 _STRETCH = 2048
 """The elements of one call of a kernel that is given a scalar, which is repeated so often."""
+_NO_BYTES = ctypes.c_char * 0
 
 
 class Matrix(NamedTuple):
@@ -166,21 +168,18 @@ class Programs:
     def call(self, write: Callable[..., Matrix | None], *arrays: np.ndarray) -> Any:
         """Run the program that `write` records, given a `Writer` and a `Matrix` for each array.
 
-        The arrays are two-dimensional and float32, and the program may change them. Return the
+        The arrays are two-dimensional, contiguous and float32, and the program may change them. Return the
         matrix that `write` returned as a new array, which is otherwise empty.
         """
-        key = (write, *[x.shape for x in arrays])
-        written = self._written.get(key) or self._written.setdefault(key, _write(*key))
-        if len(getattr(self._local, "scratch", ())) < written.scratch_size:
-            self._local.scratch = aligned(written.scratch_size)
-            self._local.address = self._local.scratch.ctypes.data
-        if not all(x.dtype == np.float32 and x.flags.c_contiguous for x in arrays):
-            raise TypeError("a program takes contiguous float32 arrays")
+        key = (write, *[x.shape for x in arrays], *[x.dtype for x in arrays])
+        written = self._written.get(key) or self._written.setdefault(key, _write(write, arrays))
+        if len(scratch := getattr(self._local, "scratch", self._constants)) < written.scratch_size:
+            scratch = self._local.scratch = aligned(written.scratch_size)
         result = np.empty(written.result_shape, np.float32)
-        addresses = [x.ctypes.data for x in (self._constants, result, *arrays)]
-        words = np.array([0, self._local.address, *addresses])[written.buffers]
-        words += written.offsets
-        _runner()([words.ctypes.data], words.nbytes)
+        buffers = (written.calls, scratch, self._constants, result, *arrays)
+        # This refuses an array that is not contiguous, and takes a tenth of the time of `.ctypes`.
+        addresses = [ctypes.addressof(_NO_BYTES.from_buffer(x)) for x in buffers]
+        written.run(addresses, written.calls.nbytes)
         return result
 
 
@@ -196,25 +195,25 @@ def aligned(size: int) -> np.ndarray:
 
 
 class _Written(NamedTuple):
-    buffers: np.ndarray
-    offsets: np.ndarray
-    """(calls * words,) each."""
+    run: Callable[[Sequence[int], int], None]
+    calls: np.ndarray
+    """(calls, words, 2), as the `Writer` has them."""
     scratch_size: int
     result_shape: tuple[int, int]
 
 
-def _write(write: Callable[..., Matrix | None], *shapes: tuple[int, int]) -> _Written:
+def _write(write: Callable[..., Matrix | None], arrays: Sequence[np.ndarray]) -> _Written:
     def whole(buffer: int, shape: tuple[int, int]) -> Matrix:
         return Matrix(buffer, 0, Layout(*shape, shape[1], 1))
 
+    if any(x.dtype != np.float32 for x in arrays):
+        raise TypeError("a program takes float32 arrays")
     writer = Writer()
-    result = write(writer, *map(whole, range(_FIRST_ARGUMENT, 99), shapes))
+    result = write(writer, *(whole(_FIRST_ARGUMENT + i, x.shape) for i, x in enumerate(arrays)))
     if result:
         writer.copy(result, whole(_RESULT, result.shape))
-    buffers, offsets = np.array(writer.calls, np.int64).reshape(-1, 2).T.copy()
-    return _Written(
-        buffers, offsets, max(LINE, writer.scratch_size), result.shape if result else (0, 0)
-    )
+    run, calls = _runner(_FIRST_ARGUMENT + len(arrays)), np.array(writer.calls, np.int64)
+    return _Written(run, calls, writer.scratch_size, result.shape if result else (0, 0))
 
 
 @functools.cache
@@ -224,10 +223,19 @@ def _kernel(function: Callable[..., Any], n_inputs: int) -> int:
 
 
 @functools.cache
-def _runner() -> Callable[[list[int], int], None]:
-    """Return the routine that makes the calls in a table, given its address and its bytes."""
-    code = Routine(Processor.host(), 1)
-    with code.loop(code.batch, 8 * _WORDS_A_CALL) as offset:
-        call = code.arguments[0] + offset
-        code.call_address(code.load("i64", call), call + 16, code.load("i64", call + 8))
+def _runner(n_buffers: int) -> Callable[[Sequence[int], int], None]:
+    """Return the routine that makes a table's calls. The table stands in for the first buffer."""
+    code = Routine(Processor.host(), n_buffers)
+    table, starts, words = (
+        code.arguments[0],
+        code.scratch(8 * n_buffers),
+        code.scratch(8 * _WORDS_A_CALL),
+    )
+    for buffer, start in enumerate([0, *code.arguments[1:]]):
+        code.store(start, starts + 8 * buffer)
+    with code.loop(code.batch, 16 * _WORDS_A_CALL) as call:
+        for word in range(_WORDS_A_CALL):
+            buffer, offset = (code.load("i64", table + call + 16 * word + i) for i in (0, 8))
+            code.store(code.load("i64", starts + buffer * 8) + offset, words + 8 * word)
+        code.call_address(code.load("i64", words), words + 16, code.load("i64", words + 8))
     return code.compile()

@@ -132,6 +132,11 @@ class Routine:
             vector = self.compute(vector.type, f"insertelement {vector}, {one}, i32 {lane}")
         return vector
 
+    def prefetch(self, address: Value) -> None:
+        """Ask for the cache line at an address, which need not be valid."""
+        read_soon = (Value(self, "i32", option) for option in ("0", "2", "1"))
+        self._intrinsic("void", "prefetch.p0", self._pointer(address), *read_soon)
+
     def load_into_all_lanes(self, address: Value) -> Value:
         """Return a vector whose lanes all hold the float at this address."""
         lanes, one = self.processor.lanes, self.load("float", address)

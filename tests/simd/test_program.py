@@ -48,5 +48,5 @@ def test_an_update_works_in_place_on_long_rows():
 
 @pytest.mark.parametrize("array", [np.zeros((2, 2)), np.zeros((2, 4), np.float32)[:, ::2]])
 def test_arrays_that_would_be_misread_are_refused(array):
-    with pytest.raises(TypeError, match="contiguous float32"):
+    with pytest.raises(TypeError, match=r"contiguous|float32"):
         Programs().call(lambda code, x: code.copy(x), array)

@@ -10,7 +10,7 @@ from refqd_mpi.algorithms.map_elites import settings
 from refqd_mpi.algorithms.precision import precision_note
 from refqd_mpi.archives.cell_table import offset_note
 from refqd_mpi.archives.cells import read_cells
-from refqd_mpi.job.console import show_notes
+from refqd_mpi.job.console import log, show_notes
 from refqd_mpi.tasks.functions import VectorTask
 from tests.support.jobs import arrays, assert_same_run, column, replace
 
@@ -20,7 +20,10 @@ ONE_CELL = ("framework.grid_shape=[1]", "emitter.iso_sigma=0.05")
 
 
 @pytest.fixture
-def run(train, tmp_path):
+def run(train, tmp_path, monkeypatch):
+    # The note on idle cores depends on the machine, and is not about the archive.
+    monkeypatch.setattr(log, "filters", [lambda note: "steps in Python" not in note.msg])
+
     def run(task, *words, out=None):
         out = tmp_path / (out or task)
         usual = [f"task={OWN}:{task}", f"out={out}", "emitter.env_batch_size=50", "generations=2"]

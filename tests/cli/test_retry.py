@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from refqd_mpi.cluster.events import FOLDER_VARIABLE
+from refqd_mpi.cluster.events import ELAPSED_VARIABLE, FOLDER_VARIABLE
 from refqd_mpi.cluster.hosts import Hosts
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.run.lock import WriterLock
@@ -319,3 +319,9 @@ def test_bad_input_is_refused(command, keeping_handlers, line, message):
 def test_a_command_in_which_no_rank_starts_runs_once(command, keeping_handlers, code, status):
     assert command("retry", "--", "sh", "-c", f"echo >>runs; exit {code}") == status
     assert Path("runs").read_text() == "\n"
+
+
+def test_max_time_counts_from_the_first_launch(train, monkeypatch):
+    monkeypatch.setenv(ELAPSED_VARIABLE, "2e6")
+    assert train(*SETTINGS, "generations=3", "max_time=1e6", "out=run") == 75
+    assert count_rows("run") == 1

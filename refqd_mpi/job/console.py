@@ -56,13 +56,14 @@ def introduce(
 
     if (spare := len(resources) - n_chunks) > 0:
         log.warning(
-            "%d ranks but %s, so %s no children; to use more ranks, raise %s in a new run",
+            "%d ranks but %s, so %s no children; to use more ranks, raise %s%s in a new run",
             len(resources),
             f"{plural(n_chunks, 'chunk')} a generation"
             if deals_chunks
             else f"a batch of {n_chunks}",
             "1 rank plays" if spare == 1 else f"{spare} ranks play",
             workload.batch_setting,
+            " or lower chunk_size" * deals_chunks,
         )
     if workload.task.holds_interpreter and n_chunks > 1 and (threads := placements[0].threads) > 1:
         idle = "%s steps in Python, so a rank uses one of its %d cores; start a rank for each"

@@ -15,14 +15,14 @@ from jax import Array
 
 from refqd_mpi.learners.adam import BETAS, EPSILON, Trained
 from refqd_mpi.policies.mlp import MLP
-from refqd_mpi.policies.network import Activation, linear
+from refqd_mpi.policies.network import Activation, LayeredNetwork, linear
 from refqd_mpi.simd.program import ONE, Matrix, Writer, aligned, padded
 
 PARAMS, TARGET = slice(0, 1), slice(1, 2)
 """Rows of a network's table. Adam's two moments follow."""
 
 
-def as_table(network: MLP, trained: Trained) -> np.ndarray:
+def as_table(network: LayeredNetwork, trained: Trained) -> np.ndarray:
     """Return a network in training as (4, padded weights), without Adam's count."""
     table = aligned(4 * padded(network.n_weights)).reshape(4, -1)
     parts = (trained.params, trained.target, trained.adam.mu, trained.adam.nu)
@@ -30,7 +30,7 @@ def as_table(network: MLP, trained: Trained) -> np.ndarray:
     return table
 
 
-def from_table(network: MLP, table: np.ndarray, like: Trained, steps: int) -> Trained:
+def from_table(network: LayeredNetwork, table: np.ndarray, like: Trained, steps: int) -> Trained:
     """Undo `as_table`, for a network that has taken so many `steps` since it was `like`."""
     params, target, mu, nu = map(network.unflatten, table)
     count = np.asarray(like.adam.count + steps, np.int32)

@@ -168,15 +168,15 @@ class Programs:
     def call(self, write: Callable[..., Matrix | None], *arrays: np.ndarray) -> Any:
         """Run the program that `write` records, given a `Writer` and a `Matrix` for each array.
 
-        The arrays are two-dimensional, contiguous and float32, and the program may change them. Return the
-        matrix that `write` returned as a new array, which is otherwise empty.
+        The arrays are two-dimensional, contiguous and float32, and the program may change them.
+        Return the matrix that `write` returned as a new array, which is otherwise empty.
         """
         key = (write, *[x.shape for x in arrays], *[x.dtype for x in arrays])
         written = self._written.get(key) or self._written.setdefault(key, _write(write, arrays))
         if len(scratch := getattr(self._local, "scratch", self._constants)) < written.scratch_size:
             scratch = self._local.scratch = aligned(written.scratch_size)
         result = np.empty(written.result_shape, np.float32)
-        buffers = (written.calls, scratch, self._constants, result, *arrays)
+        buffers: tuple[Any, ...] = (written.calls, scratch, self._constants, result, *arrays)
         # This refuses an array that is not contiguous, and takes a tenth of the time of `.ctypes`.
         addresses = [ctypes.addressof(_NO_BYTES.from_buffer(x)) for x in buffers]
         written.run(addresses, written.calls.nbytes)
@@ -231,8 +231,8 @@ def _runner(n_buffers: int) -> Callable[[Sequence[int], int], None]:
         code.scratch(8 * n_buffers),
         code.scratch(8 * _WORDS_A_CALL),
     )
-    for buffer, start in enumerate([0, *code.arguments[1:]]):
-        code.store(start, starts + 8 * buffer)
+    for number, start in enumerate(code.arguments):
+        code.store(start if number else 0, starts + 8 * number)
     with code.loop(code.batch, 16 * _WORDS_A_CALL) as call:
         for word in range(_WORDS_A_CALL):
             buffer, offset = (code.load("i64", table + call + 16 * word + i) for i in (0, 8))

@@ -100,12 +100,12 @@ def test_a_corrupted_rebuild_is_caught_and_repaired(tmp_path, train):
     assert_same_run(tmp_path / "sound", tmp_path / "repaired")
 
 
-def test_more_ranks_than_chunks_work_and_say_what_to_raise(tmp_path):
+def test_more_ranks_than_children_work_and_say_what_to_raise(tmp_path):
     words = replace(small("PGA-ME"), "emitter.env_batch_size=1", "generations=3", f"out={tmp_path}")
     result = run_job(*words, ranks=3, forked=True)
     assert len(rows(tmp_path)) == 4
     (note,) = result.stderr.splitlines()
-    assert "3 ranks but 1 chunk" in note and "raise emitter.env_batch_size" in note
+    assert "3 ranks but a batch of 1" in note and "raise emitter.env_batch_size" in note
 
 
 def test_bad_input_is_refused_once(tmp_path):

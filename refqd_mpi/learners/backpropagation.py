@@ -63,22 +63,35 @@ class Pass:
         weights: Matrix,
         inputs: Matrix,
         earlier: Matrix | None = None,
+        kept: Matrix | None = None,
     ) -> None:
         """`weights` is a row of flat weights.
 
-        If the `inputs` are only the network's last ones, `earlier` is the others' `first_sums`.
+        Args:
+            earlier: if the `inputs` are only the network's last ones, the others' `first_sums`.
+            kept: what `keep` gave for the same pass in another program, to compute nothing again.
         """
         self._code, self._network = code, network
         self._layers = layers_of(network, weights)
         self._inputs, self._sums, self.output = list[Matrix](), list[Matrix](), inputs
         for i, (_, bias) in enumerate(self._layers):
             self._inputs.append(self.output)
-            start = earlier if earlier and i == 0 else bias.T
-            self._sums.append(code.product(self._kernel(i).T, self.output, start))
-            activation = self._activation(i)
-            self.output = (
-                self._sums[i] if activation is linear else code.map(activation, self._sums[i])
-            )
+            if kept:
+                start, width = 2 * sum(network.widths[1 : i + 1]), network.widths[i + 1]
+                sums, self.output = kept.rows(start, width), kept.rows(start + width, width)
+            else:
+                initial = earlier if earlier and i == 0 else bias.T
+                sums, activation = (
+                    code.product(self._kernel(i).T, self.output, initial),
+                    self._activation(i),
+                )
+                self.output = sums if activation is linear else code.map(activation, sums)
+            self._sums.append(sums)
+
+    def keep(self) -> Matrix:
+        """Return each layer's sums and outputs, one below another. The `output` is last."""
+        layers = zip(self._sums, [*self._inputs[1:], self.output], strict=False)
+        return self._code.stack([part for layer in layers for part in layer] or [self.output])
 
     def to_first_sums(self, behind: Matrix, gradient: Matrix | None = None) -> Matrix:
         """Carry the gradient at the output back to the first layer's sums.

@@ -15,8 +15,9 @@ from refqd_mpi.learners.backpropagation import Pass, descend, first_sums, follow
 from refqd_mpi.learners.base import td_loss
 from refqd_mpi.learners.replay import Minibatch
 from refqd_mpi.learners.td3_losses import TD3Losses
+from refqd_mpi.learners.trunk import TrunkTraining
 from refqd_mpi.policies.mlp import MLP
-from refqd_mpi.simd.program import ONE, Matrix, Writer
+from refqd_mpi.simd.program import ONE, Matrix, Programs, Writer
 
 
 class _Step(NamedTuple):
@@ -37,22 +38,31 @@ def stack_steps(batches: Minibatch, noise: np.ndarray) -> np.ndarray:
 
 
 class TD3Programs:
-    """Writes the programs for one learner's networks and settings."""
+    """Writes the programs for one learner's networks and settings, which `call` runs."""
 
-    def __init__(self, losses: TD3Losses, elite_weight: float) -> None:
+    def __init__(self, losses: TD3Losses, training: TrunkTraining) -> None:
         trunk, head, settings = losses.policy.trunk, losses.policy.head, losses.settings
         assert isinstance(trunk, MLP) and isinstance(head, MLP)
         self._trunk, self._head, self._critic = trunk, head, losses.critic
-        self._losses, self._tau, self._elite_weight = losses, settings.soft_tau_update, elite_weight
+        self._losses, self._tau, self._elite_weight = (
+            losses,
+            settings.soft_tau_update,
+            training.elite_weight,
+        )
         observation, action = trunk.widths[0], head.widths[-1]
         self.step_sizes = (observation, action, 1, observation, 1, 1, action)
+        self.has_trunk, self.n_elites = training.is_shared, training.n_elites
+        self.policy_delay, self.head_widths = settings.policy_delay, head.widths
+        self.call = Programs().call
 
-    def next_actions(self, code: Writer, trunk: Matrix, head: Matrix, step: Matrix) -> Matrix:
-        """Return the target policy's noisy actions at the next step."""
-        fields = self._fields(step)
-        features = Pass(code, self._trunk, trunk, fields.next_observation).output
+    def next_features(self, code: Writer, trunk: Matrix, step: Matrix) -> Matrix:
+        """Return the target trunk's features of the next observations."""
+        return Pass(code, self._trunk, trunk, self._fields(step).next_observation).output
+
+    def next_actions(self, code: Writer, head: Matrix, step: Matrix, features: Matrix) -> Matrix:
+        """Return the target head's noisy actions on those features."""
         actions = Pass(code, self._head, head, features).output
-        return code.map(self._noisy, actions, fields.noise)
+        return code.map(self._noisy, actions, self._fields(step).noise)
 
     def next_values(self, code: Writer, critic: Matrix, step: Matrix, actions: Matrix) -> Matrix:
         """Return a target critic's values of those actions."""
@@ -69,9 +79,9 @@ class TD3Programs:
         values.to_first_sums(code.map(self._td_slope, values.output, *given), gradient)
         descend(code, table, gradient, scalars, self._tau)
 
-    def features(self, code: Writer, trunk: Matrix, step: Matrix) -> Matrix:
-        """Return the trunk's features of the observations."""
-        return Pass(code, self._trunk, trunk, self._fields(step).observation).output
+    def trunk_pass(self, code: Writer, trunk: Matrix, step: Matrix) -> Matrix:
+        """Return what the trunk's pass on the observations keeps, with the features last."""
+        return Pass(code, self._trunk, trunk, self._fields(step).observation).keep()
 
     def elites_gradients(
         self, code: Writer, heads: Matrix, critic: Matrix, step: Matrix, features: Matrix
@@ -89,12 +99,8 @@ class TD3Programs:
 
     def first_kernels(self, code: Writer, heads: Matrix) -> Matrix:
         """Return the heads' first kernels, transposed and one below another."""
-        n_features, width = self._head.widths[:2]
-        kernels = code.empty(heads.shape[0] * width, n_features)
-        for i in range(heads.shape[0]):
-            kernel, _ = layers_of(self._head, heads.rows(i))[0]
-            code.copy(kernel.T, kernels.rows(i * width, width))
-        return kernels
+        firsts = (layers_of(self._head, heads.rows(i))[0] for i in range(heads.shape[0]))
+        return code.stack([kernel.T for kernel, _ in firsts])
 
     def greedy_step(
         self,
@@ -112,7 +118,7 @@ class TD3Programs:
             code.empty(1, table.shape[1]),
         )
         behind = head.to_first_sums(self._ascent(code, critic, observed, head.output), gradient)
-        at_features = head.to_inputs(behind) if self._trunk.n_weights else None
+        at_features = head.to_inputs(behind) if self.has_trunk else None
         descend(code, table, gradient, scalars, self._tau)
         return at_features
 
@@ -122,16 +128,17 @@ class TD3Programs:
         table: Matrix,
         scalars: Matrix,
         step: Matrix,
+        kept: Matrix,
         behind: Matrix,
         *elites: Matrix,
     ) -> None:
-        """Train the trunk, given the greedy head's gradient at its features.
+        """Train the trunk, given its `trunk_pass` and the greedy head's gradient at its features.
 
         If there are `elites`, these are their `first_kernels` and their `elites_gradients`.
         """
         if elites:  # One product adds all of them in their order, whoever has computed them.
             behind = code.product(elites[0].T, code.map(self._weighted, elites[1]), behind)
-        trunk = Pass(code, self._trunk, table.rows(0), self._fields(step).observation)
+        trunk = Pass(code, self._trunk, table.rows(0), self._fields(step).observation, kept=kept)
         gradient = code.empty(1, table.shape[1])
         trunk.to_first_sums(behind, gradient)
         descend(code, table, gradient, scalars, self._tau)

@@ -106,6 +106,14 @@ class Writer:
         self._call(matrices.copy(source.layout, out.layout), 0, source, out)
         return out
 
+    def stack(self, parts: Sequence[Matrix]) -> Matrix:
+        """Return equally wide matrices, one below another."""
+        out, start = self.empty(sum(part.shape[0] for part in parts), parts[0].shape[1]), 0
+        for part in parts:
+            self.copy(part, out.rows(start, part.shape[0]))
+            start += part.shape[0]
+        return out
+
     def product(
         self, a: Matrix, b: Matrix, initial: Matrix = ZERO, out: Matrix | None = None
     ) -> Matrix:

@@ -34,13 +34,21 @@ def independent(cores: list[int]) -> None:
     compare("ME, two processes at batch 256 and 2 ranks at 512", halves, whole)
 
 
+def learner(cores: list[int]) -> None:
+    for task in ("walker2d_uni", "halfcheetah_uni"):
+        job = (f"task={task}", "generations=8")
+        compare(f"1 rank and 2, {task}", timing(1, cores[:1], *job), timing(2, cores, *job))
+
+
 def overlap(cores: list[int]) -> None:
-    for title, *phase in (
-        ("while the trunk trains", "generations=10"),
-        ("once it is frozen", "generations=15", "emitter.representation_lr_floor=1"),
-    ):
-        both = timing(2, cores, *phase, "overlap=true")
-        compare(f"1 rank and 2 overlapped, {title}", timing(1, cores[:1], *phase), both)
+    job = ("generations=15", "emitter.representation_lr_floor=1")
+    both = timing(2, cores, *job, "overlap=true")
+    compare("1 rank and 2 overlapped, with a frozen trunk", timing(1, cores[:1], *job), both)
+
+
+def threads(cores: list[int]) -> None:
+    job = "generations=8"
+    compare("1 rank on one core and on two", timing(1, cores[:1], job), timing(1, cores, job))
 
 
 def crowded(cores: list[int]) -> None:
@@ -52,7 +60,7 @@ def crowded(cores: list[int]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (independent, overlap, crowded)}
+    parts = {part.__name__: part for part in (independent, learner, overlap, threads, crowded)}
     run_job(1, "generations=0")  # Fills the kernel cache.
     for name in sys.argv[1:] or parts:
         parts[name](first_cores(2))

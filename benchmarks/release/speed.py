@@ -16,6 +16,8 @@ _SMALL = "emitter=ME network.mlp_hidden_layer_sizes=[64,64]"
 _JOBS = {
     "Ref-PGA-ME": (1, "generations=5"),
     "Ref-PGA-ME-overlap": (2, "overlap=true generations=5"),
+    "Ref-PGA-ME-frozen": (1, "emitter.representation_lr_floor=1 generations=5"),
+    "PGA-ME": (1, "emitter=PGA-ME generations=4"),
     "ME": (1, f"{_SMALL} generations=20"),
     "ME-two-ranks": (2, f"{_SMALL} generations=30"),
     "ME-xla": (1, f"{_SMALL} task=pointmaze engine=xla generations=30"),

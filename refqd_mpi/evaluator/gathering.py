@@ -43,8 +43,9 @@ class Gathered(NamedTuple):
 
     def in_order(self) -> dict[str, np.ndarray]:
         """Return the (children, ...) fields in the children's order, and each one's `player`."""
-        places = np.empty(len(self.records), np.intp)
+        places = np.full(len(self.records), -1)
         places[self.records["child"]] = np.arange(len(places))
+        assert places.min() >= 0, "the ranks disagree on who plays which child"
         fields = {name: self.records[name][places] for name in (self.records.dtype.names or ())[1:]}
         return fields | {"player": np.repeat(np.arange(len(self.counts)), self.counts)[places]}
 

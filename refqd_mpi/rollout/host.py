@@ -34,7 +34,7 @@ class HostRollout(TaskRollout):
         options = StepOptions(task.episode_len)
         width = min(max(width, 1), chunk_size)
         self._stepper = HostStepper(task, agent, options, width, threads)
-        plays_alone = not task.side_by_side or (task.family == "Atari" and width == 1)
+        plays_alone = task.is_declared_alone or (task.family == "Atari" and width == 1)
         self.is_separable = plays_alone and not on_gpu
 
     def play(

@@ -290,6 +290,11 @@ class HostTask(Task):
         return False
 
     @property
+    def is_declared_alone(self) -> bool:
+        """Whether its definition rules out `side_by_side`. All ranks agree, as no trial decides."""
+        return False
+
+    @property
     def side_by_side(self) -> bool:
         """Whether several environments may be open at once without disturbing one another."""
         return True

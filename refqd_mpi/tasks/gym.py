@@ -138,8 +138,7 @@ def _facts(name: str) -> _Facts:
 
 @functools.cache
 def _trial(task: "Gym") -> Trial:
-    may_share = not is_import_path(task.name) or find(task.name, GymTask).side_by_side
-    return try_episodes(task.factory, task.episode_len, may_share)
+    return try_episodes(task.factory, task.episode_len, may_share=not task.is_declared_alone)
 
 
 class Gym(HostTask):
@@ -179,6 +178,10 @@ class Gym(HostTask):
         """Whether the episodes' length comes only from a `TimeLimit` around the environment."""
         facts = _facts(self.name)
         return not facts.asked_len and facts.wrapped_len == self.episode_len
+
+    @property
+    def is_declared_alone(self) -> bool:
+        return is_import_path(self.name) and not find(self.name, GymTask).side_by_side
 
     @property
     def side_by_side(self) -> bool:

@@ -146,7 +146,9 @@ class Scorer:
         fitness, *rest = self._parts(function(genotypes, *typed))
         # Under vmap, a descriptor that is a list of numbers has become a list of columns.
         stacks = not self._batched and rest and isinstance(rest[0], tuple | list) and rest[0]
-        return fitness, *([jnp.stack(rest[0], axis=1), *rest[1:]] if stacks else rest)
+        descriptors = [jnp.stack(rest[0], axis=1)] if stacks else rest[:1]
+        # Arrays, since the chunks' results are joined leaf by leaf.
+        return jnp.asarray(fitness), *descriptors, *map(jnp.asarray, rest[1:])
 
     def _parts(self, result: Any) -> tuple[Any, ...]:
         parts = result if isinstance(result, tuple) else (result,)

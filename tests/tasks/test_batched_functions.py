@@ -61,6 +61,13 @@ def test_each_call_gets_one_chunk(jit, ends, firsts):
     np.testing.assert_array_equal(descriptors, GENOTYPES)
 
 
+@pytest.mark.parametrize("jit", [False, True])
+def test_fitnesses_and_steps_in_lists_keep_their_order(jit):
+    score = Scorer(lambda x: ([r[0] for r in x], x, [r[1] for r in x]), 3, jit, batched=True)
+    fitness, _, steps = score(GENOTYPES, KEYS)
+    np.testing.assert_array_equal(np.column_stack([fitness, steps]), GENOTYPES)
+
+
 def test_results_may_be_arrays_that_the_next_chunk_overwrites():
     kept = np.zeros((1, 2))
     score = Scorer(lambda x: (np.add(x, 0, out=kept)[:, 0], kept), 1, False, batched=True)

@@ -8,10 +8,12 @@ import yaml
 
 import refqd_mpi
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.policies.control import MLPSettings
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.host import HostRollout
 from refqd_mpi.tasks.gym import Gym
 from tests.support.jobs import column, configure
+from tests.support.unruly import walk
 
 SMALL = ["network.mlp_hidden_layer_sizes=[2]"]
 FEW = [*SMALL, "framework.grid_shape=[4]", "emitter.env_batch_size=2"]
@@ -158,3 +160,14 @@ def test_the_ga_needs_no_descriptor_and_plays_a_shared_simulator(train, tmp_path
 def test_the_presets_of_gpi_repeat_and_play_side_by_side(name):
     task = Gym(name=name, episode_len=50)
     assert task.side_by_side and task.notes() == []
+
+
+@pytest.mark.parametrize(("name", "is_separable"), [("plain", False), ("declared", True)])
+def test_no_timing_decides_how_children_are_dealt(name, is_separable, monkeypatch):
+    """Each rank makes its own trial, and only some may find it slow."""
+    monkeypatch.setattr("refqd_mpi.tasks.gym_trials._SLOW_SECONDS", 0)
+    monkeypatch.setattr("tests.support.unruly.plain", walk(), raising=False)
+    task = Gym(name=f"tests.support.unruly:{name}")
+    policy = MLPSettings(name="").policy(task.spec.observation_shape, task.spec.action_size)
+    assert not task.side_by_side
+    assert HostRollout(task, policy, 16, on_gpu=False).is_separable == is_separable

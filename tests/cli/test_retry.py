@@ -79,7 +79,8 @@ def test_seeds_that_lose_ranks_end_with_the_bits_of_unbroken_ones(train, command
     """Seed 1 has finished by then, and resume=never must refuse neither it nor seed 2."""
     words = [*SETTINGS, "generations=16", "seed=[1,2]"]
     job = [sys.executable, *PROGRAM, *words, "out=runs", "resume=never"]
-    result = retried("0 killed after a fork,1 killed", job=job, status=0, WATCHED="runs/2")
+    mishaps = "0 killed after a fork,1 killed"  # The launcher waits for the fork.
+    result = retried(mishaps, "patience=2", job=job, status=0, WATCHED="runs/2")
     assert result.stdout.count("resuming at generation") == 2
     assert is_gone(hanging(0))
     train(*words, "out=unbroken")

@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jax import Array
 
 from refqd_mpi.common.last_result import LastResult
 from refqd_mpi.common.memory import FLOAT, Need
@@ -63,9 +62,7 @@ class BellmanDescent(Mutation):
 
     def __init__(self, dqn: DoubleDQN, steps: int, rate: float) -> None:
         self._dqn, self._rate, self._shape = dqn, rate, (steps, dqn.settings.batch_size)
-        self._features = jax.jit(dqn.policy.trunk.apply)
         self._batches = LastResult(_on_device)  # The same for all children.
-        self._step = jax.jit(self._descend, donate_argnames="head")
         self.operator = Operator(self._build, n_parents=1, costly=True)
         head, value_size = dqn.policy.head, FLOAT if dqn.trunk.is_shared else 1
         row = 2 * value_size * head.widths[0] + 4 * FLOAT
@@ -86,7 +83,7 @@ class BellmanDescent(Mutation):
             trunk = jax.device_put(learner.trunk.params)
 
             def features(frames: np.ndarray) -> np.ndarray:
-                return np.stack([self._features(trunk, minibatch) for minibatch in frames])
+                return np.stack([self._dqn.features(trunk, minibatch) for minibatch in frames])
 
             batches = batches._replace(
                 observation=features(batches.observation),
@@ -101,15 +98,11 @@ class BellmanDescent(Mutation):
         def child(parent: Any) -> np.ndarray:
             head = Trained.start(layers.unflatten(np.asarray(parent)))
             for count, batch in enumerate(batches, start=1):
-                head = self._step(head, batch, count % interval == 0)
+                copies = count % interval == 0
+                head = self._dqn.head_step(self._rate, head, batch, batch.next_observation, copies)
             return layers.flatten(head.params)
 
         return [child(parent) for parent in parents[:, 0]]
-
-    def _descend(self, head: Trained, batch: Minibatch, copies_target: Array) -> Trained:
-        loss = self._dqn.head_loss
-        gradient = jax.grad(loss)(head.params, head.target, batch, batch.next_observation)
-        return head.descend(gradient, self._rate).copy_target(copies_target)
 
 
 def _on_device(*fields: np.ndarray) -> list[Minibatch]:

@@ -4,7 +4,8 @@ Van Hasselt, Guez and Silver, "Deep Reinforcement Learning with Double Q-learnin
 The shared trunk's loss is RefQD's.
 
 A team shares a step's three forward passes. The gradient stays with one member: each part of a
-split minibatch would write a gradient of all weights, and four parts took half as long again.
+split minibatch would write a gradient of all weights, and four parts took half as long again. A
+frozen trunk's features depend on no training, so then each member computes another step's.
 """
 
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from jax import Array
 
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Count
-from refqd_mpi.common.team import Member, Team, Training, Variant
+from refqd_mpi.common.team import MOST_MEMBERS, Member, Team, Training, Variant
 from refqd_mpi.learners.adam import Trained
 from refqd_mpi.learners.base import (
     Learner,
@@ -83,6 +84,8 @@ class DoubleDQN(Learner[DQNState], Training):
         self._outputs = jax.jit(self.outputs)
         self._forward = jax.jit(self.forward, static_argnums=0)
         self._step = jax.jit(self.step, donate_argnums=(0, 1))
+        self.features = jax.jit(policy.trunk.apply)
+        self.head_step = jax.jit(self._head_step, static_argnums=0, donate_argnums=1)
 
     def networks(self) -> dict[str, Network]:
         return {"shared trunk": self.policy.trunk, "genotype": self.policy.head}
@@ -112,15 +115,22 @@ class DoubleDQN(Learner[DQNState], Training):
         slots = self.trunk.draw(elites, rng) if trains_trunk else None
         # As published, only without a shared trunk does the step counter run on across phases.
         first = 0 if self.trunk.is_shared else int(state.greedy.adam.count)
+        is_frozen = self.trunk.is_shared and not trains_trunk
         heads = (None if slots is None else elites.genotypes[slots[i]] for i in range(len(rows)))
         inputs = _Inputs(state, map(buffer.take, rows), heads)
-        variant = (first % settings.target_policy_update_interval, int(trains_trunk), 0)
+        variant = (
+            first % settings.target_policy_update_interval,
+            int(trains_trunk),
+            int(is_frozen),
+        )
         greedy, trunk, *targets = jax.device_get(team.train(self, variant, inputs, None))
         trained = DQNState(greedy._replace(target=targets[0]), trunk._replace(target=targets[1]))
         return if_finite(trained, otherwise=state)
 
     def phase(self, member: Member, variant: Variant, inputs: _Inputs, genotypes: Any) -> Any:
-        first, trains_trunk, _ = variant
+        first, trains_trunk, is_frozen = variant
+        if is_frozen:
+            return self._phase_on_features(member, inputs)
         run, share, n_steps = member.run, member.share, self.settings.num_dqn_training_steps
         # Member 0 learns. The others apply the online and the target network to the next step.
         chooser, valuer = min(1, member.size - 1), min(2, member.size - 1)
@@ -155,6 +165,36 @@ class DoubleDQN(Learner[DQNState], Training):
                 target_trunk, target_head = (run(valuer, _copy, part) for part in weights)
         target_head = member.move("head", target_head, valuer, 0, _copy)
         return greedy, trunk, target_head, member.move("trunk", target_trunk, valuer, 0, _copy)
+
+    def _phase_on_features(self, member: Member, inputs: _Inputs) -> Any:
+        """Train the head alone. From the second step on, the target trunk is the trunk."""
+        run, share, settings, state = member.run, member.share, self.settings, inputs.state
+        trunk = run(member.index, _copy, share("trunk", 0, state.trunk.params))
+        greedy, n_steps = run(0, _copy, state.greedy), settings.num_dqn_training_steps
+
+        def both_features(frames: list[np.ndarray]) -> list[Array]:
+            return [self.features(trunk, observations) for observations in frames]
+
+        def step(index: int, greedy: Trained, batch: Minibatch, both: list[Array]) -> Trained:
+            target = both[1] if index else self.features(state.trunk.target, batch.next_observation)
+            batch = batch._replace(observation=both[0], next_observation=both[1])
+            copies = index % settings.target_policy_update_interval == 0
+            return self.head_step(settings.greedy_learning_rate, greedy, batch, target, copies)
+
+        for start in range(0, n_steps, member.size):
+            members = range(min(member.size, n_steps - start))
+            batches = [run(0, next, inputs.batches) for _ in members]
+            frames = [
+                share(f"frames {who}", 0, [batch.observation, batch.next_observation])
+                for who, batch in enumerate(batches)
+            ]
+            found = [
+                share(f"features {who}", who, run(who, both_features, frames[who]))
+                for who in members
+            ]
+            for who in members:
+                greedy = run(0, step, start + who, greedy, batches[who], found[who])
+        return greedy, state.trunk, greedy.target, state.trunk.params
 
     def outputs(self, trunk: Params, head: Params, observations: Array) -> Outputs:
         """Apply the Q-network to (minibatch, observation size) observations."""
@@ -218,6 +258,13 @@ class DoubleDQN(Learner[DQNState], Training):
         now, online = apply(head, batch.observation), apply(head, batch.next_observation)
         return self._td_loss(batch, now, online, apply(target_head, target_features))
 
+    def _head_step(
+        self, rate: float, head: Trained, batch: Minibatch, target_features: Array, copies: Array
+    ) -> Trained:
+        """Take a step down `head_loss`, and then copy the target if it `copies`."""
+        gradient = jax.grad(self.head_loss)(head.params, head.target, batch, target_features)
+        return head.descend(gradient, rate).copy_target(copies)
+
     def shared_shapes(self) -> dict[str, Any]:
         trunk, head = (
             jax.eval_shape(network.unflatten, floats(network.n_weights))
@@ -226,15 +273,21 @@ class DoubleDQN(Learner[DQNState], Training):
         shape = (self.settings.batch_size, self.policy.trunk.widths[0])
         observations = jax.ShapeDtypeStruct(shape, self._observation_dtype)
         outputs = jax.eval_shape(self.outputs, trunk, head, observations)
-        drawn = {f"next observations {turn}": observations for turn in range(2)}
+        drawn: dict[str, Any] = {f"next observations {turn}": observations for turn in range(2)}
+        for who in range(MOST_MEMBERS * self.trunk.is_shared):
+            drawn |= {
+                f"frames {who}": [observations] * 2,
+                f"features {who}": [outputs.features] * 2,
+            }
         return {"trunk": trunk, "head": head, "online": outputs, "target": outputs, **drawn}
 
     def speedups(self, variant: Variant) -> dict[int, float]:
         weights = self.policy.trunk.n_weights + self.policy.head.n_weights
         if not is_worth_sharing(self.settings.batch_size * weights):
             return {1: 1.0}
-        is_frozen = self.trunk.is_shared and not variant[1]
-        return {1: 1.0, 2: 1.5, 3: 2.5} if is_frozen else {1: 1.0, 2: 1.4}
+        if variant[2]:
+            return {size: size / (0.9 + 0.1 * size) for size in range(1, MOST_MEMBERS + 1)}
+        return {1: 1.0, 2: 1.4}
 
     def _td_loss(self, batch: Minibatch, now: Array, online: Array, target: Array) -> Array:
         """The (minibatch, actions) values are this step's, and both networks' of the next one."""

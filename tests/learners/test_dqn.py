@@ -100,9 +100,10 @@ def plain_loss(policy, trunk, head, target_trunk, target_head, batch):
     return jnp.mean(jnp.where(batch.truncated, 0, error) ** 2)
 
 
-@pytest.mark.parametrize("policy", [TABLE, SHARED])
-def test_two_phases_equal_a_plain_loop_with_optax(policy):
+@pytest.mark.parametrize(("policy", "freezes"), [(TABLE, False), (SHARED, False), (SHARED, True)])
+def test_two_phases_equal_a_plain_loop_with_optax(policy, freezes):
     trunk = {
+        "representation_lr_floor": 0.015 * freezes,  # Between the two phases' first rates.
         "representation_learning_rate": 0.02,
         "representation_lr_decay_rate": 0.5,
         "decision_factor": 0.7,
@@ -126,7 +127,8 @@ def test_two_phases_equal_a_plain_loop_with_optax(policy):
         gradients = jax.jit(jax.grad(loss))(now, target, buffer.take(rows[i]), elites)
         updates = (o.update(*pair) for o, *pair in zip(optimisers, gradients, moments, strict=True))
         steps, moments = zip(*updates, strict=True)
-        now = optax.apply_updates(now, steps)
+        stepped = optax.apply_updates(now, steps)
+        now = (now[0], stepped[1]) if freezes and count >= 5 else stepped
         if (i if policy is SHARED else count) % 3 == 0:
             target = now
 

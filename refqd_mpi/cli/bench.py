@@ -168,8 +168,7 @@ def _trees(texts: Mapping[str, str], catalog: Catalog) -> Iterator[Tree]:
     if len(choices) > _MOST_JOBS:
         raise Refusal(f"bench takes at most {_MOST_JOBS} pairs of an emitter and a task")
     for choice in choices:
-        names = (name.replace("\\:", ":") for name in choice)  # A list escapes MODULE:NAME.
-        chosen = {**texts, **dict(zip(listed, names, strict=True))}
+        chosen = {**texts, **dict(zip(listed, choice, strict=True))}
         tree, *others = compose_runs([f"{key}={text}" for key, text in chosen.items()], catalog)
         if others:
             raise Refusal("bench takes one seed; rounds says how often it repeats a timing")

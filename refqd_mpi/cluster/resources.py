@@ -157,7 +157,7 @@ def _control_group_limits(
         return
     for line in lines:
         _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
+        if not controllers or "memory" in controllers.split(","):
             name = "memory.limit_in_bytes" if controllers else "memory.max"
             innermost = Path(group.lstrip("/"))
             for folder in (innermost, *innermost.parents):

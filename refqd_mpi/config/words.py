@@ -63,7 +63,8 @@ def alternatives(text: str, most: int) -> list[str]:
     override = _parse(text)
     if override is None or not override.is_discrete_sweep():
         return [text]
-    return list(itertools.islice(override.sweep_string_iterator(), most + 1))
+    values = itertools.islice(override.sweep_string_iterator(), most + 1)
+    return [value.replace("\\:", ":") for value in values]  # Hydra escapes MODULE:NAME.
 
 
 def is_text(field: FieldInfo) -> bool:

@@ -52,6 +52,13 @@ def test_a_dry_run_lists_each_combination_in_a_folder_of_its_own(tmp_path, capsy
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_list_may_hold_a_users_own_task(capsys):
+    own = "tests.tasks.test_batched_functions:together"
+    assert sweep.run([f"task={own},sphere", "dry_run=true"], Catalog()) == 0
+    first, second = capsys.readouterr().out.splitlines()
+    assert own in first and "sphere" in second
+
+
 def test_the_shipped_array_prints_its_script(tmp_path, capsys):
     text = (ROOT / "launch/array.sh").read_text().partition("refqd_mpi sweep")[2]
     words = [word.replace("launch/", f"{ROOT}/launch/") for word in text.split() if "=" in word]

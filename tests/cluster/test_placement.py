@@ -175,6 +175,13 @@ def test_a_schedulers_memory_limit_is_found(tmp_path):
     assert list(_control_group_limits(tmp_path / "membership", tmp_path)) == [5000]
 
 
+def test_a_memory_limit_is_found_where_controllers_are_mounted_together(tmp_path):
+    (tmp_path / "cpu,memory/job").mkdir(parents=True)
+    (tmp_path / "cpu,memory/job/memory.limit_in_bytes").write_text("5000\n")
+    (tmp_path / "membership").write_text("3:cpu,memory:/job\n2:pids:/job\n")
+    assert list(_control_group_limits(tmp_path / "membership", tmp_path)) == [5000]
+
+
 def test_a_rank_with_several_devices_uses_them_all_and_gets_the_same_bits(world, catalog):
     workload = configure(catalog, *small("ME"))[1].workload
     engine = SimdEngine(cached_kernels(workload.task))

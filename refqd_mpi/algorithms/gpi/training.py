@@ -158,7 +158,7 @@ class Trainer:
     def _reopen(self, state: TrainerState) -> None:
         expected = state.observation
         self._replay(state, state.actions)
-        if not np.array_equal(state.observation, expected):
+        if not np.array_equal(state.observation, expected, equal_nan=True):
             log.warning(
                 "%s does not repeat itself from a seed, so from here the bits differ from an "
                 "unbroken run's",

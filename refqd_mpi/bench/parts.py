@@ -50,7 +50,7 @@ class Parts:
         settings, placement = self._settings, self._placements(jobs[0])[self._world.rank]
         devices, on_gpu = start_jax(placement), placement.evaluates_on_gpu
         # A CPU device of its own has no cache of programs, so that compiling is timed truly.
-        device = devices.for_rollouts[0] if on_gpu else cpu_device(threads=1)
+        device = devices.for_rollouts[0] if on_gpu else cpu_device()
         batches = settings.brax_batches if settings.peers else ()
         for config in {job.config.task: job.config for job in jobs}.values():
             if not (task := config.task.compilable):

@@ -117,7 +117,7 @@ class _Root:
             plan.numerics["device"],
             nodes,
             self._resources,
-            run.algorithm.learns,
+            run.algorithm.learns if run.algorithm.workload.learner else "never",
             run.settings.learner_ranks,
         )
         plan.check_memory(nodes, self._resources)

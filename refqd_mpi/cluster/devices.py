@@ -55,17 +55,17 @@ def start_jax(placement: Placement) -> Devices:
     accelerator = found[0] if placement.gpus else None
     cpus = jax.local_devices(backend="cpu")[:1]
     if not placement.evaluates_on_gpu:
-        cpus += [cpu_device(1) for _ in range(1, max(placement.threads, placement.learner_threads))]
-    keep_programs(dict.fromkeys(cpus, 1))
+        cpus += [cpu_device() for _ in range(1, max(placement.threads, placement.learner_threads))]
+    keep_programs(cpus)
     playing = list(found) if placement.evaluates_on_gpu else cpus[: placement.threads]
     spare = cpus[1 : placement.learner_threads]
     return Devices(playing, spare, accelerator, placement.team, placement.team_is_fixed)
 
 
-def cpu_device(threads: int) -> Any:
-    """Return a CPU device with a thread pool of its own. JAX's own CPU devices all share one."""
+def cpu_device() -> Any:
+    """Return a CPU device with one thread of its own. JAX's own CPU devices all share one."""
     before = os.environ.get(XLA_THREADS)
-    os.environ[XLA_THREADS] = str(threads)
+    os.environ[XLA_THREADS] = "1"
     try:
         client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
         return client.local_devices()[0]

@@ -4,7 +4,7 @@ JAX's own store would not do. A job that is killed in mid-write leaves an entry 
 mended, and its key leaves out the thread count, by which XLA splits sums.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,8 +17,8 @@ _WORTH_KEEPING_SECONDS = 0.02
 
 
 class _Store:
-    def __init__(self, threads: int) -> None:
-        self._identity = [str(threads), *host_name_and_features()]
+    def __init__(self) -> None:
+        self._identity = host_name_and_features()
 
     def get(self, key: str) -> bytes | None:
         return cache.read("xla/program", [key, *self._identity])
@@ -27,9 +27,9 @@ class _Store:
         cache.write("xla/program", [key, *self._identity], program)
 
 
-def keep_programs(threads_by_device: Mapping[Any, int]) -> None:
-    """From now on, cache what is compiled for these CPU devices, and for no others."""
-    stores = {device.client: _Store(threads) for device, threads in threads_by_device.items()}
+def keep_programs(devices: Sequence[Any]) -> None:
+    """From now on, cache what is compiled for these one-thread CPU devices, and for no others."""
+    stores = dict.fromkeys((device.client for device in devices), _Store())
     # JAX has no public way to replace the store. A release without this name just compiles anew.
     if hasattr(compilation_cache, "_get_cache"):
         compilation_cache._get_cache = stores.get  # type: ignore[assignment]

@@ -1,5 +1,6 @@
 """A learner's team of ranks on rank 0's node, and how many of them it takes."""
 
+import os
 import shutil
 import time
 from collections import deque
@@ -57,7 +58,7 @@ class RankTeam(Team):
     def fits(learner: Training, genotypes: np.ndarray) -> bool:
         """Return whether this node's shared memory has room for the team beside a full store."""
         needed = Exchange.bytes_for(_shapes(learner), _FIELDS) + genotypes.nbytes
-        return needed < shutil.disk_usage("/dev/shm").free
+        return not os.path.isdir("/dev/shm") or needed < shutil.disk_usage("/dev/shm").free
 
     def train(self, training: Training, variant: Variant, inputs: Any, genotypes: Any) -> Any:
         if training is not self._learner:

@@ -29,11 +29,14 @@ class Tickets:
         self.node = next(i for i, ranks in enumerate(world.nodes) if world.rank in ranks)
         self._rounds = self._count = 0
         self._channel: Any = None
+        self._window: Any = None
+        self._own = [0, 0]  # A rank alone on its node needs no window, which some MPIs lack.
         with self._watch.blocking(world._comm):
             # Two counters of 8 bytes take turns, so that one can be reset while the other counts.
-            size = 16 * (world.node.rank == 0)
-            self._window = self._mpi.Win.Allocate_shared(size, 8, comm=world.node._comm)
-            self._window.Lock_all(self._mpi.MODE_NOCHECK)
+            if world.node.size > 1:
+                size = 16 * (world.node.rank == 0)
+                self._window = self._mpi.Win.Allocate_shared(size, 8, comm=world.node._comm)
+                self._window.Lock_all(self._mpi.MODE_NOCHECK)
             if len(world.nodes) > 1:
                 self._channel = world._comm.Dup()
         self._reset(0)
@@ -64,17 +67,24 @@ class Tickets:
     def free(self) -> None:
         """Release the counters. All ranks must call this together."""
         with self._watch.blocking(self._world._comm):
-            self._window.Unlock_all()
-            self._window.Free()
+            if self._window is not None:
+                self._window.Unlock_all()
+                self._window.Free()
             if self._channel is not None:
                 self._channel.Free()
 
     def _next(self) -> int:
-        number = self._update(self._rounds % 2, 1, self._mpi.SUM)
+        counter = self._rounds % 2
+        if self._window is None:
+            number, self._own[counter] = self._own[counter], self._own[counter] + 1
+        else:
+            number = self._update(counter, 1, self._mpi.SUM)
         return number if number < self._count else _NONE_LEFT
 
     def _reset(self, counter: int) -> None:
-        if self._world.node.rank == 0:
+        if self._window is None:
+            self._own[counter] = 0
+        elif self._world.node.rank == 0:
             self._update(counter, 0, self._mpi.REPLACE)
             self._window.Flush(0)
 

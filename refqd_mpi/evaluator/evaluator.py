@@ -117,13 +117,13 @@ class Evaluator:
         most_queued = queueable(given) if self._worker.can_queue else 0.0
         players, least_take = dealer.deal(pieces, head_starts, most_queued)
         options = {
-            "least_take": least_take,
             "training": sorted({0, *head_starts}) if busy else [],
             "keep": keep,
             "transitions": transitions,
             "separate_starts": separate_starts,
         }
         arrays = {"recipes": recipes.view(np.uint8), "players": players, **changed}
+        arrays["least_take"] = np.array(least_take)  # As text, its length would depend on timings.
         if given is not None:
             arrays["given"] = announced_rows(given, players)
         message = Message("play", options, arrays)

@@ -86,13 +86,12 @@ class OperatorTable:
         store: np.ndarray,
         context: Arrays,
         device_store: Any = None,
-        out: np.ndarray | None = None,
     ) -> np.ndarray:
         """Return the (len(recipes), weights) children of parents in the (slots, weights) store.
 
         Costly operators take their parents from `device_store`, if there is one.
         """
-        children = np.empty((len(recipes), store.shape[1]), np.float32) if out is None else out
+        children = np.empty((len(recipes), store.shape[1]), np.float32)
         for number in np.flatnonzero(np.bincount(recipes["operator"])):
             operator = self._operators[number]
             chosen = np.flatnonzero(recipes["operator"] == number)

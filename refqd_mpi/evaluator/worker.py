@@ -60,6 +60,7 @@ class Worker:
     Attributes:
         threads: how many threads play on each of the (ranks,).
         deals_chunks: whether the pieces are chunks.
+        team: this rank's part in the learner's team. It is set once the store exists.
     """
 
     def __init__(
@@ -69,11 +70,10 @@ class Worker:
         rollout: Rollout,
         devices: Sequence[Any],
         accelerator: Any | None = None,
-        team: Team | None = None,
     ) -> None:
         """Allocate the node's store. Each of the `devices` gets a thread that plays."""
         self.store = SharedArray(world.node, (workload.n_slots, workload.genotype_size))
-        self.team, self.device_store = team or Team(), None
+        self.team, self.device_store = Team(), None
         if workload.store_on_device and world.rank == 0 and accelerator is not None:
             self.device_store = DeviceStore(self.store.array, accelerator)
         self._world, self._operators, self._rollout = world, workload.operators, rollout
@@ -120,11 +120,14 @@ class Worker:
         """Take in recipes, their players and changed context. Rank 0 sends out any `given` rows."""
         arrays = dict(message.arrays)
         recipes, players = arrays.pop("recipes").view(RECIPE), arrays.pop("players")
+        least_take = int(arrays.pop("least_take"))
         self._given, self._built, self._error = None, [], None
         if "given" in arrays:
             self._given = pass_out(self._world, players, arrays.pop("given"), given)
         self._context.update(arrays)
-        self._current = Submission(recipes, self.cut(recipes), players, **message.options)
+        self._current = Submission(
+            recipes, self.cut(recipes), players, least_take, **message.options
+        )
 
     def explain(self) -> list[str | None]:
         """Return each rank's report of its error with these children, or None where it had none."""

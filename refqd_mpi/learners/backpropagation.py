@@ -16,7 +16,8 @@ from jax import Array
 from refqd_mpi.learners.adam import BETAS, EPSILON, Trained
 from refqd_mpi.policies.mlp import MLP
 from refqd_mpi.policies.network import Activation, LayeredNetwork, linear
-from refqd_mpi.simd.program import ONE, Matrix, Writer, aligned, padded
+from refqd_mpi.simd.program import ONE, Matrix, Writer, padded
+from refqd_mpi.simd.routine import aligned
 
 PARAMS, TARGET = slice(0, 1), slice(1, 2)
 """Rows of a network's table. Adam's two moments follow."""
@@ -24,7 +25,7 @@ PARAMS, TARGET = slice(0, 1), slice(1, 2)
 
 def as_table(network: LayeredNetwork, trained: Trained) -> np.ndarray:
     """Return a network in training as (4, padded weights), without Adam's count."""
-    table = aligned(4 * padded(network.n_weights)).reshape(4, -1)
+    table = aligned((4, padded(network.n_weights)))
     parts = (trained.params, trained.target, trained.adam.mu, trained.adam.nu)
     table[:, : network.n_weights] = [network.flatten(part) for part in parts]
     return table

@@ -12,7 +12,7 @@ import numpy as np
 from refqd_mpi.common.team import Member, Variant
 from refqd_mpi.learners.backpropagation import PARAMS, TARGET
 from refqd_mpi.learners.td3_programs import TD3Programs
-from refqd_mpi.simd.program import aligned
+from refqd_mpi.simd.routine import aligned
 
 CRITICS = (1, 2)
 
@@ -141,6 +141,6 @@ def _shards(n_elites: int, size: int, actor: int) -> dict[int, slice]:
 
 
 def _copy(table: np.ndarray) -> np.ndarray:
-    copy = aligned(table.size).reshape(table.shape)
+    copy = aligned(table.shape)
     copy[:] = table
     return copy

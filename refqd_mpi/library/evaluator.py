@@ -54,7 +54,7 @@ class Evaluator:
         jit: whether the function is pure JAX, to be compiled.
         batched: whether it takes and gives a whole chunk.
         stochastic: whether it also takes a JAX key, or without `jit` a NumPy generator.
-        chunk_size: genotypes that one rank scores together: 1 for a plain function, else 16.
+        chunk_size: genotypes in one call of a compiled or batched function; by default 16.
         device: where compiled code runs. The ranks of a node take its GPUs in turn.
         comm: an mpi4py communicator; by default all ranks.
         timeout: the seconds for which rank 0 waits for the others.
@@ -91,7 +91,7 @@ class Evaluator:
         with as_value_errors(), self._borrowed.failing_together(), global_generators.kept():
             # A client of its own has one thread, and can be called from inside the user's jit.
             gpus = jax.local_devices(backend="gpu") if device == "gpu" else []
-            chosen = gpus[world.node.rank % len(gpus)] if gpus else cpu_device(threads=1)
+            chosen = gpus[world.node.rank % len(gpus)] if gpus else cpu_device()
             if isinstance(subject, str):
                 self._subject = TaskSubject(world, subject, settings, chunk_size, bool(gpus))
             else:

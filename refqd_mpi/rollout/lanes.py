@@ -13,7 +13,7 @@ import numpy as np
 from refqd_mpi.rollout.episode import EpisodeStats
 from refqd_mpi.simd import Kernel, Processor
 from refqd_mpi.simd.perceptron import ROWS_AT_ONCE, Layer, row_length, write_layer
-from refqd_mpi.simd.routine import Number, Routine, Value
+from refqd_mpi.simd.routine import Number, Routine, Value, aligned
 
 _TURN = 50
 """Steps. Longer turns leave more lanes idle at the end, and shorter ones copy more."""
@@ -74,13 +74,6 @@ class Shapes(NamedTuple):
     head_weights: int
     episode_len: int
     transition: np.dtype[Any]
-
-
-def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Return zeros that start on a cache line, so that no vector straddles two."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    room = np.zeros(size + 64, np.uint8)
-    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def activation_floats(layers: Sequence[Layer], processor: Processor) -> int:

@@ -14,10 +14,11 @@ from refqd_mpi.rollout import lanes
 from refqd_mpi.rollout.base import TaskRollout, starts_of
 from refqd_mpi.rollout.engines import SimdEngine
 from refqd_mpi.rollout.episode import EpisodeStats
-from refqd_mpi.rollout.lanes import Table, aligned
+from refqd_mpi.rollout.lanes import Table
 from refqd_mpi.rollout.transitions import episodes_of, transition_dtype
 from refqd_mpi.simd import Processor
 from refqd_mpi.simd.perceptron import Layer
+from refqd_mpi.simd.routine import aligned
 from refqd_mpi.tasks.base import JaxTask
 
 POOL_BYTES, _POOL_EPISODES = 40_000_000, 512

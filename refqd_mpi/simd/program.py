@@ -19,7 +19,7 @@ from refqd_mpi.simd.codegen import ENTRY
 from refqd_mpi.simd.kernel import compile_function
 from refqd_mpi.simd.machine import Processor
 from refqd_mpi.simd.matrices import Layout
-from refqd_mpi.simd.routine import Routine
+from refqd_mpi.simd.routine import Routine, aligned
 
 LINE = 16
 """The floats in a cache line, and in the widest vector."""
@@ -182,7 +182,7 @@ class Programs:
         key = (write, *[x.shape for x in arrays], *[x.dtype for x in arrays])
         written = self._written.get(key) or self._written.setdefault(key, _write(write, arrays))
         if len(scratch := getattr(self._local, "scratch", self._constants)) < written.scratch_size:
-            scratch = self._local.scratch = aligned(written.scratch_size)
+            scratch = self._local.scratch = aligned((written.scratch_size,))
         result = np.empty(written.result_shape, np.float32)
         buffers: tuple[Any, ...] = (written.calls, scratch, self._constants, result, *arrays)
         # This refuses an array that is not contiguous, and takes a tenth of the time of `.ctypes`.
@@ -194,12 +194,6 @@ class Programs:
 def padded(size: int) -> int:
     """Round a number of floats up to whole cache lines."""
     return size + -size % LINE
-
-
-def aligned(size: int) -> np.ndarray:
-    """Return (size,) float32 zeros that begin on a cache line."""
-    zeros = np.zeros(size + LINE, np.float32)
-    return zeros[-zeros.ctypes.data // 4 % LINE :][:size]
 
 
 class _Written(NamedTuple):

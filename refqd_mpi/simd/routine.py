@@ -3,9 +3,13 @@
 import contextlib
 import ctypes
 import itertools
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from refqd_mpi.simd import machine
 from refqd_mpi.simd.codegen import ENTRY, function_attributes
@@ -255,6 +259,13 @@ class Routine:
 
     def _integer(self, pointer: str) -> Value:
         return self.compute("i64", f"ptrtoint {pointer} to i64")
+
+
+def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """Return zeros that start on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.zeros(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def _typed(number: Number) -> str:

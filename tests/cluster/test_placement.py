@@ -207,7 +207,7 @@ def test_a_rank_with_several_devices_uses_them_all_and_gets_the_same_bits(world,
         assert used == set(map(id, devices))
         return fitness
 
-    several = fitness_on([cpu_device(threads=1) for _ in range(3)])
+    several = fitness_on([cpu_device() for _ in range(3)])
     np.testing.assert_array_equal(several, fitness_on(jax.devices()))
 
 

@@ -18,6 +18,7 @@ LAYOUTS = {
     "2 ranks": {"ranks": 2},
     "3 ranks": {"ranks": 3},
     "2 nodes": {"ranks": 4, "env": TWO_NODES},
+    "a rank a node": {"ranks": 2, "env": TWO_NODES},
     "Open MPI": {"ranks": 3, **OPEN_MPI},
 }
 on_each_layout = pytest.mark.parametrize(

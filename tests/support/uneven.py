@@ -56,7 +56,7 @@ class Uneven(Rollout):
 def evolve(world, spend, is_uneven, is_separable=True, n_threads=1):
     """Return some generations' results, by name. Every third has a busy rank 0."""
     workload = Workload(genotype_size=3, n_slots=2 * N, operators=OPERATORS, is_uneven=is_uneven)
-    devices = Devices([cpu_device(threads=1) for _ in range(n_threads)], None, None)
+    devices = Devices([cpu_device() for _ in range(n_threads)], None, None)
     rollout, found = Uneven(world.rank, spend, is_separable), []
     if not (evaluator := start_evaluator(world, workload, rollout, devices)):
         return {}

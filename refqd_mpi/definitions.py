@@ -20,6 +20,11 @@ class _Task:
     """The (lowest, highest) value of each dimension of the descriptor."""
     qd_offset: float = 0.0
     """The QD score adds this to each filled cell's fitness, usually to keep that positive."""
+    reference_point: Sequence[float] = ()
+    """For `emitter=MOME`: the lowest value of interest of each of two or more objectives.
+
+    With it, a fitness or a reward is a vector of that length.
+    """
 
     def __post_init__(self) -> None:
         for bounds in self.descriptor_bounds:

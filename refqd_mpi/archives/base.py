@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.trees import Arrays
 
 
@@ -29,6 +30,19 @@ class Entries(NamedTuple):
         """Return those that a mask or an array of indices selects."""
         rows = which.nonzero()[0] if which.dtype == bool else which
         return Entries(*(field.take(rows, axis=0) for field in self))
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def pooled(self, others: "Entries", shares: np.ndarray) -> "Entries":
+        """Return the means with `others` of the same slots, which have (n,) `shares` of the weight.
+
+        Equal scores stay exactly as they are, and a failure on either side is a failure.
+        """
+        means = (
+            (old + (shares * (new.astype(float) - old).T).T).astype(old.dtype)
+            for old, new in zip(self[:2], others[:2], strict=True)
+        )
+        fitness, descriptors = means
+        return Entries(np.where(np.isfinite(fitness), fitness, -np.inf), descriptors, self.slots)
 
 
 class Status(IntEnum):
@@ -79,9 +93,13 @@ class Archive(ABC):
         """Return that many indices into `elites`, drawn uniformly with replacement."""
         return rng.integers(len(self.elites.slots), size=shape)
 
-    def extract(self, ends_period: bool) -> tuple[Self, np.ndarray]:
+    def extract(self, ends_period: bool, streams: Streams) -> tuple[Self, np.ndarray]:
         """Take out the entries that this generation scores and adds again; return their slots."""
         return self, np.zeros(0, np.int32)
+
+    def result(self) -> dict[str, np.ndarray]:
+        """Return what it adds to archive.npz."""
+        return {}
 
     @abstractmethod
     def save(self) -> dict[str, np.ndarray]:

@@ -13,6 +13,7 @@ import numpy as np
 from refqd_mpi.archives.base import AddInfo, Archive, Entries, Status
 from refqd_mpi.archives.cell_table import EMPTY, CellTable
 from refqd_mpi.archives.cells import Cells
+from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.trees import Arrays, from_arrays, to_arrays
 
 
@@ -57,9 +58,9 @@ class CellArchive(Archive):
         )
         return replace(self, table=table), info
 
-    def extract(self, ends_period: bool) -> tuple[Self, np.ndarray]:
+    def extract(self, ends_period: bool, streams: Streams) -> tuple[Self, np.ndarray]:
         if not (ends_period and self.n_refreshed):
-            return super().extract(ends_period)
+            return super().extract(ends_period, streams)
         rest = replace(self, table=self.table.without_top(self.n_refreshed))
         return rest, self.table.top_slots(self.n_refreshed)
 

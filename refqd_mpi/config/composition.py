@@ -210,6 +210,9 @@ def _compose_parts(choices: Mapping[str, Choice], catalog: Catalog) -> Tree:
     tree = copy.deepcopy(_compose_files(catalog.folder, *files.values()))
     for group, choice in choices.items():
         tree[group]["name"] = choice.name  # Where the file is a template.
+    if framework.has_emitter:
+        implied, task = _class_of(tree, "emitter").task_defaults, _class_of(tree, "task")
+        tree["task"] |= {key: value for key, value in implied.items() if key in task.model_fields}
     # A task's file may hold tuned settings for another framework.
     known = (*framework.model_fields, "_target_")
     tree["framework"] = {key: value for key, value in tree["framework"].items() if key in known}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from refqd_mpi.archives.base import AddInfo, Archive
+from refqd_mpi.archives.base import AddInfo, Archive, Entries
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.team import Training
@@ -39,7 +39,12 @@ class Feedback(NamedTuple):
     """What became of a generation's children. It covers those of all parts of a `Mixture`."""
 
     batch: Batch
+    seeds: np.ndarray
+    """The (children, 2) seeds of their recipes."""
     evaluations: Evaluations
+    """Each child's first episode."""
+    entries: Entries
+    """What the archive was offered: the children's mean scores, and the slots of those it kept."""
     added: AddInfo
     rows: slice
     """The children that this emitter was asked for: none, if the batch was random."""

@@ -4,7 +4,8 @@ A file in `configs/emitter/` names one of these classes, and so makes it a choic
 """
 
 from abc import abstractmethod
-from typing import ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -20,6 +21,7 @@ from refqd_mpi.tasks.base import Task, TaskSpec
 from refqd_mpi.tasks.dcrl import VARIANTS
 
 Actions = Literal["continuous", "discrete"]
+_MOST_SAMPLES = 10_000
 
 
 class EmitterSettings(Settings):
@@ -29,10 +31,13 @@ class EmitterSettings(Settings):
     network_kind: ClassVar[str] = "Normal"
     """The second half of its default network's name."""
     needs_actions: ClassVar[Actions | None] = None
+    task_defaults: ClassVar[Mapping[str, bool]] = {}
+    """Its own defaults for settings of the task, where the task has them."""
 
     name: str = Field(frozen=True)
     env_batch_size: Count = 100
     reeval_factor: Count = 5
+    samples: Annotated[Count, Field(le=_MOST_SAMPLES)] = 1
 
     @abstractmethod
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
@@ -51,8 +56,18 @@ class EmitterSettings(Settings):
         """Return the most slots that the archive ever has in use."""
 
     def refresh_cost(self, n_cells: int) -> int:
-        """Return the evaluations that the budget is charged for what a period extracts."""
+        """Return the entries that the budget is charged for what a period extracts."""
         return 0
+
+    @property
+    def extraction_cost(self) -> int:
+        """The entries that the budget is charged for what each generation extracts."""
+        return 0
+
+    @property
+    def replay_samples(self) -> int:
+        """The episodes that an extracted entry plays."""
+        return self.samples
 
     @property
     def capacity_settings(self) -> str:
@@ -86,6 +101,15 @@ class EmitterSettings(Settings):
                 f"task={task.name} has {actions} ones"
                 + (f"; its twin for those is emitter={twin}" if twin != self.name else "")
             )
+
+    def samples_note(self, task: Task) -> str | None:
+        """Return a warning if it would average episodes that are all the same."""
+        if task.separate_starts or not (self.samples > 1 or self.extraction_cost):
+            return None
+        return (
+            f"emitter={self.name} averages several episodes of a policy, but all episodes of "
+            f"task={task.name} start alike, so they only repeat; set task.random_starts=true"
+        )
 
     def baseline_note(self, task: Task) -> str | None:
         """Return a warning if it has RefQD's settings on one of DCRL's tasks."""

@@ -31,6 +31,8 @@ class TaskSpec:
     observation_dtype: type = np.float32
     rewards_can_be_negative: bool = True
     n_objectives: int = 1
+    reference_point: tuple[float, ...] = ()
+    """With several objectives, the point above which a cell's hypervolume is measured."""
     genotype_bounds: tuple[float, float] | None = None
     """Where a genotype is no policy but a function's argument, of `action_size` values."""
     fitness_dtype: type = np.float32

@@ -16,6 +16,7 @@ from refqd_mpi.algorithms.map_elites.generation import recipes_of
 from refqd_mpi.archives.base import Entries, Status
 from refqd_mpi.archives.cells import Cells
 from refqd_mpi.cli import train
+from refqd_mpi.common.randomness import Streams
 from refqd_mpi.config.composition import compose, settable_fields, validate
 from refqd_mpi.run.settings import flatten
 from tests.support.jobs import assert_same_run, column, replace, small
@@ -203,7 +204,7 @@ def check_archive(config):
     for number, failing in enumerate([1, *[0.3] * 15, 1, 0]):
         free = np.setdiff1d(every_slot, archive.slots)[: settings.env_batch_size]
         old, before = archive, _contents(archive)
-        archive, extracted = archive.extract(number % 3 == 0)
+        archive, extracted = archive.extract(number % 3 == 0, Streams(0, number))
         assert _contents(old) == before, "extract changed the archive"
         assert sorted([*archive.slots, *extracted]) == sorted(old.slots), "extract lost a slot"
         for slots in filter(len, (free, extracted)):

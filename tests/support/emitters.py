@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refqd_mpi.archives.base import AddInfo
+from refqd_mpi.archives.base import AddInfo, Entries
 from refqd_mpi.archives.cell_archive import CellArchive
 from refqd_mpi.archives.cell_table import CellTable
 from refqd_mpi.archives.cells import Cells
@@ -28,4 +28,6 @@ def feedback_on(evaluations, archive, batch=None, evaluate=None):
     added = AddInfo(np.zeros(n, np.int8), np.zeros(n), np.zeros(n, bool))
     rows = slice(0, n if batch else 0)
     batch = batch or Batch([Offspring.without_parents("random", n)], {})
-    return Feedback(batch, evaluations, added, rows, archive, None, None, evaluate)
+    seeds = np.zeros((n, 2), np.uint32)
+    entries = Entries(evaluations.fitness, evaluations.descriptors, np.arange(n))
+    return Feedback(batch, seeds, evaluations, entries, added, rows, archive, None, None, evaluate)

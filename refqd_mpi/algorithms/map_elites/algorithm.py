@@ -16,7 +16,7 @@ from refqd_mpi.algorithms.map_elites.notes import Notes
 from refqd_mpi.algorithms.map_elites.schedule import Schedule
 from refqd_mpi.algorithms.map_elites.state import State
 from refqd_mpi.algorithms.workload import TaskWorkload
-from refqd_mpi.archives.base import Archive
+from refqd_mpi.archives.base import AddInfo, Archive, Entries
 from refqd_mpi.archives.cell_archive import project
 from refqd_mpi.archives.cell_table import CellTable
 from refqd_mpi.archives.cells import Cells, Tessellation, cells_of
@@ -71,11 +71,12 @@ class MapElites(Algorithm[State]):
             self.learns = "meanwhile" if overlap else "in turn"
         self._batch_size = emitter.env_batch_size
         self._n_slots = emitter.capacity(n_cells) + self._batch_size
+        replays = emitter.extraction_cost * emitter.replay_samples
         self.schedule = Schedule(
-            batch_size=self._batch_size + self._emitter.n_extra,
+            batch_size=self._batch_size * emitter.samples + replays + self._emitter.n_extra,
             loop_length=task.log_period,
             loops_per_period=task.reeval_period * emitter.reeval_factor,
-            refresh_cost=emitter.refresh_cost(n_cells),
+            refresh_cost=emitter.refresh_cost(n_cells) * emitter.replay_samples,
             episode_len=task.episode_len,
         )
         self.generations = self.schedule.generations_for(task.total_steps)
@@ -136,7 +137,8 @@ class MapElites(Algorithm[State]):
         )
 
     def check_inputs(self) -> None:
-        if note := self._settings.baseline_note(self._task):
+        settings, task = self._settings, self._task
+        for note in filter(None, (settings.baseline_note(task), settings.samples_note(task))):
             log.warning("%s", note, extra={"once": True})
 
     def prepare(self, report: Callable[[str], None]) -> None:
@@ -172,16 +174,20 @@ class MapElites(Algorithm[State]):
             children = now.collect()
         with timed("commit_time"):
             slots = self._free_slots(archive)  # First, so that nothing extracted is overwritten.
-            archive, extracted = archive.extract(generation % self.period == 0)
-            archive, added = archive.add(now.entries(recipes, children, slots))
-            kept = np.flatnonzero(self._in_use(archive)[slots])
-            evaluator.commit(kept, slots[kept])
+            archive, extracted = archive.extract(generation % self.period == 0, streams)
+        archive, entries, added = self._offer(now, archive, now.entries(recipes, children, slots))
         if len(extracted):
             with timed("refresh_time"):
-                archive, _ = archive.add(now.replay(extracted, "refresh")[0])
+                replayed, samples = (
+                    now.replay(extracted, "refresh")[0],
+                    self._settings.replay_samples,
+                )
+                archive, _ = archive.add(now.averaged(replayed, samples, "refresh"))
         with timed("commit_time"):
             tools = (partial(now.rebuild, batch, recipes), evaluator.genotypes, now.evaluate)
-            feedback = Feedback(batch, children, added, rows, archive, *tools)
+            feedback = Feedback(
+                batch, recipes["seed"], children, entries, added, rows, archive, *tools
+            )
             emitter_state, columns = emitter.tell(emitter_state, feedback, streams)
             children.transitions.clear()
             del batch, tools, feedback  # They hold megabytes, and memory peaks in training.
@@ -227,6 +233,7 @@ class MapElites(Algorithm[State]):
             "genotypes": Rows(evaluator.genotypes, best.slots[:, 0]),
             "start_keys": Rows(state.start_keys, best.slots[:, 0]),
             "trunk": state.trunk,
+            **state.archive.result(),
             **self._emitter.result(state.emitter),
             **self._policy.layout(),
             **self._task.layout(),
@@ -292,6 +299,23 @@ class MapElites(Algorithm[State]):
         if self._emitter.needs_parents and not len(archive.elites.slots):
             return self._random_batch(), slice(0, 0)
         return self._emitter.ask(emitter_state, archive, streams), slice(0, self._batch_size)
+
+    def _offer(
+        self, now: Generation, archive: Archive, children: Entries
+    ) -> tuple[Archive, Entries, AddInfo]:
+        """Offer the archive the children's mean scores, and store the genotypes that it keeps."""
+        slots, samples = children.slots, self._settings.samples
+        if samples > 1:  # All are stored first, so that none has to be built for each episode.
+            with now.timed("commit_time"):
+                now.evaluator.commit(np.arange(len(slots)), slots)
+            with now.timed("evaluate_time"):
+                children = now.averaged(children, samples, "children")
+        with now.timed("commit_time"):
+            archive, added = archive.add(children)
+            if samples == 1:
+                kept = np.flatnonzero(self._in_use(archive)[slots])
+                now.evaluator.commit(kept, slots[kept])
+        return archive, children, added
 
     def _in_use(self, archive: Archive) -> np.ndarray:
         in_use = np.zeros(self._n_slots, bool)

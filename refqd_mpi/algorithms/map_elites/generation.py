@@ -15,6 +15,9 @@ from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Offspring, OperatorTable
 from refqd_mpi.evaluator.rollout import Evaluations
 
+_MOST_REPLAYS = 2**14
+"""The episodes of several samples that are played together, so that all ranks have work."""
+
 
 @dataclass
 class Generation:
@@ -53,7 +56,7 @@ class Generation:
         with np.errstate(over="ignore"):
             found = found._replace(fitness=found.fitness.astype(self.fitness_dtype))
         self.live_steps += int(found.steps.sum())
-        self.nonfinite += int(np.count_nonzero(~np.isfinite(found.fitness)))
+        self.nonfinite += int(np.count_nonzero(~_is_finite(found.fitness)))
         return found
 
     def evaluate(self, batch: Batch, purpose: str, transitions: bool = False) -> Evaluations:
@@ -66,6 +69,20 @@ class Generation:
         """Score the stored genotypes of (n,) slots again."""
         recipes = self.submit(Batch([Offspring("stored", slots[:, None])], {}), purpose)
         return self.entries(recipes, found := self.collect(), slots), found
+
+    def averaged(self, entries: Entries, samples: int, purpose: str) -> Entries:
+        """Play stored entries until each has that many episodes, and return their mean scores.
+
+        One episode that fails makes its entry a failure.
+        """
+        n, done = len(entries.slots), 1
+        while done < samples:
+            rounds = min(samples - done, max(1, _MOST_REPLAYS // n))
+            replays, _ = self.replay(np.tile(entries.slots, rounds), f"{purpose} sample {done}")
+            for rows in np.arange(rounds * n).reshape(rounds, n):
+                done += 1
+                entries = entries.pooled(replays.take(rows), np.full(n, 1 / done))
+        return entries
 
     def entries(self, recipes: np.ndarray, found: Evaluations, slots: np.ndarray) -> Entries:
         """Return evaluations as the entries of (n,) slots, and record their episodes' starts."""
@@ -81,6 +98,10 @@ class Generation:
     def context_of(self, batch: Batch) -> Arrays:
         """Return all that the batch's operators and the rollout read."""
         return {**batch.context, "trunk": self.trunk, "start_key": self.start_key}
+
+
+def _is_finite(fitness: np.ndarray) -> np.ndarray:
+    return np.isfinite(fitness).reshape(len(fitness), -1).all(axis=1)
 
 
 def recipes_of(

@@ -59,6 +59,16 @@ class CellTable(NamedTuple):
         pairs = zip(self, vacant, strict=True)
         return CellTable(*(np.concatenate([old[:, depth:], fill], axis=1) for old, fill in pairs))
 
+    def without(self, cells: np.ndarray, depths: np.ndarray) -> "CellTable":
+        """Return the table in which those (n,) places are vacated and the rest move up."""
+        rest = CellTable(*(field.copy() for field in self))
+        for field, vacant in zip(rest, (-np.inf, 0, EMPTY), strict=True):
+            field[cells, depths] = vacant
+        order = np.argsort(rest.slots[cells] == EMPTY, axis=1, kind="stable")
+        for field in rest:
+            field[cells] = field[cells[:, None], order]
+        return rest
+
     def insert(self, cells: Cells, candidates: Entries) -> "CellTable":
         """Return the table in which each cell keeps its fittest, old or new.
 

@@ -21,7 +21,7 @@ from refqd_mpi.tasks.base import Task, TaskSpec
 from refqd_mpi.tasks.dcrl import VARIANTS
 
 Actions = Literal["continuous", "discrete"]
-_MOST_SAMPLES = 10_000
+Samples = Annotated[Count, Field(le=10_000)]
 
 
 class EmitterSettings(Settings):
@@ -37,7 +37,7 @@ class EmitterSettings(Settings):
     name: str = Field(frozen=True)
     env_batch_size: Count = 100
     reeval_factor: Count = 5
-    samples: Annotated[Count, Field(le=_MOST_SAMPLES)] = 1
+    samples: Samples = 1
 
     @abstractmethod
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:

@@ -37,7 +37,7 @@ def tiny(emitter, catalog):
     known = [word for other in ("PGA-ME", "Ref-DQN-ME") for word in small(other, task)]
     # Some of the toy's episodes fail. Its rewards are not negative, which DCRL requires.
     toy = ["task.clips=true", "task.poison=reward", "task.poisoned_above=0.6"]
-    words = replace(roots, *known, *toy)
+    words = replace(roots, *known, *toy, "task.random_starts=false")
     return chosen + [word for word in words if word.partition("=")[0] in fields]
 
 
@@ -179,6 +179,13 @@ def _candidates(rng, spec, slots, failing):
     return Entries(values[:, 0].copy(), values[:, 1:].copy(), slots)
 
 
+def _as_before(candidates, offered):
+    """An archive that averages keeps an entry's score only if its replay has the same one."""
+    earlier = np.float32([offered[slot] for slot in candidates.slots.tolist()])
+    fitness = np.where(candidates.finite, earlier[:, 0], np.float32(np.nan))
+    return Entries(fitness, earlier[:, 1:], candidates.slots)
+
+
 def _checked_add(archive, candidates):
     before, offered, finite = _contents(archive), _bits(candidates._asdict()), candidates.finite
     after, info = archive.add(candidates)
@@ -209,6 +216,8 @@ def check_archive(config):
         assert sorted([*archive.slots, *extracted]) == sorted(old.slots), "extract lost a slot"
         for slots in filter(len, (free, extracted)):
             candidates = _candidates(rng, spec, slots, failing)
+            if settings.extraction_cost and slots is extracted:
+                candidates = _as_before(candidates, offered)
             in_use = set(archive.slots.tolist()) & set(offered)
             archive = _checked_add(archive, candidates)
             _check_slots(archive, capacity, [*in_use, *slots])

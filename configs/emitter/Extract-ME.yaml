@@ -1,0 +1,2 @@
+_target_: refqd_mpi.emitters.extract.ExtractSettings
+name: Extract-ME

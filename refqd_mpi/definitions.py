@@ -5,13 +5,15 @@ in `task=my_tasks:glider`. docs/own-task.md and docs/own-emitter.md have example
 """
 
 import math
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 Bounds = Sequence[float]
-"""A finite pair (lowest, highest)."""
+"""A pair (lowest, highest)."""
+_LARGEST = 3.4e38  # Of a float32.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +46,18 @@ class FunctionTask(_Task):
     """
     size: int
     """The number of values in a genotype."""
-    bounds: Bounds = (0.0, 1.0)
-    """The first genotypes are drawn uniformly within these, and all are clipped to them."""
+    bounds: Bounds | None = (0.0, 1.0)
+    """All genotypes are clipped to these. With None they are unbounded, and either may be infinite.
+
+    Without a `start`, the first genotypes are uniform within finite bounds, and else lie around 0.
+    """
+    start: float | Sequence[float] | None = None
+    """The starting point, as (size,) values or as one for all. It is the first genotype."""
+    start_sigma: float | None = None
+    """The deviation of the normal noise that spreads the first generation around the start.
+
+    The default is a twentieth of the width of finite bounds, and else 1.
+    """
     jit: bool = False
     """Whether the function is pure JAX, to be compiled."""
     stochastic: bool = False
@@ -62,7 +74,23 @@ class FunctionTask(_Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_count("size", self.size)
-        _check_bounds("bounds", self.bounds)
+        if self.bounds is not None:
+            _check_bounds("bounds", self.bounds, finite=False)
+        low, high = self.limits
+        if self.start is not None:
+            _check_start(self.start, self.size, low, high)
+        if (sigma := self.start_sigma) is None:
+            return
+        if not (isinstance(sigma, numbers.Real) and 0 <= sigma <= _LARGEST):
+            raise ValueError(f"start_sigma should be a finite number, 0 or more; got {sigma!r}")
+        if self.start is None and math.isfinite(high - low):
+            raise ValueError("start_sigma is given, but no start")
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The `bounds` as floats, which are infinite where there are none."""
+        low, high = (-math.inf, math.inf) if self.bounds is None else self.bounds
+        return float(low), float(high)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,13 +192,29 @@ class Emitter:
             raise ValueError(f"n_parents should be 0, 1 or 2; got {self.n_parents!r}")
 
 
-def _check_bounds(what: str, bounds: Any) -> None:
+def _check_bounds(what: str, bounds: Any, finite: bool = True) -> None:
     try:
         low, high = map(float, bounds)
     except (TypeError, ValueError):
         low = high = math.nan
-    if not -math.inf < low < high < math.inf:
-        raise ValueError(f"{what} should be a finite (lowest, highest) pair; got {bounds!r}")
+    if not low < high or (finite and math.isinf(max(-low, high))):
+        pair = "a finite (lowest, highest) pair" if finite else "a (lowest, highest) pair or None"
+        raise ValueError(f"{what} should be {pair}; got {bounds!r}")
+
+
+def _check_start(start: Any, size: int, low: float, high: float) -> None:
+    import numpy as np  # Imported late, for the sake of --help.
+
+    values = np.asarray(start)
+    if values.dtype.kind not in "fiu" or values.shape not in ((), (size,)):
+        got = f"{values.shape} {values.dtype}"
+        raise ValueError(f"start should be one number or {size} of them; got {got}")
+    if not (np.abs(values) <= _LARGEST).all():
+        raise ValueError("start should be finite")
+    if values.min() < low or values.max() > high:
+        raise ValueError(
+            f"start lies outside the bounds ({low:g}, {high:g}); widen them, or set bounds=None"
+        )
 
 
 def _check_count(what: str, count: Any) -> None:

@@ -10,6 +10,7 @@ from refqd_mpi.emitters.draws import draw, normal_table
 from refqd_mpi.evaluator.operators import seeded
 from refqd_mpi.evaluator.recipes import Operator
 from refqd_mpi.policies.policy import Policy
+from refqd_mpi.tasks.base import TaskSpec
 
 
 def from_context(name: str) -> Operator:
@@ -17,21 +18,33 @@ def from_context(name: str) -> Operator:
     return Operator(lambda _parents, _recipes, context: context[name][None], n_parents=0)
 
 
-def random_genotype(policy: Policy) -> Operator:
-    """Return the operator whose child has a new network's random weights."""
-    return seeded(lambda _parents, rng: policy.head.init(rng), n_parents=0)
+def random_genotype(policy: Policy, spec: TaskSpec) -> Operator:
+    """Return the operator whose child is a new network's weights, or a function's argument.
+
+    If the function has a starting point, that is the first child of a batch.
+    """
+    new = spec.random_vector if spec.genotype_bounds else policy.head.init
+    drawn = seeded(lambda _parents, rng: new(rng), n_parents=0)
+    if (start := spec.genotype_start) is None:
+        return drawn
+
+    def build(parents: np.ndarray, recipes: np.ndarray, context: Arrays) -> np.ndarray:
+        return np.where(recipes["row"][:, None] == 0, start, drawn.build(parents, recipes, context))
+
+    return Operator(build, n_parents=0)
 
 
 def within(low: float, high: float, operators: Mapping[str, Operator]) -> dict[str, Operator]:
-    """Return the operators with their children clipped, and `random` uniform in the bounds."""
+    """Return the operators with their children clipped to the bounds."""
+    if (low, high) == (-np.inf, np.inf):
+        return dict(operators)
 
     def clipped(operator: Operator) -> Operator:
         return dataclasses.replace(
             operator, build=lambda *a: np.clip(operator.build(*a), low, high)
         )
 
-    uniform = seeded(lambda none, rng: rng.uniform(low, high, none.shape[1:]), n_parents=0)
-    return {name: clipped(operator) for name, operator in operators.items()} | {"random": uniform}
+    return {name: clipped(operator) for name, operator in operators.items()}
 
 
 def iso_line(iso_sigma: float, line_sigma: float) -> Operator:

@@ -68,7 +68,7 @@ class TaskSubject(Rollout):
             placement = Placement(1, ["0"] * on_gpu, on_gpu)
             factory = agree_on_engine(world, task, engine, chunk_size, placement)
             self._rollout = factory.rollout(policy, records=False)
-        self._network, self._bounds = policy.head, spec.genotype_bounds
+        self._network, self._spec = policy.head, spec
         self.descriptor_size, self.separate_starts = spec.descriptor_size, task.separate_starts
         self.chunk_size, self.chunks_at_once = chunk_size, self._rollout.chunks_at_once
         self.is_separable, self.is_uneven = self._rollout.is_separable, not task.compilable
@@ -88,8 +88,8 @@ class TaskSubject(Rollout):
 
     def random_genotype(self, rng: np.random.Generator) -> np.ndarray:
         """Return a (weights,) genotype such as a run would start with."""
-        head, bounds = self._network, self._bounds
-        return rng.uniform(bounds[0], bounds[1], (head.n_weights,)) if bounds else head.init(rng)
+        spec = self._spec
+        return spec.random_vector(rng) if spec.genotype_bounds else self._network.init(rng)
 
 
 def _compose(name: str, settings: Sequence[str]) -> Tree:

@@ -13,6 +13,7 @@ from pydantic import Field
 from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.settings import Count, Integer, Settings
+from refqd_mpi.common.user_code import is_import_path
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,14 @@ class TaskSpec:
     reference_point: tuple[float, ...] = ()
     """With several objectives, the point above which a cell's hypervolume is measured."""
     genotype_bounds: tuple[float, float] | None = None
-    """Where a genotype is no policy but a function's argument, of `action_size` values."""
+    """Where a genotype is no policy but a function's argument, of `action_size` values.
+
+    Either bound may be infinite.
+    """
+    genotype_start: tuple[float, ...] | None = None
+    """The starting point of a function that has one."""
+    start_sigma: float = 1.0
+    """The deviation of the first genotypes, unless they are uniform within the bounds."""
     fitness_dtype: type = np.float32
     """float64 for a user's task that computes in it, whose fitnesses float32 might make equal."""
 
@@ -57,6 +65,15 @@ class TaskSpec:
     def sees_images(self) -> bool:
         """Whether observations are the bytes of a picture."""
         return self.observation_dtype is np.uint8
+
+    def random_vector(self, rng: np.random.Generator) -> np.ndarray:
+        """Return an (action_size,) argument of a function, such as a run starts with."""
+        assert self.genotype_bounds
+        (low, high), start = self.genotype_bounds, self.genotype_start
+        if start is None and math.isfinite(high - low):
+            return rng.uniform(low, high, self.action_size)
+        centre = np.clip(start or 0.0, low, high)
+        return np.clip(rng.normal(centre, self.start_sigma, self.action_size), low, high)
 
     def layout(self) -> dict[str, np.ndarray]:
         """Return what a stored policy must know of its task."""
@@ -133,6 +150,11 @@ class Task(Settings):
     def wants_large_chunks(self) -> bool:
         """Whether a chunk is one call of a user's batched code, which gains from its size."""
         return False
+
+    @property
+    def cells_ignore_units(self) -> bool:
+        """Whether each dimension of the descriptor counts by its share of its bounds."""
+        return is_import_path(self.name)
 
     @property
     def separate_starts(self) -> bool:

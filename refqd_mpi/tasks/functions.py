@@ -1,6 +1,7 @@
 """Tasks whose genotype is the argument of a function."""
 
 import functools
+import math
 import time
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
@@ -20,6 +21,8 @@ from refqd_mpi.tasks.scorer import Scorer
 
 _SAMPLE_SIZE = 4
 _SLOW_SECONDS = 3.0
+_START_SHARE = 0.05
+"""The share of finite bounds that is the default `start_sigma`."""
 
 
 class VectorTask(Task):
@@ -60,12 +63,19 @@ class VectorTask(Task):
     @property
     def spec(self) -> TaskSpec:
         definition = self.definition
-        low, high = map(float, definition.bounds)
+        (low, high), start = definition.limits, None
+        if definition.start is not None:
+            start = tuple(np.full(definition.size, definition.start, float).tolist())
+        sigma = definition.start_sigma
+        if sigma is None:
+            sigma = _START_SHARE * (high - low) if math.isfinite(high - low) else 1.0
         is_float32 = definition.jit and not float64_is_on(self.name)
         return TaskSpec(
             (0,),
             int(definition.size),
             genotype_bounds=(low, high),
+            genotype_start=start,
+            start_sigma=float(sigma),
             fitness_dtype=np.float32 if is_float32 else np.float64,
             **descriptor_fields(definition),
         )
@@ -91,7 +101,7 @@ class VectorTask(Task):
 
     def notes(self) -> list[str]:
         definition = self.definition
-        notes = narrow_bounds(self.name, "genotypes", [definition.bounds])
+        notes = narrow_bounds(self.name, "genotypes", _first_ranges(self.spec))
         notes += narrow_bounds(self.name, "descriptors", definition.descriptor_bounds)
         if not definition.jit and len(set(_sampled(self))) > 1:
             notes.append(
@@ -111,7 +121,7 @@ class VectorTask(Task):
 
     def _trace(self) -> Any:
         with fixed_numerics():
-            return self.scorer(1).trace(*_sample(self.definition, 1))
+            return self.scorer(1).trace(*_sample(self.spec, 1))
 
     def video(self, genotype: np.ndarray) -> Video:
         """Return one picture of a (size,) genotype: the definition's own, or else bars."""
@@ -121,22 +131,35 @@ class VectorTask(Task):
             definition = self.definition
             if definition.draw:
                 return as_picture(definition.draw(genotype))
-            return draw_values(genotype, *definition.bounds)
+            low, high = definition.limits
+            reach = float(np.abs(genotype).max(initial=0, where=np.isfinite(genotype))) or 1.0
+            axis = (low if math.isfinite(low) else -reach, high if math.isfinite(high) else reach)
+            return draw_values(genotype, *axis)
 
         return Video(1, 1.0, draw)
 
 
-def _sample(definition: definitions.FunctionTask, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _first_ranges(spec: TaskSpec) -> list[tuple[float, float]]:
+    """Return the range in which float32 must tell genotypes apart, if one is known."""
+    assert spec.genotype_bounds
+    low, high = spec.genotype_bounds
+    if math.isfinite(high - low):
+        return [(low, high)]
+    centre, sigma = max(spec.genotype_start or [0.0], key=abs), spec.start_sigma
+    return [(centre - sigma, centre + sigma)] if sigma else []
+
+
+def _sample(spec: TaskSpec, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return (count, size) genotypes and (count, 2) keys, which are always the same."""
-    low, high = definition.bounds
-    genotypes = randomness.generator(0, "sample").uniform(low, high, (count, definition.size))
-    return genotypes.astype(np.float32), randomness.keys(0, "sample", 0, count)
+    rng = randomness.generator(0, "sample")
+    genotypes = np.array([spec.random_vector(rng) for _ in range(count)], np.float32)
+    return genotypes, randomness.keys(0, "sample", 0, count)
 
 
 @functools.cache
 def _sampled(task: VectorTask) -> list[str]:
     """Score a few genotypes twice, or one if the function is slow, and return both digests."""
-    genotypes, keys = _sample(task.definition, _SAMPLE_SIZE)
+    genotypes, keys = _sample(task.spec, _SAMPLE_SIZE)
     score = task.scorer(1)
 
     def digests(rows: Iterable[int]) -> str:

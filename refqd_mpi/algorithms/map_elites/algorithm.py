@@ -84,7 +84,8 @@ class MapElites(Algorithm[State]):
         if emitter.shares_trunk:
             self.side_results = {MEASURED: "the policies that earned the last reeval_* scores"}
         sharing = "" if emitter.shares_trunk else ", or share a trunk with one of the Ref emitters"
-        operators = {"random": random_genotype(policy), "stored": STORED, **self._emitter.operators}
+        random = random_genotype(policy, self._spec)
+        operators = {"random": random, "stored": STORED, **self._emitter.operators}
         if self._spec.genotype_bounds:
             operators = within(*self._spec.genotype_bounds, operators)
         self._operators = OperatorTable(operators)

@@ -10,7 +10,6 @@ from refqd_mpi.algorithms.map_elites.algorithm import MapElites
 from refqd_mpi.archives.cells import Tessellation
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.settings import Count, LayerSizes
-from refqd_mpi.common.user_code import is_import_path
 
 
 class MapElitesSettings(Framework):
@@ -63,6 +62,7 @@ class MapElitesSettings(Framework):
                 f"framework.grid_shape has {len(self.grid_shape)} sizes, and the descriptor of "
                 f"task={task.name} has {spec.descriptor_size}"
             )
-        is_users = is_import_path(task.name)
-        cells = Tessellation(self.n_centroids, self.n_init_cvt_samples, self.grid_shape, is_users)
+        cells = Tessellation(
+            self.n_centroids, self.n_init_cvt_samples, self.grid_shape, task.cells_ignore_units
+        )
         return MapElites(task, policy, emitter, cells, config.seed, config.overlap)

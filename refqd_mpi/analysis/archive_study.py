@@ -23,6 +23,7 @@ from refqd_mpi.common.files import PARTIAL_SUFFIX
 from refqd_mpi.common.memory import FLOAT
 from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.text import plural
+from refqd_mpi.common.trees import Arrays
 from refqd_mpi.emitters.actor import Actor
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.operators import STORED
@@ -46,6 +47,43 @@ def study_workload(config: Config, mode: str, n_filled: int) -> TaskWorkload:
         batch_setting="chunk_size",
         store_remedy="nothing: use a node with more memory",
     )
+
+
+def play_trials(
+    trials: Trials,
+    archive: Arrays,
+    evaluator: Evaluator,
+    workload: TaskWorkload,
+    seed: int,
+    batch_size: int,
+    mode: str = "archive",
+    kind_of_start: str = "random",
+) -> Iterator[None]:
+    """Play the remaining episodes of a result file's arrays, and yield after each batch."""
+    filled, context = trials.filled, {"trunk": archive["trunk"]}
+    if mode == "actor":
+        goals = Actor(workload.policy, workload.task.spec).normalise(trials.centroids[filled])
+        context |= {"actor": archive["actor"], "aims": goals}
+    else:
+        for slot, cell in enumerate(filled):  # One at a time: together they may be gigabytes.
+            evaluator.load(np.array([slot]), archive["genotypes"][cell][None])
+
+    def starts(repetition: int) -> np.ndarray:
+        """A random start depends on the run's seed, the repetition and the cell alone."""
+        if kind_of_start == "scored":
+            return archive["start_keys"][filled]
+        return randomness.keys(seed, "study", repetition, len(trials.centroids))[filled]
+
+    while trials.remaining:
+        started = time.perf_counter()
+        repetitions, positions = trials.upcoming(batch_size)
+        keys = [starts(n)[positions[repetitions == n]] for n in np.unique(repetitions).tolist()]
+        offspring = Offspring("policy", positions[:, None][:, : mode != "actor"])
+        recipes = workload.operators.recipes([offspring], np.concatenate(keys))
+        recipes["row"] = positions
+        trials.record(evaluator.evaluate(recipes, context, separate_starts=True))
+        trials.seconds += time.perf_counter() - started
+        yield
 
 
 class ArchiveStudy(Reevaluation):
@@ -110,31 +148,10 @@ class ArchiveStudy(Reevaluation):
         trials, archive = self._study.trials[self._runs.index(run)], run.arrays(self._archive)
         if fingerprint(archive) != trials.fingerprint:
             raise Refusal(f"{run.path} has changed during the study; start it again")
-        mode, seed = self._study.mode, run.config["seed"]
-        filled, context = trials.filled, {"trunk": archive["trunk"]}
-        if mode == "actor":
-            goals = Actor(workload.policy, workload.task.spec).normalise(trials.centroids[filled])
-            context |= {"actor": archive["actor"], "aims": goals}
-        else:
-            for slot, cell in enumerate(filled):  # One at a time: together they may be gigabytes.
-                evaluator.load(np.array([slot]), archive["genotypes"][cell][None])
-
-        def starts(repetition: int) -> np.ndarray:
-            """A random start depends on the run's seed, the repetition and the cell alone."""
-            if self._study.starts == "scored":
-                return archive["start_keys"][filled]
-            return randomness.keys(seed, "study", repetition, len(trials.centroids))[filled]
-
-        while trials.remaining:
-            started = time.perf_counter()
-            repetitions, positions = trials.upcoming(batch_size)
-            keys = [starts(n)[positions[repetitions == n]] for n in np.unique(repetitions).tolist()]
-            offspring = Offspring("policy", positions[:, None][:, : mode != "actor"])
-            recipes = workload.operators.recipes([offspring], np.concatenate(keys))
-            recipes["row"] = positions
-            trials.record(evaluator.evaluate(recipes, context, separate_starts=True))
-            trials.seconds += time.perf_counter() - started
-            yield
+        seed, study = run.config["seed"], self._study
+        yield from play_trials(
+            trials, archive, evaluator, workload, seed, batch_size, study.mode, study.starts
+        )
 
     def save(self) -> None:
         is_finished = not any(trials.remaining for trials in self._study.trials)

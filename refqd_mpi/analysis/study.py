@@ -57,10 +57,16 @@ class Trials:
     def empty(run: SavedRun, file: str, repetitions: int, numerics: str) -> "Trials":
         """Return the unplayed trials of the archive in one of a run's files."""
         saved = run.arrays(file, [*SCORES, "qd_offset"])
-        rule = read_cells(run.path / file).rule()
-        n_cells = len(saved["centroids"])
+        return Trials.of(
+            run.name, saved | read_cells(run.path / file).rule(), repetitions, numerics
+        )
+
+    @staticmethod
+    def of(name: str, saved: Arrays, repetitions: int, numerics: str) -> "Trials":
+        """Return the unplayed trials of an archive, given the arrays of its result file."""
+        rule, n_cells = cells_of(saved).rule(), len(saved["centroids"])
         return Trials(
-            name=run.name,
+            name=name,
             fingerprint=fingerprint(saved),
             numerics=numerics,
             qd_offset=float(saved["qd_offset"]),

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from refqd_mpi.cluster import without_mpi
 from refqd_mpi.cluster.doorbell import LONGEST_SLEEP, Doorbell
 from refqd_mpi.cluster.ending import Ending
 from refqd_mpi.cluster.group import Group
@@ -47,13 +48,15 @@ class World(Group):
         watch: Watch | None = None,
         ending: Ending | None = None,
         needs_mpi: bool = True,
+        alone: bool = False,
     ) -> None:
         """`comm` must carry no other messages. By default it is all ranks'.
 
         `watch` is that of a larger world with the same rank 0, and `ending` what a supervisor
         reads. Unless it `needs_mpi`, a process without a launcher can do without the library.
+        A process that works `alone` starts no MPI, even under a launcher.
         """
-        mpi: ModuleType = start_mpi() if needs_mpi else start_any_mpi()
+        mpi: ModuleType = without_mpi if alone else start_mpi() if needs_mpi else start_any_mpi()
         channel = mpi.COMM_WORLD if comm is None else comm
         self.watch = watch or Watch(mpi, channel, signalled, timeout, ending or Ending())
         with self.watch.blocking(channel):

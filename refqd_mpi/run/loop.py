@@ -80,6 +80,7 @@ def drive(
     should_stop: Callable[[], bool],
     terminal_width: int | None,
     signalled: Callable[[], bool] = lambda: False,
+    shows_progress: bool = True,
 ) -> int:
     """Step until the target or a stop, save, close the evaluator, and return the generation.
 
@@ -144,7 +145,8 @@ def drive(
                     metrics.append(row)
                     if algorithm.is_save_point(generation, generation == run.target):
                         keep_save_point()
-                progress.update(generation, row)
+                if shows_progress:
+                    progress.update(generation, row)
             # Every start takes at least one step, or a short time limit could requeue for ever.
             if generation >= run.target or (row is not None and should_stop()):
                 break

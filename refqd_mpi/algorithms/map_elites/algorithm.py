@@ -50,6 +50,8 @@ class MapElites(Algorithm[State]):
 
     result_name = "archive.npz"
     headline: Sequence[str] = ("qd_score", "coverage", "max_fitness")
+    measures = True
+    """Whether a period ends with a measurement. The search is the same without."""
 
     def __init__(
         self,
@@ -336,7 +338,7 @@ class MapElites(Algorithm[State]):
         state = state._replace(total_time=state.total_time + seconds if number else 0.0)
         if number % self.loop_length == 0:
             state.history.append(number, best)
-        if number % self.period == 0:
+        if self.measures and number % self.period == 0:
             state, measurement = self._measurement.take(now, state)
         else:
             measurement = self._measurement.blanks

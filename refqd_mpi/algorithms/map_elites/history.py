@@ -29,7 +29,7 @@ class History:
 
     def save(self) -> dict[str, np.ndarray]:
         """Return the generations, fitnesses and descriptors as (snapshots, ...) arrays."""
-        return {name: np.stack(column) for name, column in self._columns.items()}
+        return {name: np.array(column) for name, column in self._columns.items()}
 
     def restore(self, arrays: Arrays) -> "History":
         """Replace the snapshots by those that `save` stored, and return this history."""

@@ -25,14 +25,17 @@ class _Task:
     reference_point: Sequence[float] = ()
     """For `emitter=MOME`: the lowest value of interest of each of two or more objectives.
 
-    With it, a fitness or a reward is a vector of that length.
+    With it, a fitness or a reward is a vector of that length. Every objective is maximised.
     """
+    objective_names: Sequence[str] = ()
+    """What figures call the objectives."""
 
     def __post_init__(self) -> None:
         for bounds in self.descriptor_bounds:
             _check_bounds("each of descriptor_bounds", bounds)
         if not math.isfinite(self.qd_offset):
             raise ValueError(f"qd_offset should be finite; got {self.qd_offset}")
+        _check_objectives(self.reference_point, self.objective_names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +45,8 @@ class FunctionTask(_Task):
     function: Callable[..., tuple[Any, Any]]
     """Maps a (size,) float32 genotype to a scalar fitness and a (dimensions,) descriptor.
 
-    An evaluation has failed if its fitness is not finite. It then needs no descriptor.
+    With a `reference_point` the fitness is (objectives,). An evaluation has failed if any of its
+    fitness is not finite. It then needs no descriptor.
     """
     size: int
     """The number of values in a genotype."""
@@ -65,8 +69,8 @@ class FunctionTask(_Task):
     batched: bool = False
     """Whether the function scores a chunk of at most `chunk_size` genotypes in one call.
 
-    It then maps (n, size) genotypes to (n,) fitnesses and (n, dimensions) descriptors. With
-    `stochastic` it also takes n keys or generators.
+    It then maps (n, size) genotypes to (n,) or (n, objectives) fitnesses and (n, dimensions)
+    descriptors. With `stochastic` it also takes n keys or generators.
     """
     draw: Callable[[Any], Any] | None = None
     """Maps a genotype to a (height, width, 3) uint8 array or a Pillow image, for `render`."""
@@ -109,6 +113,7 @@ class JaxTask(_Task):
 
     Actions lie in [-1, 1]. The reward and `done` are scalars, and the descriptor is (dimensions,).
     An episode's descriptor is that of its last step, so `step` must not reset the environment.
+    With a `reference_point` the reward is (objectives,).
     """
     action_size: int
     episode_len: int = 250
@@ -133,6 +138,11 @@ class BraxTask(_Task):
     """Makes the environment."""
     descriptor: Callable[[Any], Any]
     """Maps Brax's `State` after a step to a (dimensions,) descriptor."""
+    reward: Callable[[Any, Any], Any] | None = None
+    """Maps the `State` after a step, and its action, to a reward in place of `state.reward`.
+
+    With a `reference_point` the reward is (objectives,), such as some of `state.metrics`.
+    """
     average: bool = False
     """Whether the episode's descriptor is the mean over its steps, and not the last."""
     episode_len: int = 250
@@ -154,6 +164,11 @@ class GymTask(_Task):
     Each observation is the one from before its step. Only MAP-Elites needs a descriptor.
     """
     descriptor_bounds: Sequence[Bounds] = ()
+    reward: Callable[[Any, Any, Any, Any], Any] | None = None
+    """Maps a step's (new observation, action, reward, info) to a reward in place of that one.
+
+    With a `reference_point` the reward is (objectives,). MO-Gymnasium's are so by themselves.
+    """
     episode_len: int | None = None
     """The most steps in an episode. The default is the environment's time limit, or else 1,000."""
     side_by_side: bool = True
@@ -214,6 +229,24 @@ def _check_start(start: Any, size: int, low: float, high: float) -> None:
     if values.min() < low or values.max() > high:
         raise ValueError(
             f"start lies outside the bounds ({low:g}, {high:g}); widen them, or set bounds=None"
+        )
+
+
+def _check_objectives(point: Any, names: Any) -> None:
+    try:
+        is_sound = len(point) != 1 and all(map(math.isfinite, point))
+    except TypeError:
+        is_sound = False
+    if not is_sound:
+        raise ValueError(
+            "reference_point should hold a finite number for each of two or more objectives; "
+            f"got {point!r}"
+        )
+    is_text = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    if not is_text or len(names) not in (0, len(point)):
+        raise ValueError(
+            f"objective_names should list a name for each of reference_point's {len(point)} "
+            f"values; got {names!r}"
         )
 
 

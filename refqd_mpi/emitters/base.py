@@ -93,6 +93,10 @@ class Emitter(ABC):
         """Return the first state. `first_child` is the run's first random (weights,) genotype."""
         return None
 
+    def with_store(self, state: Any, store: np.ndarray) -> Any:
+        """Return a new or restored state that can read the run's (slots, weights) genotypes."""
+        return state
+
     @abstractmethod
     def ask(self, state: Any, archive: Archive, streams: Streams) -> Batch:
         """Return this generation's children."""

@@ -153,6 +153,7 @@ class MapElites(Algorithm[State]):
         first = recipes_of(self._random_batch(), self._operators, streams, "children")[:1]
         (first_child,) = self._operators.build(first, evaluator.genotypes, {})
         emitter = self._emitter.init(first_child, streams)
+        emitter = self._emitter.with_store(emitter, evaluator.genotypes)
         starts = np.tile(self._start_key, (self._n_slots, 1))
         trunk, notes = self._emitter.trunk(emitter), self._notes(cells)
         state = State(cells, archive, emitter, trunk, starts, *_histories(), 0.0, notes)
@@ -222,7 +223,7 @@ class MapElites(Algorithm[State]):
         archive = self._settings.archive(self._spec, cells, dtype).restore(arrays)
         evaluator.load(archive.slots, arrays["genotypes"])
         evaluator.take_traffic()  # It belongs to no generation.
-        emitter = self._emitter.restore(arrays)
+        emitter = self._emitter.with_store(self._emitter.restore(arrays), evaluator.genotypes)
         trunk, total_time = np.array(arrays["trunk"]), float(arrays["total_time"])
         history, measurements = (empty.restore(arrays) for empty in _histories())
         starts = np.array(arrays["start_keys"])

@@ -51,7 +51,7 @@ class MapElites(Algorithm[State]):
     result_name = "archive.npz"
     headline: Sequence[str] = ("qd_score", "coverage", "max_fitness")
     measures = True
-    """Whether a period ends with a measurement. The search is the same without."""
+    """Whether it takes measurements and keeps a history. The search is the same without."""
 
     def __init__(
         self,
@@ -337,7 +337,7 @@ class MapElites(Algorithm[State]):
         state.notes.on_generation(number, children, now.nonfinite, best)
         seconds = sum(now.timed.seconds.values())
         state = state._replace(total_time=state.total_time + seconds if number else 0.0)
-        if number % self.loop_length == 0:
+        if self.measures and number % self.loop_length == 0:
             state.history.append(number, best)
         if self.measures and number % self.period == 0:
             state, measurement = self._measurement.take(now, state)

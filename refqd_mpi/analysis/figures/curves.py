@@ -75,7 +75,7 @@ def learning_curves(
                 legend[f"{group.method}, {seeds}"] = line
             axes.set_xlabel(name)
             axes.label_outer()
-    return _with_legend(figure, legend)
+    return with_legend(figure, legend)
 
 
 def seed_curves(
@@ -90,7 +90,7 @@ def seed_curves(
         )
         legend[f"{method}, {plural(len(values), 'seed')}"] = line
     grid[0, 0].set(xlabel=x, ylabel=y)
-    return _with_legend(figure, legend)
+    return with_legend(figure, legend)
 
 
 def _band(axes: Any, positions: np.ndarray, quartiles: np.ndarray, style: Mapping[str, Any]) -> Any:
@@ -103,7 +103,8 @@ def _band(axes: Any, positions: np.ndarray, quartiles: np.ndarray, style: Mappin
     return axes.plot(positions, median, linewidth=1.4, **marks, **style)[0]
 
 
-def _with_legend(figure: Figure, legend: Mapping[str, Any]) -> Figure:
+def with_legend(figure: Figure, legend: Mapping[str, Any]) -> Figure:
+    """Put one legend below all panels, given a line for each label, and return the figure."""
     n_columns = max(1, int(12.5 * figure.get_figwidth()) // (8 + max(map(len, legend))))
     figure.legend(
         legend.values(), legend, loc="outside lower center", ncols=n_columns, handlelength=3

@@ -1,7 +1,7 @@
 """Keeps the programs that XLA compiles for CPUs in the disk cache.
 
 JAX's own store would not do. A job that is killed in mid-write leaves an entry that is never
-mended, and its key leaves out the thread count, by which XLA splits sums.
+mended, and it would also keep programs for several threads, among which XLA splits its sums.
 """
 
 from collections.abc import Sequence

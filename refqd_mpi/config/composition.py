@@ -30,6 +30,12 @@ from refqd_mpi.run.settings import flatten
 
 log = logging.getLogger(__name__)
 _MOST_SEEDS = 1000
+_RIVALS = {
+    "generations": ("task.total_steps", "typ=time"),
+    "framework.grid_shape": ("framework.n_centroids",),
+    "emitter.n_emitters": ("emitter.env_batch_size",),
+}
+"""Other ways to say what a setting says. A default that a task implies gives way to them too."""
 
 Tree = dict[str, Any]
 """Settings as plain nested values, which can be broadcast."""
@@ -57,6 +63,7 @@ def compose_runs(
                 name = unquote(typed.pop(group)) if group in typed else filed.pop(group).value
                 choices[group] = _choice(group, str(name), catalog)
     tree = _compose_parts(choices, catalog)
+    implied = _take_implied(tree)
 
     fields, fixed = settable_fields(tree), flatten(tree)
     unused = _class_of(tree, "framework").unused_settings
@@ -72,6 +79,10 @@ def compose_runs(
                 raise _unknown_key(key, fields, tree)
             elif filed[key].value != str(fixed[key]):  # A saved cfg.yaml records these too.
                 raise Refusal(f"{key} is {fixed[key]} and cannot be changed")
+    given = {*filed, *typed, *["typ=time"] * (tree.get("typ") == "time")}
+    for key, value in implied.items():
+        if given.isdisjoint((key, *_RIVALS.get(key, ()))):
+            _assign(tree, key, value)
     trees = _for_each_seed(tree, origins)
     if ignored:
         log.warning("ignored, as meaningless here: %s", ", ".join(ignored), extra={"once": True})
@@ -217,6 +228,16 @@ def _compose_parts(choices: Mapping[str, Choice], catalog: Catalog) -> Tree:
     known = (*framework.model_fields, "_target_")
     tree["framework"] = {key: value for key, value in tree["framework"].items() if key in known}
     return tree
+
+
+def _take_implied(tree: Tree) -> dict[str, Any]:
+    """Take out the defaults that a task's file has for other parts; return those of its emitter."""
+    rules, implied = tree.pop("implied", []), {}
+    if emitter := tree.get("emitter", {}).get("name"):
+        for rule in rules:
+            if emitter in rule.get("emitters", [emitter]):
+                implied |= rule["settings"]
+    return implied
 
 
 def framework_class(name: str, catalog: Catalog) -> type[Framework]:

@@ -55,7 +55,7 @@ def test_an_id_is_gymnasiums_before_it_is_an_atari_game(catalog):
 
 
 def test_every_jax_task_suits_the_ga(catalog):
-    functions = ("arm", "sphere", "rastrigin")
+    functions = ("arm", "sphere", "rastrigin", "arm_proj", "sphere_proj", "rastrigin_proj")
     for name in (n for n in catalog.choices("task") if "-" not in n and n not in functions):
         assert (
             configure(catalog, "framework=GA", f"task={name}")[1].workload.policy.head.hidden == 50

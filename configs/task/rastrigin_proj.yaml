@@ -1,0 +1,4 @@
+# @package _global_
+defaults: [sphere_proj, _self_]
+task:
+  name: rastrigin_proj

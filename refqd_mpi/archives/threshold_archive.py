@@ -25,15 +25,15 @@ class ThresholdArchive(Archive):
     """A candidate's improvement is its lead over its cell's threshold, and it passes if positive.
 
     The fittest of a batch to pass replaces the cell's occupant, even a fitter one. The occupants
-    are the `elites`; until one has passed, those of the `result` stand in for them.
+    are the `elites`; until one has passed, the `fittest` stand in for them.
 
     Attributes:
-        result: the fittest that each cell was ever offered. It may share slots with `occupants`.
+        fittest: the best that each cell was ever offered. It may share slots with `occupants`.
         thresholds: (cells,) float64. A cell without an occupant has `threshold_min` instead.
         learning_rate: how far a threshold moves towards each fitness that passes it.
     """
 
-    result: CellArchive
+    fittest: CellArchive
     occupants: CellTable
     thresholds: np.ndarray
     learning_rate: float
@@ -49,46 +49,53 @@ class ThresholdArchive(Archive):
 
     @cached_property
     def elites(self) -> Entries:
-        occupants = CellArchive(self.result.cells, self.occupants).elites
-        return occupants if len(occupants.slots) else self.result.elites
+        return CellArchive(self.fittest.cells, self._leaders).elites
 
     @cached_property
     def slots(self) -> np.ndarray:
-        first, best = self.elites.slots, self.result.slots
-        return np.concatenate([first, best[~np.isin(best, first)]])
+        leaders, best = self._leaders.slots[:, 0], self.fittest.table.slots[:, 0]
+        return np.concatenate([self._leaders.top_slots(1), best.compress(best != leaders)])
+
+    @cached_property
+    def _leaders(self) -> CellTable:
+        """The table of the `elites`."""
+        return self.fittest.table if self._empty_cells().all() else self.occupants
 
     @property
     def reported(self) -> Archive:
-        return self.result
+        return self.fittest
 
     def add(self, candidates: Entries) -> tuple[Self, AddInfo]:
         finite = candidates.finite
         usable = candidates.take(finite)
-        homes, is_empty = self.result.cells.locate(usable.descriptors), self._empty_cells()
+        homes, is_empty = self.fittest.cells.locate(usable.descriptors), self._empty_cells()
         thresholds = np.where(is_empty, self.threshold_min, self.thresholds)
         lead = usable.fitness - thresholds[homes]
         passes = lead > 0
-        if len(homes) and not passes.any() and not len(self.result.slots):
+        if len(homes) and not passes.any() and not len(self.fittest.slots):
             self._warn_of_the_minimum(float(usable.fitness.max()))
+        passed_in = homes[passes]
+        self._raise(thresholds, passed_in, lead[passes])
         archive = replace(
             self,
-            result=replace(self.result, table=self.result.table.insert_at(homes, usable)),
-            occupants=self._occupied_by(homes[passes], usable.take(passes)),
-            thresholds=thresholds + self._rise(homes[passes], lead[passes]),
+            fittest=replace(self.fittest, table=self.fittest.table.insert_at(homes, usable)),
+            occupants=self._occupied_by(passed_in, usable.take(passes)),
+            thresholds=thresholds,
         )
 
         status, improvement = np.zeros(len(finite), np.int8), np.full(len(finite), -np.inf)
         status[finite] = passes * np.where(is_empty[homes], Status.NEW, Status.IMPROVED)
         improvement[finite] = lead
-        is_elite = np.isin(candidates.slots, archive.elites.slots)
+        is_elite = np.zeros(len(finite), bool)
+        is_elite[finite] = archive._leaders.slots[homes, 0] == usable.slots
         return archive, AddInfo(status, improvement, is_elite)
 
     def save(self) -> dict[str, np.ndarray]:
-        return self.result.save() | to_arrays("archive", self._annealed())
+        return self.fittest.save() | to_arrays("archive", self._annealed())
 
     def restore(self, arrays: Arrays) -> Self:
         annealed = from_arrays("archive", self._annealed(), arrays)
-        return replace(self, result=self.result.restore(arrays), **annealed)
+        return replace(self, fittest=self.fittest.restore(arrays), **annealed)
 
     def _annealed(self) -> dict[str, Any]:
         return {"occupants": self.occupants, "thresholds": self.thresholds}
@@ -102,11 +109,12 @@ class ThresholdArchive(Archive):
         fitness[homes] = -np.inf
         return self.occupants._replace(fitness=fitness).insert_at(homes, passed)
 
-    def _rise(self, homes: np.ndarray, leads: np.ndarray) -> np.ndarray:
-        """Return each threshold's rise, as if all that passed it had had their mean lead."""
-        counts = np.bincount(homes, minlength=len(self.thresholds))
-        mean_leads = np.bincount(homes, leads, len(counts)) / np.maximum(counts, 1)
-        return (1 - (1 - self.learning_rate) ** counts) * mean_leads
+    def _raise(self, thresholds: np.ndarray, homes: np.ndarray, leads: np.ndarray) -> None:
+        """Raise thresholds in place, as if all that passed one had had their mean lead."""
+        counts = np.bincount(homes)[homes]
+        mean_leads = np.bincount(homes, leads)[homes] / counts
+        # A cell that is listed several times still rises once.
+        thresholds[homes] += (1 - (1 - self.learning_rate) ** counts) * mean_leads
 
     def _warn_of_the_minimum(self, best: float) -> None:
         log.warning(

@@ -14,6 +14,8 @@ from refqd_mpi.common.trees import Arrays, to_arrays
 
 _BLOCK_SIZE = 2**17
 """How many distances are held at once, so that memory does not grow as the population squared."""
+_TREE_FROM, _TREE_ROWS, _TREE_SIZES = 1500, 256, range(1, 7)
+"""Above so many solutions, with descriptors of these sizes, a k-d tree searches earlier blocks."""
 
 
 @dataclass(frozen=True)
@@ -72,15 +74,20 @@ def dominated_novelty(descriptors: np.ndarray, n_neighbors: int) -> np.ndarray:
     The (n, size) `descriptors` come fittest first, and the result is (n,). A solution with fewer
     fitter ones averages over those that it has, and the fittest scores infinity.
     """
-    from scipy.spatial.distance import cdist  # Imported late: only rank 0 needs it.
+    from scipy.spatial import KDTree  # Imported late: only rank 0 needs these.
+    from scipy.spatial.distance import cdist
 
-    n = len(descriptors)
-    novelty, block_rows = np.full(n, np.inf), max(1, _BLOCK_SIZE // max(n, 1))
+    n, size = descriptors.shape
+    novelty, uses_tree = np.full(n, np.inf), n > _TREE_FROM and size in _TREE_SIZES
+    block_rows = _TREE_ROWS if uses_tree else max(1, _BLOCK_SIZE // max(n, 1))
     for start in range(1, n, block_rows):
         rows = np.arange(start, min(start + block_rows, n))
-        distances = cdist(descriptors[rows], descriptors[: rows[-1]])
-        distances[np.arange(rows[-1]) >= rows[:, None]] = np.inf
-        k = min(n_neighbors, rows[-1])
+        k, first = min(n_neighbors, rows[-1]), start if uses_tree else 0
+        distances = cdist(descriptors[rows], descriptors[first : rows[-1]])
+        distances[np.arange(first, rows[-1]) >= rows[:, None]] = np.inf
+        if uses_tree:
+            tree = KDTree(descriptors[:first], compact_nodes=False, balanced_tree=False)
+            distances = np.column_stack([tree.query(descriptors[rows], k)[0], distances])
         # Sorted, because the order that a partition leaves depends on the processor.
         nearest = np.sort(np.partition(distances, k - 1)[:, :k])
         novelty[rows] = np.where(np.isinf(nearest), 0, nearest).sum(axis=1) / np.minimum(rows, k)

@@ -48,7 +48,10 @@ def test_float64_fitnesses_stay_apart():
 
 
 @pytest.mark.parametrize(("capacity", "n_neighbors"), [(40, 3), (7, 1), (5, 100)])
-def test_every_generation_agrees_with_pyribs(monkeypatch, capacity, n_neighbors):
+@pytest.mark.parametrize("tree_from", [0, 1000])
+def test_every_generation_agrees_with_pyribs(monkeypatch, tree_from, capacity, n_neighbors):
+    monkeypatch.setattr(dominated_novelty, "_TREE_FROM", tree_from)
+    monkeypatch.setattr(dominated_novelty, "_TREE_ROWS", 5)
     monkeypatch.setattr(dominated_novelty, "_BLOCK_SIZE", 400)
     rng, archive = np.random.default_rng(0), empty(capacity, n_neighbors, size=3)
     theirs = DNSArchive(solution_dim=1, measure_dim=3, capacity=capacity, k_neighbors=n_neighbors)

@@ -41,7 +41,8 @@ class Replay:
             )
             for part in np.split(cells, range(size, len(cells), size))
         ]
-        return np.hstack([x.fitness for x in played]), np.vstack([x.descriptors for x in played])
+        fitness = np.concatenate([x.fitness for x in played])
+        return fitness, np.vstack([x.descriptors for x in played])
 
     def show_elite(self, policy: Policy, archive: Arrays, cell: int) -> tuple[Evaluations, Shown]:
         """Play and draw the episode from which the cell's elite was scored."""

@@ -32,6 +32,8 @@ def user_versions(config: Config) -> dict[str, str]:
             f"observation {list(spec.observation_shape)}, size {spec.action_size}, "
             f"descriptor bounds {bounds} and offset {spec.qd_offset}"
         )
+        if spec.reference_point:
+            versions["task sizes"] += f", with the reference point {list(spec.reference_point)}"
     return versions
 
 

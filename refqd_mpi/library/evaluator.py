@@ -35,7 +35,7 @@ class Scores(NamedTuple):
     """The results of a batch of n genotypes."""
 
     fitness: np.ndarray
-    """(n,) float64."""
+    """(n,) or (n, objectives) float64."""
     descriptors: np.ndarray
     """(n, descriptor size) float64."""
     steps: np.ndarray
@@ -54,6 +54,7 @@ class Evaluator:
         jit: whether the function is pure JAX, to be compiled.
         batched: whether it takes and gives a whole chunk.
         stochastic: whether it also takes a JAX key, or without `jit` a NumPy generator.
+        n_objectives: the values in the function's fitness. A task knows its own.
         chunk_size: genotypes in one call of a compiled or batched function; by default 16.
         device: where compiled code runs. The ranks of a node take its GPUs in turn.
         comm: an mpi4py communicator; by default all ranks.
@@ -73,6 +74,7 @@ class Evaluator:
         jit: bool = False,
         batched: bool = False,
         stochastic: bool = False,
+        n_objectives: int = 1,
         chunk_size: int | None = None,
         device: Literal["cpu", "gpu"] = "cpu",
         comm: Any = None,
@@ -81,7 +83,10 @@ class Evaluator:
     ) -> None:
         if chunk_size is None:
             chunk_size = 16 if isinstance(subject, str) or jit or batched else 1
-        _check(subject, settings, jit or batched or stochastic, chunk_size, device, timeout)
+        if not isinstance(n_objectives, int) or n_objectives < 1:
+            raise ValueError(f"n_objectives should be a whole number above 0; got {n_objectives!r}")
+        has_options = jit or batched or stochastic or n_objectives > 1
+        _check(subject, settings, has_options, chunk_size, device, timeout)
         anchor_cache()
         with as_value_errors():
             self._borrowed = BorrowedComm(comm, min(timeout, _FOR_EVER))
@@ -95,7 +100,15 @@ class Evaluator:
             if isinstance(subject, str):
                 self._subject = TaskSubject(world, subject, settings, chunk_size, bool(gpus))
             else:
-                scorer = Scorer(subject, chunk_size, jit, batched, stochastic)
+                scorer = Scorer(
+                    subject,
+                    chunk_size,
+                    jit,
+                    batched,
+                    stochastic,
+                    n_objectives=n_objectives,
+                    declared_by="n_objectives",
+                )
                 self._subject = FunctionSubject(scorer, chunk_size, not (jit or batched))
             devices, patience = Devices([chosen], None, None), None if self.is_root else _FOR_EVER
             workload = dataclasses.replace(_WORKLOAD, is_uneven=self._subject.is_uneven)
@@ -122,7 +135,8 @@ class Evaluator:
             rows, context = self._subject.encode(genotypes)
             if len(rows) == 0:
                 empty = np.zeros((0, self._descriptor_size or 0))
-                return Scores(np.zeros(0), empty, np.zeros(0, np.int64))
+                fitness = np.zeros((0, *self._subject.fitness_shape))
+                return Scores(fitness, empty, np.zeros(0, np.int64))
             recipes, number = np.zeros(len(rows), RECIPE), self._calls if seed is None else seed
             recipes["seed"] = randomness.keys(number, "evaluator", 0, len(rows))
             self._calls += 1
@@ -150,7 +164,8 @@ class Evaluator:
         inputs = (genotypes, jax.random.key_data(key))
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs)):
             n, size = len(jax.tree.leaves(genotypes)[0]), self._size_for(genotypes)
-            shapes = list(map(jax.ShapeDtypeStruct, [(n,), (n, size), (n,)], kinds))
+            sizes = [(n, *self._subject.fitness_shape), (n, size), (n,)]
+            shapes = list(map(jax.ShapeDtypeStruct, sizes, kinds))
             fitness, descriptors, steps = io_callback(score, shapes, *inputs)
         else:
             fitness, descriptors, steps = map(jax.numpy.asarray, score(*inputs))
@@ -201,7 +216,9 @@ def _check(
     if not isinstance(settings, list | tuple):
         raise TypeError("settings should be a list of words, such as ['task.episode_len=100']")
     if has_options if is_task else settings:
-        raise ValueError("settings are for a task; jit, batched and stochastic are for a function")
+        raise ValueError(
+            "settings are for a task; jit, batched, stochastic and n_objectives are for a function"
+        )
     if not isinstance(chunk_size, int) or chunk_size < 1 or not timeout > 0:
         raise ValueError("chunk_size should be a whole number, and it and timeout above 0")
     if device not in ("cpu", "gpu"):

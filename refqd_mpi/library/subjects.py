@@ -32,6 +32,7 @@ class FunctionSubject(Rollout):
     fields, descriptor_size, separate_starts, is_uneven = None, None, True, True
 
     def __init__(self, scorer: Scorer, chunk_size: int, is_separable: bool) -> None:
+        self.fitness_shape = scorer.fitness_shape
         self.chunk_size, self._scorer, self.is_separable = chunk_size, scorer, is_separable
         self.chunks_at_once = count_chunks(_GENOTYPES_AT_ONCE, chunk_size)
 
@@ -68,7 +69,7 @@ class TaskSubject(Rollout):
             placement = Placement(1, ["0"] * on_gpu, on_gpu)
             factory = agree_on_engine(world, task, engine, chunk_size, placement)
             self._rollout = factory.rollout(policy, records=False)
-        self._network, self._spec = policy.head, spec
+        self._network, self._spec, self.fitness_shape = policy.head, spec, spec.reward_shape
         self.descriptor_size, self.separate_starts = spec.descriptor_size, task.separate_starts
         self.chunk_size, self.chunks_at_once = chunk_size, self._rollout.chunks_at_once
         self.is_separable, self.is_uneven = self._rollout.is_separable, not task.compilable
@@ -99,7 +100,6 @@ def _compose(name: str, settings: Sequence[str]) -> Tree:
     tree = compose([f"task={name}", "emitter=ME", *settings], Catalog())
     config = validate(tree)
     assert isinstance(config, EmitterConfig)
-    config.task.require_one_objective("an Evaluator")
     config.task.check_new_run()
     if config.network.shares_trunk or config.network.family != config.task.family:
         raise Refusal(f"network={config.network.name} does not suit an Evaluator on {name}")

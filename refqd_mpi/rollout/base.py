@@ -13,8 +13,8 @@ from refqd_mpi.tasks.base import TaskSpec
 class TaskRollout(Rollout, Protocol):
     """Plays one episode of a task for each genotype, as a head on `context["trunk"]`.
 
-    The fitness is the sum of the live rewards. Where anything in an episode was not finite, the
-    fitness is -inf and the descriptor is zero.
+    The fitness is the sum of the live rewards, for each objective. Where anything in an episode was
+    not finite, all of the fitness is -inf and the descriptor is zero.
     """
 
     spec: TaskSpec
@@ -22,11 +22,19 @@ class TaskRollout(Rollout, Protocol):
 
     @property
     def fields(self) -> np.dtype[Any]:
-        return declare_fields(self.spec.fitness_dtype, self.spec.descriptor_size)
+        spec = self.spec
+        return declare_fields((spec.fitness_dtype, spec.reward_shape), spec.descriptor_size)
 
     @property
     def transition_dtype(self) -> np.dtype[Any]:
         return transition_dtype(self.spec)
+
+
+def mark_failures(fitness: np.ndarray, descriptors: np.ndarray, sound: Any = True) -> np.ndarray:
+    """Overwrite the scores that are not finite, or not `sound`. Return (n,) flags for the rest."""
+    sound = sound & np.isfinite(np.column_stack([fitness, descriptors])).all(axis=1)
+    fitness[~sound], descriptors[~sound] = -np.inf, 0
+    return sound
 
 
 def starts_of(n: int, context: Arrays, start_keys: np.ndarray | None) -> np.ndarray:

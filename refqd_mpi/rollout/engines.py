@@ -147,7 +147,9 @@ def cached_kernels(task: JaxTask) -> bytes:
     spec, label = task.spec, re.sub(r"\W", "_", task.name)
     sources = (__file__, episode.__file__, kernel_check.__file__)
     identity = [
-        json.dumps([spec.observation_size, spec.action_size, spec.descriptor_size]),
+        json.dumps(
+            [spec.observation_size, spec.action_size, spec.descriptor_size, spec.n_objectives]
+        ),
         *task.identity(),
         *compiler_identity(),
         *(Path(path).read_text(encoding="utf-8") for path in sources),

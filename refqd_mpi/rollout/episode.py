@@ -16,6 +16,7 @@ class EpisodeStats(NamedTuple):
 
     observation: Array
     reward: Array
+    """A scalar, or (objectives,), like the fitness."""
     descriptor: Array
     fitness: Array
     steps: Array
@@ -40,7 +41,10 @@ class Referee:
         state, observation = self.dynamics.reset(jax.random.wrap_key_data(key))
         if observation.shape != (size := self.spec.observation_size,):
             raise ValueError(f"the observation is {observation.shape}, not ({size},)")
-        finite, zero = self._is_sound(state, observation), jnp.float32(0)
+        finite, zero = (
+            self._is_sound(state, observation),
+            jnp.zeros(self.spec.reward_shape, jnp.float32),
+        )
         descriptor = jnp.zeros(self.spec.descriptor_size)
         return EpisodeStats(
             observation, zero, descriptor, zero, jnp.int32(0), finite, finite
@@ -61,6 +65,8 @@ class Referee:
         """Count a step. A value that is not finite ends the episode and marks it."""
         if (shape := step.descriptor.shape) != stats.descriptor.shape:
             raise ValueError(f"the descriptor is {shape}, not {stats.descriptor.shape}")
+        if (shape := jnp.shape(step.reward)) != stats.fitness.shape:
+            raise ValueError(f"the reward is {shape}, not {stats.fitness.shape}")
         live, fitness = stats.running, stats.fitness + step.reward
         finite = self._is_sound(step.state, action, step.observation, step.descriptor, fitness)
         stats = EpisodeStats(

@@ -4,7 +4,7 @@ import numpy as np
 
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations
-from refqd_mpi.rollout.base import TaskRollout, starts_of
+from refqd_mpi.rollout.base import TaskRollout, mark_failures, starts_of
 from refqd_mpi.tasks.functions import VectorTask
 from refqd_mpi.tasks.scorer import Scorer
 
@@ -38,6 +38,5 @@ class FunctionRollout(TaskRollout):
             fitness = fitness.astype(self.spec.fitness_dtype)
             descriptors = descriptors.astype(np.float32)
         if not (np.isfinite(fitness).all() and np.isfinite(descriptors).all()):
-            failed = ~(np.isfinite(fitness) & np.isfinite(descriptors).all(axis=1))
-            fitness[failed], descriptors[failed] = -np.inf, 0
+            mark_failures(fitness, descriptors)
         return Evaluations(fitness, descriptors, steps.astype(np.int32), [])

@@ -7,7 +7,7 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.policies.agent import PolicyAgent
 from refqd_mpi.policies.policy import Policy
-from refqd_mpi.rollout.base import TaskRollout, starts_of
+from refqd_mpi.rollout.base import TaskRollout, mark_failures, starts_of
 from refqd_mpi.rollout.host_stepper import HostStepper, StepLog
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions
 from refqd_mpi.rollout.transitions import transition_dtype
@@ -69,8 +69,7 @@ class HostRollout(TaskRollout):
             if self._task.describes_observations:  # By a user's function.
                 global_generators.seed(batch.start_keys[env])
             descriptors[env] = self._task.describe(described[played], actions[played])
-        sound = trajectories.finite & np.isfinite(fitness) & np.isfinite(descriptors).all(axis=1)
-        fitness[~sound], descriptors[~sound] = -np.inf, 0
+        sound = mark_failures(fitness, descriptors, trajectories.finite)
         episodes = Evaluations(fitness, descriptors, trajectories.steps, [])
         for env, count in enumerate(trajectories.steps * sound if transitions else ()):
             kept = record[env, :count]

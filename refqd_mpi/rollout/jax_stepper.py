@@ -110,7 +110,7 @@ class JaxStepper(Stepper):
             stats, state = episodes = engine.advance(stats, state, move.actions)
             sound = stats.finite & move.finite
             ended = ~stats.running | (stats.steps >= self._task.episode_len)
-            now = {"rewards": jnp.where(live, stats.reward, 0), "ends": ended}
+            now = {"rewards": jnp.where(live, stats.reward.T, 0).T, "ends": ended}
             now |= {"next_observations": stats.observation} if options.keeps_observations else {}
             records = loop.records | {k: put(loop.records[k], now[k], time) for k in now}
             pairs = zip(records["states"], self._first_lane(state), strict=False)
@@ -125,7 +125,7 @@ class JaxStepper(Stepper):
 
         length, first = options.n_steps, self._first_lane(episodes[1]) if traces else []
         records = {
-            "rewards": jnp.zeros((length, width)),
+            "rewards": jnp.zeros((length, *fresh[0].reward.shape)),
             "ends": jnp.zeros((length, width), bool),
             "next_observations": jnp.zeros(
                 (length * options.keeps_observations, *fresh[0].observation.shape)

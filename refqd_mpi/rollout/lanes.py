@@ -187,6 +187,7 @@ class EpisodeWriter:
         code, given, layers = self._code, self._given, self._shapes.layers
         x, y = given.activations, given.activations + 2 * activation_floats(layers, code.processor)
         n_observed, n_actions = layers[0].n_inputs, layers[-1].n_outputs
+        n_objectives = math.prod(self._shapes.transition["reward"].shape)
         observations = given.lane_words + 4 * self._lanes * self._row_of["observation"]
 
         def each_busy_lane(write: Callable[[Value, Value, Value], None]) -> None:
@@ -206,7 +207,7 @@ class EpisodeWriter:
 
         def tick(_: Value, lane: Value, episode: Value) -> None:
             reward = given.lane_words + (lane + self._lanes * self._row_of["reward"]) * 4
-            self._record(episode, "reward", reward, 1)
+            self._record(episode, "reward", reward, n_objectives, self._lanes)
             clock = given.clocks + episode * 8
             code.store(code.load("i64", clock) + 1, clock)
 
@@ -224,13 +225,15 @@ class EpisodeWriter:
     def _head(self, row: Value) -> Value:
         return self._code.load("i64", self._heads + row * 8)
 
-    def _record(self, episode: Value, field: str, source: Value, count: int) -> None:
+    def _record(
+        self, episode: Value, field: str, source: Value, count: int, apart: int = 1
+    ) -> None:
         code, given, shapes = self._code, self._given, self._shapes
         assert shapes.transition.fields
         with code.when(given.records > 0):
             step = episode * shapes.episode_len + code.load("i64", given.clocks + episode * 8)
             record = given.records + step * shapes.transition.itemsize
-            self._move(count, source, 1, record + shapes.transition.fields[field][1], 1)
+            self._move(count, source, apart, record + shapes.transition.fields[field][1], 1)
 
     def _move(self, count: int, source: Value, apart: int, target: Value, spacing: int) -> None:
         """Copy floats that are so many `apart` to places with this `spacing`."""

@@ -20,7 +20,7 @@ def transition_dtype(spec: TaskSpec) -> np.dtype[Any]:
         [
             ("observation", spec.observation_dtype, (spec.observation_size,)),
             ("action", np.int32 if spec.discrete_actions else (np.float32, (spec.action_size,))),
-            ("reward", np.float32),
+            ("reward", np.float32, spec.reward_shape),
             ("done", np.bool_),
             ("truncated", np.bool_),
         ]
@@ -37,7 +37,7 @@ def episodes_of(stats: EpisodeStats, records: np.ndarray | None) -> Evaluations:
         for rows, running in zip(transitions, stats.running, strict=True):
             rows["done"][-1:], rows["truncated"][-1:] = True, running
     return Evaluations(
-        fitness=np.where(finite, stats.fitness, np.float32(-np.inf)),
+        fitness=np.where(finite, stats.fitness.T, np.float32(-np.inf)).T,
         descriptors=np.where(finite[:, None], stats.descriptor, np.float32(0)),
         steps=steps,
         transitions=transitions,

@@ -34,6 +34,8 @@ class TaskSpec:
     n_objectives: int = 1
     reference_point: tuple[float, ...] = ()
     """With several objectives, the point above which a cell's hypervolume is measured."""
+    objective_names: tuple[str, ...] = ()
+    """What figures call the objectives. Every task with a reference point has them."""
     genotype_bounds: tuple[float, float] | None = None
     """Where a genotype is no policy but a function's argument, of `action_size` values.
 
@@ -58,7 +60,7 @@ class TaskSpec:
 
     @property
     def reward_shape(self) -> tuple[int, ...]:
-        """The shape of one step's reward, which is a scalar if there is one objective."""
+        """The shape of a reward and of a fitness, which are scalars if there is one objective."""
         return (self.n_objectives,) if self.n_objectives > 1 else ()
 
     @property
@@ -86,11 +88,25 @@ class TaskSpec:
 
 def descriptor_fields(definition: Any) -> dict[str, Any]:
     """Return the part of a `TaskSpec` that every definition of a user's has."""
-    return {
+    point = tuple(map(float, definition.reference_point))
+    numbered = (f"objective {number + 1}" for number in range(len(point)))
+    objectives = {
+        "n_objectives": len(point),
+        "reference_point": point,
+        "objective_names": tuple(definition.objective_names or numbered),
+    }
+    return (objectives if point else {}) | {
         "descriptor_low": tuple(float(low) for low, _ in definition.descriptor_bounds),
         "descriptor_high": tuple(float(high) for _, high in definition.descriptor_bounds),
         "qd_offset": float(definition.qd_offset),
     }
+
+
+def unlike_objectives(declared: int, setting: str = "reference_point") -> str:
+    """Return the end of a message on a fitness or a reward that has another length."""
+    if declared == 1:
+        return f"not 1; several objectives need {setting}"
+    return f"not the {declared} that {setting} declares"
 
 
 class Video(NamedTuple):
@@ -201,11 +217,15 @@ class Task(Settings):
 
     def require_one_objective(self, who: str) -> None:
         """Raise a `Refusal` that names `who` needs one objective, if it has several."""
-        if self.spec.n_objectives > 1:
-            raise Refusal(
-                f"task={self.name} has {self.spec.n_objectives} objectives, and {who} maximises "
-                "one; use framework=GPI-PD"
-            )
+        if (spec := self.spec).n_objectives == 1:
+            return
+        cure = "framework=ME emitter=MOME"
+        if not spec.reference_point:
+            cure = "framework=GPI-PD, or emitter=MOME on a refqd_mpi.GymTask with a reference_point"
+        raise Refusal(
+            f"task={self.name} has {spec.n_objectives} objectives, and {who} maximises one; "
+            f"use {cure}"
+        )
 
     def start_key(self, seed: int) -> np.ndarray:
         """Return the (2,) uint32 key from which all of a run's episodes start, unless random."""
@@ -218,6 +238,7 @@ class Step(NamedTuple):
     state: Any
     observation: Array
     reward: Array
+    """A scalar, or (objectives,)."""
     done: Array
     """A boolean: whether the task itself ends the episode. The time limit is not its concern."""
     descriptor: Array

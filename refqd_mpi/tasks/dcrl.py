@@ -45,6 +45,8 @@ class _Timed(Dynamics):
 class _Variant(RobotTask):
     """A mixin that makes DCRL's variant of the task that follows it among a class's bases."""
 
+    single_objective_reason = "clips its rewards at 0"
+
     random_starts: bool = True
 
     @property

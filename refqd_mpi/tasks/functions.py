@@ -92,6 +92,7 @@ class VectorTask(Task):
             descriptor_size=len(definition.descriptor_bounds),
             float64=float64_is_on(self.name),
             name=f"task={self.name}",
+            n_objectives=len(definition.reference_point) or 1,
         )
 
     def check_new_run(self) -> None:

@@ -20,7 +20,7 @@ from refqd_mpi.common.errors import Failure, Refusal, missing_extra, nearest
 from refqd_mpi.common.settings import Count, Size2D
 from refqd_mpi.common.user_code import blaming, find, import_module_of, is_import_path
 from refqd_mpi.definitions import GymTask
-from refqd_mpi.tasks.base import HostTask, TaskSpec, Video
+from refqd_mpi.tasks.base import HostTask, TaskSpec, Video, unlike_objectives
 from refqd_mpi.tasks.fingerprint import digest_of
 from refqd_mpi.tasks.gym_envs import GymEnvironments, Spaces
 from refqd_mpi.tasks.gym_guard import UNREPEATABLE, Traits
@@ -50,7 +50,7 @@ def registry(name: str) -> dict[str, Any]:
 
 def make(name: str, **options: Any) -> Any:
     """Return a new environment, without a time limit: that is the rollout's."""
-    source = _source(name)
+    source = _definition(name).env
     known = registry(source if isinstance(source, str) else "")
     import gymnasium
 
@@ -66,9 +66,9 @@ def make(name: str, **options: Any) -> Any:
         )
 
 
-def _source(name: str) -> Any:
-    """Return an id, or what makes the environment."""
-    return find(name, GymTask).env if is_import_path(name) else name
+def _definition(name: str) -> GymTask:
+    """Return a user's definition, or the one that a bare id stands for."""
+    return find(name, GymTask) if is_import_path(name) else GymTask(env=name)
 
 
 class _Facts(NamedTuple):
@@ -89,7 +89,7 @@ class _Facts(NamedTuple):
 
 def _registered(name: str) -> Any:
     """Return Gymnasium's record of the id, or None if a function makes the environment."""
-    if not isinstance(source := _source(name), str):
+    if not isinstance(source := _definition(name).env, str):
         return None
     known, env_id = registry(source), source.rpartition(":")[2]
     if env_id not in known:
@@ -115,7 +115,7 @@ def _wrapped_len(env: Any) -> int | None:
 @functools.cache
 def _facts(name: str) -> _Facts:
     record = _registered(name)
-    asked_len = find(name, GymTask).episode_len if is_import_path(name) else None
+    definition = _definition(name)
     with blaming(f"task={name} cannot be made"), contextlib.closing(make(name)) as env:
         spaces, wrapped_len = Spaces.of(env, name), _wrapped_len(env)
         termination = termination_of(env.unwrapped)
@@ -123,8 +123,13 @@ def _facts(name: str) -> _Facts:
         record is not None
         and str(record.entry_point).startswith("gymnasium.envs.")
         and not record.additional_wrappers
+        and not definition.reward
     )
-    traits = None if is_gymnasiums else Traits(name, float64=float64_is_on(name))
+    traits = (
+        None
+        if is_gymnasiums
+        else Traits(name, float64=float64_is_on(name), reward=definition.reward)
+    )
     with blaming(f"task={name}"):
         try:
             factory, n_objectives, observes_float32 = first_step(
@@ -132,7 +137,11 @@ def _facts(name: str) -> _Facts:
             )
         except Failure as failure:
             raise Refusal(str(failure)) from None
-    asked_len = asked_len or (record and record.max_episode_steps)
+    if (declared := len(definition.reference_point)) not in (0, n_objectives):
+        raise Refusal(
+            f"task={name}: the reward has {n_objectives} values, {unlike_objectives(declared)}"
+        )
+    asked_len = definition.episode_len or (record and record.max_episode_steps)
     return _Facts(factory, asked_len, wrapped_len, n_objectives, observes_float32, termination)
 
 
@@ -181,7 +190,7 @@ class Gym(HostTask):
 
     @property
     def is_declared_alone(self) -> bool:
-        return is_import_path(self.name) and not find(self.name, GymTask).side_by_side
+        return not _definition(self.name).side_by_side
 
     @property
     def side_by_side(self) -> bool:
@@ -274,7 +283,9 @@ class Gym(HostTask):
     def true_front(self, discount: float) -> np.ndarray:
         with contextlib.closing(self.environments(np.zeros((1, 2), np.uint32), 1)) as batch:
             front = getattr(batch.envs[0].unwrapped, "pareto_front", None)
-            return np.array(front(discount), float) if front else super().true_front(discount)
+            if not front or _definition(self.name).reward:  # It is of the environment's own.
+                return super().true_front(discount)
+            return np.array(front(discount), float)
 
     def video(self, start_key: np.ndarray, actions: np.ndarray) -> Video | None:
         from PIL import Image

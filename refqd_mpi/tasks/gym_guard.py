@@ -37,6 +37,8 @@ class Traits(NamedTuple):
     """Whether it gives a global generator a seed of its own, and so counts on certain numbers."""
     float64: bool = False
     """Whether it has turned on JAX's float64."""
+    reward: Callable[[Any, Any, Any, Any], Any] | None = None
+    """A `GymTask`'s function that replaces the environment's reward."""
 
 
 class GuardedEnvironments(GymEnvironments):
@@ -148,7 +150,8 @@ class GuardedEnvironments(GymEnvironments):
         result = self.envs[index].step(action)
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise self._fault("step should return observation, reward, terminated, truncated, info")
-        reward = self._reward(result[1])
+        own, given = self._traits.reward, result[1]
+        reward = self._reward(own(result[0], action, given, result[4]) if own else given)
         terminated = self._flag("terminated", result[2])
         truncated = self._flag("truncated", result[3])
         observation = self._observation(result[0], terminated or truncated)

@@ -50,13 +50,14 @@ class Locomotion(RobotTask):
     @property
     def spec(self) -> TaskSpec:
         facts = ROBOTS[self.robot]
-        return TaskSpec(
+        spec = TaskSpec(
             observation_shape=(facts.observation_size,),
             action_size=facts.action_size,
             descriptor_low=(0.0,) * len(facts.foot_geoms),
             descriptor_high=(1.0,) * len(facts.foot_geoms),
             qd_offset=self.offset_per_step * self.episode_len,
         )
+        return self.with_objectives(spec)
 
     def dynamics(self) -> Dynamics:
         return LocomotionDynamics(self.load_robot())

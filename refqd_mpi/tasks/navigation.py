@@ -16,6 +16,8 @@ from refqd_mpi.tasks.base import Dynamics, Step, TaskSpec
 from refqd_mpi.tasks.robots import ROBOTS, Robot, RobotStep, RobotTask
 from refqd_mpi.tasks.walls import Wall
 
+_NO_SPEED = "gives no reward for speed"
+
 
 def position(physics: Any) -> Array:
     """Return the torso's (x, y)."""
@@ -36,17 +38,18 @@ class Navigation(RobotTask):
     low: ClassVar[tuple[float, float]]
     high: ClassVar[tuple[float, float]]
     walls: ClassVar[tuple[Wall, ...]] = ()
-    brax_options: ClassVar[Mapping[str, Any]] = {}
     added_observations: ClassVar[int] = 0
 
     @property
     def spec(self) -> TaskSpec:
         facts, offset = ROBOTS[self.robot], self.offset_per_step * self.episode_len
         shape = (facts.observation_size + self.added_observations,)
-        return TaskSpec(shape, facts.action_size, self.low, self.high, offset)
+        return self.with_objectives(TaskSpec(shape, facts.action_size, self.low, self.high, offset))
 
     def load_robot(self) -> Robot:
-        return Robot(self.robot, self.backend, self.walls, **self.brax_options)
+        return Robot(
+            self.robot, self.backend, self.walls, self.multi_objective, **self.brax_options
+        )
 
     def dynamics(self) -> Dynamics:
         return NavigationDynamics(self, self.load_robot())
@@ -91,6 +94,7 @@ class AntOmni(Navigation):
     """`ant_omni`: the ant may go anywhere, and is rewarded for surviving with little effort."""
 
     low, high = (-30, -30), (30, 30)
+    single_objective_reason = _NO_SPEED
 
     def reward(self, step: RobotStep) -> Array:
         return step.terms["reward_survive"] + step.terms["reward_ctrl"]
@@ -101,6 +105,7 @@ class HumanoidOmni(Navigation):
 
     low, high = (-30, -30), (30, 30)
     brax_options: ClassVar[Mapping[str, Any]] = {"forward_reward_weight": 0.0}
+    single_objective_reason = _NO_SPEED
 
 
 class AntNoTrap(Navigation):
@@ -143,6 +148,7 @@ class AntMaze(SeesPosition):
     )
     brax_options: ClassVar[Mapping[str, Any]] = {"healthy_z_range": (0.2, 5.0)}
     goal: ClassVar[tuple[float, float]] = (35, 0)
+    single_objective_reason = _NO_SPEED
 
     def reward(self, step: RobotStep) -> Array:
         return -jnp.linalg.norm(position(step.physics) - jnp.array(self.goal))

@@ -1,6 +1,7 @@
 """Brax's robots, with their contacts. No physics is rewritten here."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import inspect
 import io
@@ -8,15 +9,17 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from refqd_mpi.tasks.base import JaxTask, Video
+from refqd_mpi.common.settings import AS_TUPLE
+from refqd_mpi.tasks import objectives
+from refqd_mpi.tasks.base import JaxTask, TaskSpec, Video
 from refqd_mpi.tasks.walls import Wall, with_walls
 
 RobotName = Literal["hopper", "walker2d", "halfcheetah", "ant", "humanoid"]
@@ -33,13 +36,17 @@ class RobotFacts(NamedTuple):
     """The feet are named by geom, since the ant's lower legs have no names."""
     walled_geoms: tuple[str, ...] = ()
     """The geoms that walls stop."""
+    objective_terms: tuple[str, str] = ("reward_forward", "reward_ctrl")
+    """Brax's names for the forward reward, and for minus the control cost."""
 
 
 _LEGS = ("left", "right", "third", "fourth")
 ROBOTS: Mapping[RobotName, RobotFacts] = {
     "hopper": RobotFacts("hopper", 11, 3, ("foot_geom",)),
     "walker2d": RobotFacts("walker2d", 17, 6, ("foot_geom", "foot_left_geom")),
-    "halfcheetah": RobotFacts("half_cheetah", 17, 6, ("bfoot", "ffoot")),
+    "halfcheetah": RobotFacts(
+        "half_cheetah", 17, 6, ("bfoot", "ffoot"), (), ("reward_run", "reward_ctrl")
+    ),
     "ant": RobotFacts(
         "ant",
         27,
@@ -48,7 +55,12 @@ ROBOTS: Mapping[RobotName, RobotFacts] = {
         ("torso_geom", *(f"{leg}_ankle_geom" for leg in _LEGS)),
     ),
     "humanoid": RobotFacts(
-        "humanoid", 244, 17, ("right_foot", "left_foot"), ("right_shin1", "left_shin1")
+        "humanoid",
+        244,
+        17,
+        ("right_foot", "left_foot"),
+        ("right_shin1", "left_shin1"),
+        ("reward_linvel", "reward_quadctrl"),
     ),
 }
 
@@ -56,26 +68,65 @@ ROBOTS: Mapping[RobotName, RobotFacts] = {
 class RobotTask(JaxTask):
     """A task on one of Brax's robots."""
 
+    brax_options: ClassVar[Mapping[str, Any]] = {}
+    single_objective_reason: ClassVar[str | None] = None
+    """Why speed against energy has no meaning on it, if that is so."""
+
     robot: RobotName = Field(frozen=True)
     offset_per_step: float = Field(frozen=True)
     backend: Backend = "spring"
+    multi_objective: bool = False
+    reference_point: Annotated[tuple[float, ...], AS_TUPLE] = ()
+    """If it is empty, the robot's own applies, which grows with `episode_len`."""
+
+    @model_validator(mode="after")
+    def _objectives_have_a_meaning(self) -> Self:
+        if self.multi_objective and self.single_objective_reason:
+            raise ValueError(
+                f"task={self.name} {self.single_objective_reason}, so it cannot set speed against "
+                "energy, as emitter=MOME and task.multi_objective=true ask. Use one of the plain "
+                "*_uni tasks, antnotrap, anttrap or humanoidtrap"
+            )
+        if self.reference_point and not self.multi_objective:
+            raise ValueError("task.reference_point needs emitter=MOME or task.multi_objective=true")
+        if len(self.reference_point) not in (0, 2):
+            raise ValueError(
+                f"task.reference_point has {len(self.reference_point)} values, and "
+                f"task={self.name} has 2 objectives: {' and '.join(objectives.OBJECTIVE_NAMES)}"
+            )
+        return self
 
     @property
     def label(self) -> str:
-        return self.name if self.backend == "spring" else f"{self.name} ({self.backend})"
+        marks = [self.backend] * (self.backend != "spring")
+        marks += ["multi-objective"] * self.multi_objective
+        return f"{self.name} ({', '.join(marks)})" if marks else self.name
+
+    def with_objectives(self, spec: TaskSpec) -> TaskSpec:
+        """Return the spec with speed and energy as its objectives, if the settings ask for them."""
+        if not self.multi_objective:
+            return spec
+        weight = self.brax_options.get("ctrl_cost_weight")
+        own = objectives.reference_point(self.robot, self.episode_len, weight)
+        return dataclasses.replace(
+            spec,
+            n_objectives=2,
+            reference_point=self.reference_point or own,
+            objective_names=objectives.OBJECTIVE_NAMES,
+        )
 
     def identity(self) -> list[str]:
         parts: list[type] = [Wall, *(c for c in type(self).__mro__ if issubclass(c, RobotTask))]
         sources = dict.fromkeys(Path(inspect.getfile(part)) for part in parts)
         return [
-            f"{type(self).__name__} {self.robot} {self.backend}",
+            f"{type(self).__name__} {self.robot} {self.backend} {self.multi_objective}",
             *(f"{package} {version(package)}" for package in ("brax", "mujoco", "mujoco-mjx")),
             *(path.read_text(encoding="utf-8") for path in (*sources, *_brax_files(self.robot))),
         ]
 
     def load_robot(self) -> "Robot":
         """Import Brax, and return the robot with this task's physics and any walls."""
-        return Robot(self.robot, self.backend)
+        return Robot(self.robot, self.backend, (), self.multi_objective, **self.brax_options)
 
     def physics_of(self, state: Any) -> Any:
         """Return the part of the task's state that is Brax's."""
@@ -135,17 +186,28 @@ class RobotStep(NamedTuple):
     physics: Any
     observation: Array
     reward: Array
+    """Brax's scalar, or the (2,) objectives."""
     done: Array
     terms: Mapping[str, Array]
     """The parts of the reward, and more, under Brax's names."""
 
 
 class Robot:
-    """One of Brax's environments, with its contacts. All methods are pure JAX, for one robot."""
+    """One of Brax's environments, with its contacts. All methods are pure JAX, for one robot.
+
+    If it is `multi_objective`, a reward is the forward reward and minus the control cost. Neither
+    holds the bonus for survival.
+    """
 
     def __init__(
-        self, name: RobotName, backend: Backend, walls: Sequence[Wall] = (), **options: Any
+        self,
+        name: RobotName,
+        backend: Backend,
+        walls: Sequence[Wall] = (),
+        multi_objective: bool = False,
+        **options: Any,
     ) -> None:
+        self._objective_terms = ROBOTS[name].objective_terms if multi_objective else ()
         self.env = load_environment(name, backend, walls, **options)
         model = self.env.sys.mj_model
         # The other solvers let a foot sink in. This one puts it back just above the floor.
@@ -165,8 +227,10 @@ class Robot:
 
         zero = jnp.zeros(())
         state = self.env.step(State(physics, zero, reward=zero, done=zero), action)
-        done = state.done > 0
-        return RobotStep(state.pipeline_state, state.obs, state.reward, done, state.metrics)
+        reward, done = state.reward, state.done > 0
+        if self._objective_terms:
+            reward = jnp.stack([state.metrics[term] for term in self._objective_terms])
+        return RobotStep(state.pipeline_state, state.obs, reward, done, state.metrics)
 
     def foot_contacts(self, physics: Any) -> Array:
         """Return (feet,) flags: whether each foot's link touches the floor."""

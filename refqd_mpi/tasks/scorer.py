@@ -12,11 +12,12 @@ import numpy as np
 
 from refqd_mpi.common import global_generators
 from refqd_mpi.common.errors import Failure
+from refqd_mpi.tasks.base import unlike_objectives
 from refqd_mpi.tasks.fingerprint import IMPURE, fingerprint, traces_alike
 from refqd_mpi.tasks.numerics import precision
 
 Scored = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""(n,) fitnesses, (n, descriptor size) descriptors and (n,) steps."""
+"""(n,) or (n, objectives) fitnesses, (n, descriptor size) descriptors and (n,) steps."""
 _CALL_BYTES, _CALL_CHUNKS = 2**18, 64
 """The most that one call of a compiled function is given, unless a single chunk is larger."""
 
@@ -33,6 +34,8 @@ class Scorer:
         descriptor_size: if this is known, an evaluation that fails needs no descriptor.
         float64: whether to turn on JAX's float64 for it.
         name: what messages call it.
+        n_objectives: the values in a fitness.
+        declared_by: the argument with which the user states that number.
     """
 
     def __init__(
@@ -45,7 +48,11 @@ class Scorer:
         descriptor_size: int | None = None,
         float64: bool = False,
         name: str = "the function",
+        n_objectives: int = 1,
+        declared_by: str = "reference_point",
     ) -> None:
+        self._n_objectives, self._declared_by = n_objectives, declared_by
+        self.fitness_shape = (n_objectives,) if n_objectives > 1 else ()
         self._function, self._chunk_size = function, chunk_size
         self._batched, self._stochastic = batched, stochastic
         self._descriptor_size, self._float64, self._name = descriptor_size, float64, name
@@ -144,6 +151,10 @@ class Scorer:
         function = self._function if self._batched else jax.vmap(self._function)
         typed = [jax.random.wrap_key_data(keys, impl="threefry2x32")] * self._stochastic
         fitness, *rest = self._parts(function(genotypes, *typed))
+        if self._n_objectives > 1 and isinstance(fitness, tuple | list):
+            if self._batched:
+                self._refuse_lists(fitness)
+            fitness = jnp.stack(fitness, axis=1)
         # Under vmap, a descriptor that is a list of numbers has become a list of columns.
         stacks = not self._batched and rest and isinstance(rest[0], tuple | list) and rest[0]
         descriptors = [jnp.stack(rest[0], axis=1)] if stacks else rest[:1]
@@ -164,7 +175,7 @@ class Scorer:
         """Return one call's fitness, (descriptor size,) descriptor and steps."""
         match result:  # The usual form needs none of the checks, which cost more than many a call.
             case tuple((float() | np.floating() as fitness, np.ndarray() as descriptor)):
-                if self._descriptor_size in (None, descriptor.size):
+                if self._descriptor_size in (None, descriptor.size) and self._n_objectives == 1:
                     return fitness, np.array(descriptor, np.float64).ravel(), 1
         fitnesses, descriptors, steps = self._scored(result, 1)
         return fitnesses[0], descriptors[0], steps[0]
@@ -173,29 +184,33 @@ class Scorer:
         """Return one call's results for n genotypes."""
         if isinstance(result, tuple) and len(result) == 2 and all(map(_is_array, result)):
             fitness, descriptors = np.array(result[0]), np.array(result[1])
-            fits = fitness.shape == descriptors.shape[:-1] == (n,)
+            fits = fitness.shape == (n, *self.fitness_shape) and descriptors.shape[:-1] == (n,)
             if fits and self._descriptor_size in (None, descriptors.shape[1]):
                 return fitness, descriptors, np.ones(n)
         return self._scored(result, n, True)
 
     def _scored(self, result: Any, n: int, is_batch: bool = False) -> Scored:
         size = self._descriptor_size
-        if size is not None and not is_batch:
-            result = _with_a_descriptor_if_failed(result, size)
-        if is_batch and any(isinstance(part, list | tuple) for part in self._parts(result)[1:2]):
-            raise Failure(
-                "a batch's descriptors should be one array: a list may be rows or columns"
-            )
+        if is_batch:
+            self._refuse_lists(*self._parts(result)[:2])
+        else:
+            result = _complete_if_failed(result, self._n_objectives, size)
         # Copies, since the function may write to the same arrays at its next call.
         parts = [np.array(part, np.float64) for part in self._parts(result)]
         fitness, descriptors, steps = parts + [np.zeros((n, 0)), np.ones(n)][len(parts) - 1 :]
-        for what, values in (("fitness", fitness), ("number of steps", steps)):
-            if values.size != n:
-                raise Failure(f"{self._name} gave {values.size / n:g} values as a {what}, not one")
+        if fitness.size != n * self._n_objectives:
+            expected = unlike_objectives(self._n_objectives, self._declared_by)
+            raise Failure(f"{self._name} gave {fitness.size / n:g} values as a fitness, {expected}")
+        if steps.size != n:
+            raise Failure(
+                f"{self._name} gave {steps.size / n:g} values as a number of steps, not one"
+            )
         if not (steps >= 0).all() or (steps % 1).any():
             raise Failure(
                 "a third result is a number of steps; put a descriptor's values in one array"
             )
+        if n > 1 and self.fitness_shape and fitness.shape[:1] != (n,):
+            raise Failure(f"a batch's fitnesses should be (n, {self._n_objectives}), a row each")
         if n > 1 and descriptors.shape[:1] != (n,):
             raise Failure(f"the descriptors of {n} genotypes have shape {descriptors.shape}")
         if size not in (None, descriptors.size // n):
@@ -203,7 +218,13 @@ class Scorer:
                 f"{self._name} should return a fitness and a descriptor: the descriptor has "
                 f"{descriptors.size // n} values, not {size}"
             )
-        return fitness.ravel(), descriptors.reshape(n, descriptors.size // n), steps.ravel()
+        fitness = fitness.reshape(n, *self.fitness_shape)
+        return fitness, descriptors.reshape(n, descriptors.size // n), steps.ravel()
+
+    def _refuse_lists(self, fitness: Any, descriptors: Any = None) -> None:
+        tables = {"fitnesses": fitness if self.fitness_shape else None, "descriptors": descriptors}
+        for what in (what for what, table in tables.items() if isinstance(table, list | tuple)):
+            raise Failure(f"a batch's {what} should be one array: a list may be rows or columns")
 
 
 def _end_to_end(results: jax.Array, n: int) -> np.ndarray:
@@ -217,10 +238,12 @@ def _is_array(part: Any) -> bool:
     return hasattr(part, "__array_namespace__") and part.dtype.kind == "f"
 
 
-def _with_a_descriptor_if_failed(result: Any, size: int) -> Any:
+def _complete_if_failed(result: Any, n_objectives: int, descriptor_size: int | None) -> Any:
+    """One NaN marks a failure, whatever the objectives, and it then needs no descriptor."""
     fitness, *rest = result if isinstance(result, tuple) and result else (result,)
-    if fitness is None or np.size(fitness) != 1 or isinstance(fitness, dict):
+    if fitness is None or np.size(fitness) not in (1, n_objectives) or isinstance(fitness, dict):
         return result
     if np.isfinite(np.asarray(fitness, float)).all():
         return result
-    return fitness, np.full(size, np.nan), *rest[1:]
+    descriptors = rest[:1] if descriptor_size is None else [np.full(descriptor_size, np.nan)]
+    return np.resize(fitness, n_objectives), *descriptors, *rest[1:]

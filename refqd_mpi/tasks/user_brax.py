@@ -72,7 +72,8 @@ def as_jax_task(name: str, env: Any, task: definitions.BraxTask) -> definitions.
             descriptor = total / steps
         # Brax's own environments may begin with a float flag and go on with another type.
         state = state.replace(done=jnp.asarray(state.done, old.done.dtype))
-        return (state, total, steps), state.obs, state.reward, state.done, descriptor
+        reward = task.reward(state, action) if task.reward else state.reward
+        return (state, total, steps), state.obs, reward, state.done, descriptor
 
     return definitions.JaxTask(
         reset=reset,
@@ -80,4 +81,6 @@ def as_jax_task(name: str, env: Any, task: definitions.BraxTask) -> definitions.
         action_size=env.action_size,
         descriptor_bounds=task.descriptor_bounds,
         qd_offset=task.qd_offset,
+        reference_point=task.reference_point,
+        objective_names=task.objective_names,
     )

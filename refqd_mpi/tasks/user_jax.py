@@ -15,7 +15,15 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.user_code import blaming, find
 from refqd_mpi.common.user_files import user_sources
 from refqd_mpi.tasks import user_brax
-from refqd_mpi.tasks.base import Dynamics, JaxTask, Step, TaskSpec, Video, descriptor_fields
+from refqd_mpi.tasks.base import (
+    Dynamics,
+    JaxTask,
+    Step,
+    TaskSpec,
+    Video,
+    descriptor_fields,
+    unlike_objectives,
+)
 from refqd_mpi.tasks.fingerprint import fingerprint, require_pure
 from refqd_mpi.tasks.numerics import fixed_numerics, float64_is_on, narrow_bounds
 from refqd_mpi.tasks.robots import page_of, video_of
@@ -58,7 +66,7 @@ class _Checked:
         return Step(
             after,
             after.observation,
-            self._sized("reward", reward, 1)[0],
+            self._reward(reward),
             self._sized("done flag", done, 1)[0] != 0,
             self._sized("descriptor", descriptor, size),
         )
@@ -67,6 +75,14 @@ class _Checked:
         if not isinstance(result, tuple | list) or len(result) != len(names.split()):
             raise Refusal(f"task={self.name}: {function} should return {', '.join(names.split())}")
         return result
+
+    def _reward(self, values: Any) -> Array:
+        size = len(self.definition.reference_point) or 1
+        if (flat := jnp.asarray(values, jnp.float32).ravel()).size != size:
+            raise Refusal(
+                f"task={self.name}: the reward has {flat.size} values, {unlike_objectives(size)}"
+            )
+        return flat if size > 1 else flat[0]
 
     def _sized(self, what: str, values: Any, size: int) -> Array:
         if (flat := jnp.asarray(values, jnp.float32).ravel()).size != size:

@@ -1,5 +1,6 @@
 """A task that compiles at once, and that can be made to misbehave."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -19,12 +20,18 @@ class Toy(JaxTask):
     """Whether rewards are clipped at 0."""
     sorts: bool = False
     """Uses a primitive that simd lacks."""
+    multi_objective: bool = False
+    """Adds a second objective, which wants the second action high."""
 
     @property
     def spec(self):
-        return TaskSpec(
+        spec = TaskSpec(
             (3,), 2, (-0.5, -1.0), (0.5, 1.0), 10.0, rewards_can_be_negative=not self.clips
         )
+        if not self.multi_objective:
+            return spec
+        point = (-1.5 * self.episode_len, -1.1 * self.episode_len)
+        return replace(spec, n_objectives=2, reference_point=point, objective_names=("calm", "up"))
 
     def identity(self):
         return [
@@ -48,10 +55,11 @@ class Toy(JaxTask):
             poisoned = (self.poison == name) & (point[1] > self.poisoned_above)
             return jnp.where(poisoned, bad, clean)
 
+        reward = value("reward", jnp.maximum(reward, 0) if self.clips else reward, jnp.inf)
         return Step(
             state=(point, time, value("state", jnp.float32(0), jnp.nan)),
             observation=value("observation", jnp.append(point, time), jnp.nan),
-            reward=value("reward", jnp.maximum(reward, 0) if self.clips else reward, jnp.inf),
+            reward=jnp.stack([reward, action[1]]) if self.multi_objective else reward,
             done=jnp.abs(point[0]) > 0.3,
             descriptor=value("descriptor", point, jnp.nan),
         )

@@ -40,5 +40,5 @@ class GPIFramework(GPISettings, Framework):
                 f"task={task.name} has images of shape {list(shape)}; {who} needs height and width "
                 f"first, and at least {SMALLEST_IMAGE} each"
             )
-        assert isinstance(task, HostTask)  # No other kind has several objectives.
+        assert isinstance(task, HostTask)  # No other kind has discrete actions.
         return GPI(self, task, config.seed)

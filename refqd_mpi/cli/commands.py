@@ -31,6 +31,9 @@ COMMANDS: Mapping[str, Command] = {
     "report": Command("a table over seeds: report logs [out=table.tex]", False),
     "plot": Command("curves, maps and box plots: plot logs [format=pdf]", False),
     "render": Command("one elite's episode: render RUN [descriptor=[x,y]] [out=a.gif]", False),
+    "leaderboard": Command(
+        "the methods at equal CPU time: leaderboard task=a,b cpu_time=2m", False
+    ),
     "bench": Command("speed: bench [rollouts] [generations] [scaling] [json=FILE]", True),
     "doctor": Command("check the launcher, MPI, devices, cores and memory", True),
 }

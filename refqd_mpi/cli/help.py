@@ -49,6 +49,6 @@ def help_text(catalog: Catalog) -> str:
         for group in ("task", "emitter", "framework")
     )
     return _TEXT.format(
-        commands="\n".join(f"  {name:10}{command.summary}" for name, command in COMMANDS.items()),
+        commands="\n".join(f"  {name:13}{command.summary}" for name, command in COMMANDS.items()),
         choices="\n".join(choices),
     )

@@ -1,0 +1,1 @@
+"""Compares the methods of MAP-Elites at equal CPU time."""

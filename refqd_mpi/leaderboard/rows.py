@@ -1,0 +1,100 @@
+"""leaderboard.csv, from which the tables and the figure are made."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from refqd_mpi.analysis.tables import Table
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.files import replace_text
+from refqd_mpi.leaderboard.board import Board, Entry
+
+CSV_NAME = "leaderboard.csv"
+Row = dict[str, Any]
+"""One point of a finished run, or a run that is missing or skipped. None is a blank."""
+
+_COLUMNS = {
+    "stage": str,
+    "task": str,
+    "emitter": str,
+    "seed": int,
+    "status": str,
+    "cpu_time": float,
+    "cpu_used": float,
+    "generation": int,
+    "evaluations": int,
+    "qd_score": float,
+    "coverage": float,
+    "max_fitness": float,
+    "raw_qd_score": float,
+    "raw_coverage": float,
+    "episodes": int,
+    "candidate": int,
+    "settings": str,
+    "processor": str,
+    "note": str,
+}
+_MAY_BE_BLANK = ("generation", "max_fitness", "note")
+"""In the row of a finished run."""
+
+
+def write_rows(board: Board) -> Path:
+    """Bring the folder's CSV file up to date with its finished runs, and return its path."""
+    with board.locked():
+        facts = board.facts
+        entries = itertools.chain(
+            itertools.starmap(
+                Entry, itertools.product(facts["tasks"], facts["methods"], facts["seeds"])
+            ),
+            *map(board.tuning_runs, facts["methods"]),
+        )
+        rows = [row for entry in entries for row in _rows_of(board, entry)]
+        table = Table(list(_COLUMNS), [[row.get(name) for name in _COLUMNS] for row in rows])
+        replace_text(board.path / CSV_NAME, table.csv())
+    return board.path / CSV_NAME
+
+
+def _rows_of(board: Board, entry: Entry) -> Iterator[Row]:
+    row: Row = {"stage": "tuning" if entry.tried else "board", **entry._asdict()}
+    row["candidate"], row["settings"] = board.candidate(entry) or (None, None)
+    if account := board.account(entry):
+        row |= {"episodes": board.facts["terms"]["episodes"]}
+        row |= {"status": "finished", "processor": "; ".join(account.processors)}
+        yield from (row | point for point in account.points)
+    elif obstacle := board.facts["tasks"][entry.task]["skipped"].get(entry.emitter):
+        yield row | {"status": "skipped", "note": obstacle, "candidate": None, "settings": None}
+    else:
+        yield row | {"status": "missing"}
+
+
+def read_rows(path: Path) -> list[Row]:
+    """Return the rows of a leaderboard's CSV file, or raise a `Refusal`."""
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            rows: list[Row] = [
+                {name: kind(row[name]) if row[name] else None for name, kind in _COLUMNS.items()}
+                for row in csv.DictReader(file)
+            ]
+        for row, name in itertools.product(select(rows, status="finished"), _COLUMNS):
+            if row[name] is None and name not in _MAY_BE_BLANK:
+                raise ValueError(f"a finished run has no {name}")
+        if not rows:
+            raise ValueError("it has no rows")
+    except OSError as error:
+        raise Refusal(f"cannot read {path}: {error.strerror}") from None
+    except (KeyError, ValueError, csv.Error) as error:
+        cause = f"it has no column {error}" if isinstance(error, KeyError) else error
+        raise Refusal(f"{path} is damaged or is no leaderboard: {cause}") from None
+    return rows
+
+
+def select(rows: list[Row], **values: Any) -> list[Row]:
+    """Return the rows that have all of these values."""
+    return [row for row in rows if all(row[name] == value for name, value in values.items())]
+
+
+def distinct(rows: list[Row], name: str) -> list[Any]:
+    """Return a column's values, each once, in the order in which they first appear."""
+    return list(dict.fromkeys(row[name] for row in rows))

@@ -33,3 +33,26 @@ Ref-PGA-ME:
     emitter.decision_learning_rate=5e-3
     emitter.num_decision_updating_representation=5 emitter.reeval_factor=2
     emitter.representation_lr_decay_rate=0.95 emitter.representation_lr_floor=1e-5
+
+# An imitating child costs many episodes' time, so the guesses make fewer, with fewer steps.
+ASCII-ME:
+  - defaults
+  - emitter.proportion_mutation_ga=0.75 emitter.num_pg_training_steps=8
+  - emitter.proportion_mutation_ga=0.9 emitter.num_pg_training_steps=16
+    emitter.iso_sigma=0.01 emitter.line_sigma=0.1
+
+sep-CMA-MAE:
+  - defaults
+  - emitter.sigma0=0.05 emitter.archive_learning_rate=0.01
+  - emitter.sigma0=0.02 emitter.archive_learning_rate=0.1 emitter.n_emitters=10
+
+# Only the means enter the archive, so the guesses spend fewer samples on each.
+MEMES:
+  - defaults
+  - emitter.n_pairs=8 emitter.env_batch_size=32
+  - emitter.n_pairs=16 emitter.env_batch_size=8 emitter.sample_sigma=0.05 emitter.learning_rate=0.02
+
+Extract-ME:
+  - defaults
+  - emitter.samples=1 emitter.iso_sigma=0.01 emitter.line_sigma=0.1
+  - emitter.samples=1 emitter.iso_sigma=0.02 emitter.line_sigma=0.2 emitter.n_extracted=256

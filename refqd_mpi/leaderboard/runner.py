@@ -53,7 +53,9 @@ class Runner:
     def __init__(self, world: World, here: Resources, episodes: int) -> None:
         self._world, self._here, self._episodes = world, here, episodes
         self._devices = start_jax(_ONE_THREAD)
-        self._factory_of = functools.cache(functools.partial(agree_on_engine, world))
+        self._factory_of = functools.cache(
+            functools.partial(agree_on_engine, world, placement=_ONE_THREAD)
+        )
         self._rollouts: dict[Any, Rollout] = {}
 
     def run(
@@ -74,8 +76,7 @@ class Runner:
         plan = plan_run(run, [self._here])
         folder.claim()
         numerics, workload = plan.numerics, search.workload
-        options = (numerics["engine"], numerics["chunk_size"], _ONE_THREAD)
-        factory = self._factory_of(workload.task, *options)
+        factory = self._factory_of(workload.task, numerics["engine"], numerics["chunk_size"])
         numerics["engine"] = factory.engine_name
         plan.check_numerics()
         numerics |= {"fingerprint": fingerprint} if fingerprint else {}

@@ -138,7 +138,8 @@ class Timed(Algorithm[TimedState]):
                 before = search.result(
                     evaluator, new._replace(archive=old.archive, trunk=old.trunk)
                 )
-                reached |= {"generation": generation - 1, **self._correct(before)}
+                scores = self._correct({**before, "generation": np.array(generation - 1)})
+                reached |= {"generation": generation - 1, **scores}
             points = [*points, *({"cpu_time": budget, **reached} for budget in passed)]
         if len(points) == len(self._budgets):
             raise BudgetSpent(account._replace(points=points))

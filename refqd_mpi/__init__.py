@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from refqd_mpi.common.version import __version__
 
 if TYPE_CHECKING:
-    from refqd_mpi.definitions import BraxTask, Emitter, FunctionTask, GymTask, JaxTask
+    from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask
+    from refqd_mpi.emitter_definitions import Emitter, Mixture, Preset, StatefulEmitter
     from refqd_mpi.library.evaluator import Evaluator, Scores
     from refqd_mpi.library.policy import Policy
     from refqd_mpi.library.run import Run, load
@@ -22,15 +23,19 @@ __all__ = [
     "FunctionTask",
     "GymTask",
     "JaxTask",
+    "Mixture",
     "Policy",
+    "Preset",
     "Run",
     "Scores",
+    "StatefulEmitter",
     "__version__",
     "load",
 ]
 
 _HOMES = {
-    **dict.fromkeys(("BraxTask", "Emitter", "FunctionTask", "GymTask", "JaxTask"), "definitions"),
+    **dict.fromkeys(("BraxTask", "FunctionTask", "GymTask", "JaxTask"), "definitions"),
+    **dict.fromkeys(("Emitter", "Mixture", "Preset", "StatefulEmitter"), "emitter_definitions"),
     **dict.fromkeys(("Evaluator", "Scores"), "library.evaluator"),
     **dict.fromkeys(("Run", "load"), "library.run"),
     "Policy": "library.policy",

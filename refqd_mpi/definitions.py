@@ -1,7 +1,7 @@
-"""What users define a task or an emitter with.
+"""What users define a task with.
 
 Put a definition in a module of your own, and choose it on the command line by its import path, as
-in `task=my_tasks:glider`. docs/own-task.md and docs/own-emitter.md have examples.
+in `task=my_tasks:glider`. docs/own-task.md has examples.
 """
 
 import math
@@ -180,31 +180,6 @@ class GymTask(_Task):
             raise ValueError("descriptor_bounds are given, but no descriptor")
         if self.descriptor is not None and not len(self.descriptor_bounds):
             raise ValueError("a descriptor needs descriptor_bounds")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Emitter:
-    """A way for MAP-Elites to choose parents and make children from them.
-
-    A child travels between ranks as a seed, and is made again wherever it is needed. So neither
-    function may keep state, and each may draw only from the NumPy generator that it is given, or
-    from the global generators, which are seeded for each call.
-    """
-
-    mutate: Callable[[Any, Any], Any]
-    """Maps (n_parents, size) float32 genotypes and a generator to one (size,) child."""
-    n_parents: int = 1
-    """The number of parents of each child: 0, 1 or 2."""
-    select: Callable[[Any, Any, tuple[int, int], Any], Any] | None = None
-    """Maps (fitnesses, descriptors, shape, generator) to the parents, as indices of elites.
-
-    The elites' fitnesses are (elites,) and their descriptors (elites, dimensions). The result must
-    have the given shape, (children, n_parents). By default, parents are drawn uniformly.
-    """
-
-    def __post_init__(self) -> None:
-        if self.n_parents not in (0, 1, 2):
-            raise ValueError(f"n_parents should be 0, 1 or 2; got {self.n_parents!r}")
 
 
 def _check_bounds(what: str, bounds: Any, finite: bool = True) -> None:

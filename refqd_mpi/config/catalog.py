@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from refqd_mpi.common.user_code import find, is_import_path
-from refqd_mpi.definitions import BraxTask, Emitter, FunctionTask, GymTask, JaxTask
+from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask
+from refqd_mpi.emitter_definitions import Emitter, Mixture, StatefulEmitter
 
 GROUPS = ("framework", "task", "emitter", "network")
-_DEFINITIONS = {"task": (FunctionTask, JaxTask, BraxTask, GymTask), "emitter": (Emitter,)}
+_DEFINITIONS = {
+    "task": (FunctionTask, JaxTask, BraxTask, GymTask),
+    "emitter": (Emitter, StatefulEmitter, Mixture),
+}
 
 
 class Choice(NamedTuple):

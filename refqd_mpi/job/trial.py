@@ -1,22 +1,21 @@
 """`doctor`'s trial of a task and an emitter: it plays random genotypes, and mutates some."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from refqd_mpi.algorithms.config import EmitterConfig
 from refqd_mpi.algorithms.workload import TaskWorkload
-from refqd_mpi.archives.cell_archive import CellArchive
-from refqd_mpi.archives.cell_table import CellTable, offset_note
-from refqd_mpi.archives.cells import Cells
+from refqd_mpi.archives.cell_table import offset_note
 from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.user_code import blaming
-from refqd_mpi.emitters.user import UserEmitterSettings
+from refqd_mpi.emitters.user_settings import UserEmitterSettings
 from refqd_mpi.evaluator.recipes import Offspring
 from refqd_mpi.evaluator.rollout import Evaluations
+from refqd_mpi.job.emitter_trial import GENERATIONS, EmitterTrial
 from refqd_mpi.rollout.engines import Engine, SimdEngine, XlaEngine, cached_kernels
 from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.simd import Unsupported
@@ -77,7 +76,7 @@ def try_out(config: EmitterConfig) -> Iterator[Finding]:
         if note := offset_note(float(episodes.fitness[sound].min()), spec.qd_offset):
             yield Finding("note", "QD offset", note)
     if isinstance(config.emitter, UserEmitterSettings):
-        yield _emitter(config, workload, genotypes, episodes)
+        yield _emitter(config.emitter, workload, genotypes, episodes)
 
 
 def _engine(task: JaxTask) -> tuple[Engine, Finding]:
@@ -117,26 +116,18 @@ def _range(spec: TaskSpec, descriptors: np.ndarray) -> Finding:
 
 
 def _emitter(
-    config: EmitterConfig, workload: TaskWorkload, store: np.ndarray, played: Evaluations
+    settings: UserEmitterSettings, workload: TaskWorkload, store: np.ndarray, played: Evaluations
 ) -> Finding:
-    emitter = config.emitter.build(config.task.spec, workload.policy)
-    fitness = np.nan_to_num(played.fitness, neginf=0)
-    table = CellTable(fitness[:, None], played.descriptors[:, None], np.arange(_COUNT)[:, None])
-    archive = CellArchive(Cells(played.descriptors), table)
-
-    def children() -> np.ndarray:
-        (offspring,) = emitter.ask(None, archive, Streams(config.seed, 1)).groups
-        keys = randomness.keys(0, "trial", 1, len(offspring.parents))
-        recipes = workload.operators.recipes([offspring], keys)[:_COUNT]
-        return workload.operators.build(recipes, store, {})
-
+    spec = workload.task.spec
+    build = partial(settings.build_users_parts, spec, workload.policy)
+    if build() is None:
+        return Finding("ok", "emitter", "not tried: all its parts are presets")
     try:
-        with blaming(config.emitter.name):
-            first, second = children(), children()
+        was_imported_anew = EmitterTrial(settings.name, build, spec, store, played.fitness).run()
     except Refusal as refusal:
         return Finding("FAIL", "emitter", str(refusal))
-    if not np.isfinite(first).all():
-        return Finding("FAIL", "emitter", "its children have values that are not finite")
-    if not np.array_equal(first, second):
-        return Finding("FAIL", "emitter", "the same seed gave other children; draw only from rng")
-    return Finding("ok", "emitter", "its children have the right shape, are finite and repeat")
+    sound = f"its children are finite, and repeat over {GENERATIONS} generations and a resume"
+    if was_imported_anew:
+        return Finding("ok", "emitter", sound)
+    doubt = "its module cannot be imported twice, so state in a global may have been missed"
+    return Finding("note", "emitter", f"{sound}; but {doubt}")

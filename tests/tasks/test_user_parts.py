@@ -53,7 +53,7 @@ task = refqd_mpi.BraxTask(
 @pytest.fixture(autouse=True)
 def manuals_modules(write):
     write("my_tasks", *examples("own-task"))
-    write("my_emitters", *examples("own-emitter"))
+    write("my_emitters", "\n".join(examples("own-emitter")))
 
 
 def findings(command, capsys, *words):

@@ -1,4 +1,4 @@
 # @package emitter
 # Stands for the import path of any refqd_mpi.Emitter.
-_target_: refqd_mpi.emitters.user.UserEmitterSettings
+_target_: refqd_mpi.emitters.user_settings.UserEmitterSettings
 name: MODULE:NAME

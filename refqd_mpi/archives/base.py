@@ -13,7 +13,8 @@ from refqd_mpi.common.trees import Arrays
 class Entries(NamedTuple):
     """Solutions, as (n,) `fitness`, (n, descriptor size) `descriptors` and (n,) `slots`.
 
-    A slot is the row of the evaluator's store that holds the solution's genotype.
+    A slot is the row of the evaluator's store that holds the solution's genotype. Where the task
+    has several objectives, `fitness` is (n, objectives).
     """
 
     fitness: np.ndarray
@@ -24,6 +25,8 @@ class Entries(NamedTuple):
     def finite(self) -> np.ndarray:
         """The (n,) mask of those whose evaluation did not fail."""
         finite, values = np.isfinite(self.fitness), np.isfinite(self.descriptors)
+        if finite.ndim > 1:
+            finite = finite.all(axis=1)
         return finite if values.all() else finite & values.all(axis=1)  # Short rows are slow.
 
     def take(self, which: np.ndarray) -> "Entries":

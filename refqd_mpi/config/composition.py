@@ -26,6 +26,7 @@ from refqd_mpi.common.yaml_files import Entry, read_entries
 from refqd_mpi.config.catalog import GROUPS, Catalog, Choice, spelling
 from refqd_mpi.config.refqd_habits import counterpart, meaningless
 from refqd_mpi.config.words import is_text, parse_value, split_words, unquote
+from refqd_mpi.emitters.settings import EmitterSettings
 from refqd_mpi.run.settings import flatten
 
 log = logging.getLogger(__name__)
@@ -83,6 +84,9 @@ def compose_runs(
     for key, value in implied.items():
         if given.isdisjoint((key, *_RIVALS.get(key, ()))):
             _assign(tree, key, value)
+    cells = "emitter" in tree and _class_of(tree, "emitter").default_cells
+    if cells and not tree["framework"].get("grid_shape"):
+        tree["framework"].setdefault("n_centroids", cells)
     trees = _for_each_seed(tree, origins)
     if ignored:
         log.warning("ignored, as meaningless here: %s", ", ".join(ignored), extra={"once": True})
@@ -243,6 +247,11 @@ def _take_implied(tree: Tree) -> dict[str, Any]:
 def framework_class(name: str, catalog: Catalog) -> type[Framework]:
     """Return the class of the settings that `framework=name` stands for."""
     return _class_of(_compose_files(catalog.folder, f"framework={name}"), "framework")
+
+
+def emitter_class(name: str, catalog: Catalog) -> type[EmitterSettings]:
+    """Return the class of the settings that the preset `emitter=name` stands for."""
+    return _class_of(_compose_files(catalog.folder, f"emitter={name}"), "emitter")
 
 
 def _class_of(tree: Tree, group: str) -> Any:

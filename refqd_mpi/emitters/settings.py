@@ -5,7 +5,7 @@ A file in `configs/emitter/` names one of these classes, and so makes it a choic
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -13,6 +13,7 @@ from pydantic import Field
 from refqd_mpi.archives.base import Archive
 from refqd_mpi.archives.cell_archive import CellArchive
 from refqd_mpi.archives.cells import Cells
+from refqd_mpi.archives.reporting import BestOfCells, Reporting
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.settings import Count, Integer, Settings
 from refqd_mpi.emitters.base import Emitter
@@ -33,6 +34,10 @@ class EmitterSettings(Settings):
     needs_actions: ClassVar[Actions | None] = None
     task_defaults: ClassVar[Mapping[str, bool]] = {}
     """Its own defaults for settings of the task, where the task has them."""
+    default_cells: ClassVar[int | None] = None
+    """Its own default for `framework.n_centroids`."""
+    analysis: ClassVar[str | None] = None
+    """The module that reads its saved runs, if the framework's cannot."""
 
     name: str = Field(frozen=True)
     env_batch_size: Count = 100
@@ -54,6 +59,10 @@ class EmitterSettings(Settings):
     @abstractmethod
     def capacity(self, n_cells: int) -> int:
         """Return the most slots that the archive ever has in use."""
+
+    def reporting(self, spec: TaskSpec) -> Reporting[Any]:
+        """Return how the metrics and the result files show its archive."""
+        return BestOfCells(spec)
 
     def refresh_cost(self, n_cells: int) -> int:
         """Return the entries that the budget is charged for what a period extracts."""
@@ -83,6 +92,10 @@ class EmitterSettings(Settings):
     def measures_with_newest_trunk(self) -> bool:
         """Whether a measurement uses the trunk as trained since the generation was evaluated."""
         return False
+
+    def check_objectives(self, task: Task) -> None:
+        """Raise a `Refusal` if the task has more or fewer objectives than it can maximise."""
+        task.require_one_objective(f"emitter={self.name}")
 
     def check_task(self, task: Task) -> None:
         """Raise a `Refusal` if the task does not suit it."""

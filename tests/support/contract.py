@@ -172,11 +172,13 @@ def _candidates(rng, spec, slots, failing):
     """Many tie, some lie outside the bounds, and that share has a value that is not finite."""
     low, high, n = np.float32(spec.descriptor_low), np.float32(spec.descriptor_high), len(slots)
     positions = low + (high - low) * rng.integers(-1, 12, (n, len(low))) / 10
-    values = np.column_stack([rng.integers(-2, 9, n), positions]).astype(np.float32)
+    size = spec.n_objectives
+    values = np.column_stack([rng.integers(-2, 9, (n, size)), positions]).astype(np.float32)
     failed = np.flatnonzero(rng.random(n) < failing)
     places = rng.integers(values.shape[1], size=len(failed))
     values[failed, places] = rng.choice([np.nan, np.inf, -np.inf], len(failed))
-    return Entries(values[:, 0].copy(), values[:, 1:].copy(), slots)
+    fitness = values[:, :size].reshape(n, *spec.reward_shape)
+    return Entries(fitness.copy(), values[:, size:].copy(), slots)
 
 
 def _as_before(candidates, offered):

@@ -1,7 +1,7 @@
 """The generations of MAP-Elites."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,6 @@ from refqd_mpi.algorithms.map_elites.schedule import Schedule
 from refqd_mpi.algorithms.map_elites.state import State
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.archives.base import AddInfo, Archive, Entries
-from refqd_mpi.archives.cell_archive import project
-from refqd_mpi.archives.cell_table import CellTable
 from refqd_mpi.archives.cells import Cells, Tessellation, cells_of
 from refqd_mpi.common import randomness
 from refqd_mpi.common.memory import FLOAT, Need
@@ -49,7 +47,6 @@ class MapElites(Algorithm[State]):
     """
 
     result_name = "archive.npz"
-    headline: Sequence[str] = ("qd_score", "coverage", "max_fitness")
     measures = True
     """Whether it takes measurements and keeps a history. The search is the same without."""
 
@@ -69,6 +66,8 @@ class MapElites(Algorithm[State]):
         self._cells: Cells | None = None
         self._n_cells = n_cells = tessellation.n_cells
         self._emitter = emitter.build(task.spec, policy)
+        self._reporting = emitter.reporting(task.spec)
+        self.headline = self._reporting.headline
         if self._emitter.learns:
             self.learns = "meanwhile" if overlap else "in turn"
         self._batch_size = emitter.env_batch_size
@@ -104,7 +103,7 @@ class MapElites(Algorithm[State]):
             store_remedy=f"{emitter.capacity_settings}, emitter.env_batch_size or the network's "
             f"layer sizes{sharing}",
         )
-        self._measurement = Measurement(self._emitter, emitter, self._spec.qd_offset)
+        self._measurement = Measurement(self._emitter, emitter, self._reporting)
 
     def memory_needs(self) -> list[Need]:
         samples = self._tessellation.n_samples * 8 * (3 * self._spec.descriptor_size + 30)
@@ -121,12 +120,12 @@ class MapElites(Algorithm[State]):
         layer, measured = self._layer_bytes(), self._measured_bytes()
         trunk, metrics = FLOAT * policy.trunk.n_weights, _ROW_BYTES * generations
         entries = 2 + generations // self.loop_length + generations // self.period
-        history = entries * History.bytes_per_entry(self._n_cells, self._spec)
+        history = entries * self._n_cells * self._reporting.snapshot_bytes
         in_each = trunk + measured + metrics
         stored = layer * self._settings.capacity(self._n_cells) // self._n_cells
         checkpoint = stored + emitter.saved_bytes + history + in_each
         # Most cells stay as they are from one loop to the next, so the history compresses well.
-        results = layer + history // 4 + in_each
+        results = layer * self._reporting.rows_per_cell + history // 4 + in_each
         networks = {"genotype": policy.head} | emitter.networks
         return Forecast(networks, 2 * checkpoint + results, 2 * history, emitter.context_bytes)
 
@@ -156,7 +155,7 @@ class MapElites(Algorithm[State]):
         emitter = self._emitter.with_store(emitter, evaluator.genotypes)
         starts = np.tile(self._start_key, (self._n_slots, 1))
         trunk, notes = self._emitter.trunk(emitter), self._notes(cells)
-        state = State(cells, archive, emitter, trunk, starts, *_histories(), 0.0, notes)
+        state = State(cells, archive, emitter, trunk, starts, *self._histories(), 0.0, notes)
         return self.step(evaluator, state, 0)
 
     def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
@@ -219,23 +218,23 @@ class MapElites(Algorithm[State]):
 
     def restore(self, evaluator: Evaluator, arrays: Arrays) -> State:
         # A run keeps the type of fitness, like the cells, that it began with.
-        cells, dtype = cells_of(arrays), arrays["history_fitnesses"].dtype
+        cells, dtype = cells_of(arrays), arrays[self._reporting.typed_array].dtype
         archive = self._settings.archive(self._spec, cells, dtype).restore(arrays)
         evaluator.load(archive.slots, arrays["genotypes"])
         evaluator.take_traffic()  # It belongs to no generation.
         emitter = self._emitter.with_store(self._emitter.restore(arrays), evaluator.genotypes)
         trunk, total_time = np.array(arrays["trunk"]), float(arrays["total_time"])
-        history, measurements = (empty.restore(arrays) for empty in _histories())
+        history, measurements = (empty.restore(arrays) for empty in self._histories())
         starts = np.array(arrays["start_keys"])
         rest = (total_time, self._notes(cells), Measured.restore(arrays))
         return State(cells, archive, emitter, trunk, starts, history, measurements, *rest)
 
     def result(self, evaluator: Evaluator, state: State) -> Storable:
-        best = project(state.archive, state.cells)
+        scores, slots = self._scores(state)
         return {
-            **self._scores(best, state.cells),
-            "genotypes": Rows(evaluator.genotypes, best.slots[:, 0]),
-            "start_keys": Rows(state.start_keys, best.slots[:, 0]),
+            **scores,
+            "genotypes": Rows(evaluator.genotypes, slots),
+            "start_keys": Rows(state.start_keys, slots),
             "trunk": state.trunk,
             **state.archive.result(),
             **self._emitter.result(state.emitter),
@@ -249,21 +248,25 @@ class MapElites(Algorithm[State]):
         return {**self.result(evaluator, state), **state.measured.result()}
 
     def reduced_result(self, state: State) -> Arrays:
-        scores = self._scores(project(state.archive, state.cells), state.cells)
-        return scores | state.history.save() | state.measurements.save()
+        return self._scores(state)[0] | state.history.save() | state.measurements.save()
 
-    def _scores(self, best: CellTable, cells: Cells) -> dict[str, np.ndarray]:
+    def _scores(self, state: State) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Return what the result files share, and the slots of the genotypes that are scored."""
+        cells = state.cells
+        scores, slots = self._reporting.result(self._reporting.table(state.archive, cells))
         return {
             "task": np.array(self._task.label),
-            "fitnesses": best.fitness[:, 0],
-            "descriptors": best.descriptors[:, 0],
+            **scores,
             "centroids": cells.centroids,
             **cells.rule(),
             "descriptor_bounds": np.array(
                 [self._spec.descriptor_low, self._spec.descriptor_high], float
             ),
-            "qd_offset": np.array(self._spec.qd_offset),
-        }
+        }, slots
+
+    def _histories(self) -> tuple[History, History]:
+        columns = self._reporting.history_columns
+        return History("history", columns), History("reeval_history", columns)
 
     def _layer_bytes(self) -> int:
         values = self._policy.head.n_weights + 2 * self._spec.descriptor_size + 2
@@ -278,7 +281,7 @@ class MapElites(Algorithm[State]):
         return self._tessellation.cells(spec.descriptor_low, spec.descriptor_high, rng, report)
 
     def _notes(self, cells: Cells) -> Notes:
-        notes = Notes(self._task)
+        notes = Notes(self._task, self._reporting)
         notes.on_cells(cells, self._tessellation)
         return notes
 
@@ -333,12 +336,13 @@ class MapElites(Algorithm[State]):
         self, now: Generation, state: State, children: Evaluations, columns: dict[str, float]
     ) -> tuple[State, Row]:
         """Extend the history, measure if a period has ended, and return the generation's row."""
-        number, best = now.streams.generation, project(state.archive, state.cells)
-        state.notes.on_generation(number, children, now.nonfinite, best)
+        number, reporting = now.streams.generation, self._reporting
+        table = reporting.table(state.archive, state.cells)
+        state.notes.on_generation(number, children, now.nonfinite, table)
         seconds = sum(now.timed.seconds.values())
         state = state._replace(total_time=state.total_time + seconds if number else 0.0)
         if self.measures and number % self.loop_length == 0:
-            state.history.append(number, best)
+            state.history.append(number, reporting.snapshot(table))
         if self.measures and number % self.period == 0:
             state, measurement = self._measurement.take(now, state)
         else:
@@ -346,7 +350,7 @@ class MapElites(Algorithm[State]):
         return state, {
             "seed": self._seed,
             **self.schedule.counts(number),
-            **best.metrics(self._spec.qd_offset),
+            **reporting.metrics(table),
             "total_time": state.total_time,
             **measurement,
             **columns,
@@ -355,7 +359,3 @@ class MapElites(Algorithm[State]):
             **now.timed.seconds,
             **vars(now.evaluator.take_traffic()),
         }
-
-
-def _histories() -> tuple[History, History]:
-    return History("history"), History("reeval_history")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,11 +10,12 @@ from refqd_mpi.algorithms.base import Row
 from refqd_mpi.algorithms.map_elites.generation import Generation
 from refqd_mpi.algorithms.map_elites.measured import Measured
 from refqd_mpi.algorithms.map_elites.state import State
-from refqd_mpi.archives.cell_archive import CellArchive
-from refqd_mpi.archives.cell_table import CellTable
+from refqd_mpi.archives.reporting import Reporting
 from refqd_mpi.common.timing import Stopwatch
 from refqd_mpi.emitters.base import Emitter
 from refqd_mpi.emitters.settings import EmitterSettings
+
+_NONE = np.zeros(0, int)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +24,12 @@ class Measurement:
 
     emitter: Emitter
     settings: EmitterSettings
-    qd_offset: float
+    reporting: Reporting[Any]
 
     @cached_property
     def blanks(self) -> Row:
         """Its columns for a generation that has no measurement."""
-        columns = self._columns(CellTable.empty(1, 1, 1), 0, 0.0)
+        columns = self._columns(dict.fromkeys(self.reporting.columns), 0, 0.0)
         return dict.fromkeys([*columns, *self.emitter.measured_columns])
 
     def take(self, generation: Generation, state: State) -> tuple[State, Row]:
@@ -38,22 +40,23 @@ class Measurement:
         # It leaves the run's own start keys, counts and times as they are.
         timed, starts = Stopwatch(["time", "evaluate_time"]), state.start_keys.copy()
         apart = dataclasses.replace(generation, trunk=trunk, start_keys=starts, timed=timed)
-        fresh, nonfinite = CellArchive.empty(state.cells, generation.fitness_dtype), 0
+        fresh, nonfinite = self.reporting.table_of(archive.elites.take(_NONE), state.cells), 0
         figures: Row = dict.fromkeys(self.emitter.measured_columns)
         if len(archive.slots):
             with timed("time"):
                 entries, found = apart.replay(archive.slots, "measurement")
-                fresh, nonfinite = fresh.add(entries)[0], int(np.count_nonzero(~entries.finite))
+                fresh = self.reporting.table_of(entries, state.cells)
+                nonfinite = int(np.count_nonzero(~entries.finite))
                 elites = found.first(len(archive.elites.slots))
                 values = self.emitter.measure(state.emitter, archive, elites, apart.evaluate)
                 figures = dict(zip(figures, values, strict=True))
-        state.measurements.append(number, fresh.table)
+        state.measurements.append(number, self.reporting.snapshot(fresh))
         if self.settings.shares_trunk:
             store = generation.evaluator.genotypes
-            state = state._replace(measured=Measured.of(number, fresh.table, store, starts, trunk))
+            state = state._replace(measured=Measured.of(number, fresh, store, starts, trunk))
         seconds = sum(timed.seconds.values())
-        return state, self._columns(fresh.table, nonfinite, seconds) | figures
+        return state, self._columns(self.reporting.metrics(fresh), nonfinite, seconds) | figures
 
-    def _columns(self, fresh: CellTable, nonfinite: int, seconds: float) -> Row:
-        columns = {**fresh.metrics(self.qd_offset), "nonfinite": nonfinite, "time": seconds}
+    def _columns(self, metrics: Row, nonfinite: int, seconds: float) -> Row:
+        columns = {**metrics, "nonfinite": nonfinite, "time": seconds}
         return {f"reeval_{name}": value for name, value in columns.items()}

@@ -2,12 +2,13 @@
 
 import logging
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from refqd_mpi.algorithms.precision import precision_note
-from refqd_mpi.archives.cell_table import CellTable, offset_note
 from refqd_mpi.archives.cells import Cells, Tessellation
+from refqd_mpi.archives.reporting import Reporting
 from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.tasks.base import Task
@@ -20,9 +21,11 @@ _VALUES_PER_CELL = 10
 class Notes:
     """Gives each note at most once after a start."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, reporting: Reporting[Any]) -> None:
         self._name, self._spec, self._is_users = task.name, task.spec, is_import_path(task.name)
-        self._offset_is_chosen = self._is_users or "qd_offset" in type(task).model_fields
+        floors = {"qd_offset", "reference_point"} if self._spec.reference_point else {"qd_offset"}
+        self._floor_is_chosen = self._is_users or not floors.isdisjoint(type(task).model_fields)
+        self._reporting = reporting
         self._bounds = np.array([self._spec.descriptor_low, self._spec.descriptor_high])
         self._said: set[str] = set()
 
@@ -47,23 +50,24 @@ class Notes:
                 self._say("bounds", "".join(narrow(fewest=round(_VALUES_PER_CELL * across))))
 
     def on_generation(
-        self, generation: int, children: Evaluations, nonfinite: int, archive: CellTable
+        self, generation: int, children: Evaluations, nonfinite: int, table: Any
     ) -> None:
-        """Warn of failed episodes, a low QD offset, rounded fitnesses and stray descriptors."""
+        """Warn of failed episodes, a high floor of the score, rounding and stray descriptors."""
         if nonfinite:
             self._say(
                 "nonfinite",
                 f"generation {generation}: {nonfinite} episodes had values that are not finite "
                 "and were left out; the nonfinite column counts these from here on",
             )
-        if self._offset_is_chosen and len(filled := archive.filled):
-            lowest = float(archive.fitness[filled, 0].min())
-            self._say("offset", offset_note(lowest, self._spec.qd_offset))
+        if self._floor_is_chosen and "floor" not in self._said:
+            self._say("floor", self._reporting.note(table))
         if not self._is_users:
             return
-        self._say("precision", precision_note(children.fitness))
+        objectives = children.fitness.reshape(-1, self._spec.n_objectives).T
+        for fitness in objectives:
+            self._say("precision", precision_note(fitness))
         low, high = self._bounds.astype(np.float32)
-        seen = children.descriptors.compress(np.isfinite(children.fitness), axis=0)
+        seen = children.descriptors.compress(np.isfinite(objectives).all(axis=0), axis=0)
         if ((seen < low) | (seen > high)).any():
             self._say(
                 "outside",

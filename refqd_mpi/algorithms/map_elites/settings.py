@@ -42,7 +42,7 @@ class MapElitesSettings(Framework):
     def algorithm(self, config: Config) -> MapElites:
         assert isinstance(config, EmitterConfig)
         task, emitter, network, spec = config.task, config.emitter, config.network, config.task.spec
-        task.require_one_objective(f"framework={self.name}")
+        emitter.check_objectives(task)
         task.require_descriptor()
         task.start_key(config.seed)  # It refuses a seed that the task cannot take.
         emitter.check_task(task)

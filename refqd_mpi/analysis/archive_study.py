@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.archives import FILES, archive_file, point_to_the_other
 from refqd_mpi.analysis.frameworks import ReevalSettings, Reevaluation, qualified
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.analysis.study import Study, Trials, fingerprint
+from refqd_mpi.analysis.study import FrontTrials, Study, Trials, fingerprint
 from refqd_mpi.analysis.study_files import require_same_task, save_played, unfinished
 from refqd_mpi.analysis.tables import Cell, Table
 from refqd_mpi.common import randomness
@@ -69,10 +69,10 @@ def play_trials(
             evaluator.load(np.array([slot]), archive["genotypes"][cell][None])
 
     def starts(repetition: int) -> np.ndarray:
-        """A random start depends on the run's seed, the repetition and the cell alone."""
+        """A random start depends on the run's seed, the repetition and the policy's row alone."""
         if kind_of_start == "scored":
             return archive["start_keys"][filled]
-        return randomness.keys(seed, "study", repetition, len(trials.centroids))[filled]
+        return randomness.keys(seed, "study", repetition, len(trials.failures))[filled]
 
     while trials.remaining:
         started = time.perf_counter()
@@ -88,6 +88,10 @@ def play_trials(
 
 class ArchiveStudy(Reevaluation):
     """Plays each elite, or the actor for each elite, many times, and keeps one study file."""
+
+    _kind: type[Trials] = Trials
+    _scores_name = "fitnesses"
+    _titles: ClassVar[Mapping[str, str]] = {"qd_score": "QD score", "coverage": "coverage"}
 
     def __init__(self, runs: Sequence[SavedRun], folder: Path, asked: ReevalSettings) -> None:
         mode, starts, which = asked.mode, asked.starts, asked.archive
@@ -105,23 +109,22 @@ class ArchiveStudy(Reevaluation):
         self._runs, self._archive = runs, FILES[which]
         self._study = Study(mode, starts, asked.episodes or _EPISODES, [], which)
         marks = "-measured" * (which == "measured") + "-scored" * (starts == "scored")
-        name = f"study-{mode}-{self._study.repetitions}{marks}.npz"
+        name = f"study-{self._subject}-{self._study.repetitions}{marks}.npz"
         self._path = anchored(asked.out) if asked.out else folder / name
         self._lock = WriterLock(self._path.with_name(f".{self._path.name}.lock"))
 
     def options(self, run: SavedRun) -> dict[str, Any]:
-        return {"mode": self._study.mode, "n_filled": int(np.isfinite(self._scores(run)).sum())}
+        filled = np.unique(np.isfinite(self._scores(run)).nonzero()[0])
+        return {"mode": self._study.mode, "n_filled": len(filled)}
 
     def result_bytes(self, run: SavedRun) -> int:
         scores = self._scores(run)  # With a distance for each, and a copy of both to write.
-        return (
-            2 * (scores.itemsize + FLOAT) * len(self._runs) * self._study.repetitions * len(scores)
-        )
+        return 2 * (scores.nbytes + FLOAT * len(scores)) * len(self._runs) * self._study.repetitions
 
     def begin(self, numerics: Mapping[SavedRun, str]) -> None:
         path, repetitions = self._path, self._study.repetitions
         self._study.trials = [
-            Trials.empty(run, self._archive, repetitions, numerics[run]) for run in self._runs
+            self._kind.empty(run, self._archive, repetitions, numerics[run]) for run in self._runs
         ]
         try:
             for earlier in filter(Path.exists, (path, unfinished(path))):
@@ -165,7 +168,7 @@ class ArchiveStudy(Reevaluation):
             expected, raw, corrected = trials.expected(has_offset), trials.raw(), trials.corrected()
             row: dict[str, Cell] = {"run": trials.name}
             row |= {qualified(title, study.label): value for title, value in expected.items()}
-            for name, title in (("qd_score", "QD score"), ("coverage", "coverage")):
+            for name, title in self._titles.items():
                 row[f"{saved} {title}"] = raw[name]
                 row[qualified(f"corrected {title}", study.label)] = corrected[name]
             rows.append(row | {"failed": int(trials.failures.sum())})
@@ -179,8 +182,12 @@ class ArchiveStudy(Reevaluation):
     def close(self) -> None:
         self._lock.release()
 
+    @property
+    def _subject(self) -> str:
+        return self._study.mode
+
     def _scores(self, run: SavedRun) -> np.ndarray:
-        return run.arrays(self._archive, ["fitnesses"])["fitnesses"]
+        return run.arrays(self._archive, [self._scores_name])[self._scores_name]
 
     def _reuse(self, path: Path) -> None:
         """Take up the trials in an earlier start's file, or refuse to overwrite it."""
@@ -197,7 +204,7 @@ class ArchiveStudy(Reevaluation):
                     f"{path} also holds {trials.name}, which would be lost; choose another out"
                 )
             new = study.trials[row_of[trials.name]]
-            if (trials.fingerprint, trials.qd_offset) != (new.fingerprint, new.qd_offset):
+            if (trials.fingerprint, trials.scale) != (new.fingerprint, new.scale):
                 log.warning(
                     "%s has changed, so its study starts again", new.name, extra={"once": True}
                 )
@@ -210,3 +217,14 @@ class ArchiveStudy(Reevaluation):
                 )
             if trials.played > new.played:
                 study.trials[row_of[trials.name]] = trials
+
+
+class FrontStudy(ArchiveStudy):
+    """Plays every member of every cell's front."""
+
+    _kind, _scores_name = FrontTrials, "objectives"
+    _titles: ClassVar[Mapping[str, str]] = {"moqd_score": "MOQD score", "coverage": "coverage"}
+
+    @property
+    def _subject(self) -> str:
+        return "fronts"

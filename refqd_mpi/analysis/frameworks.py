@@ -1,7 +1,8 @@
 """What the commands that read runs need to know of a framework.
 
 A framework's settings class names a module in `analysis`, which has these attributes. So a new
-framework gets its tables and figures with no change to a command.
+framework gets its tables and figures with no change to a command. An emitter whose archive is
+reported in another way names a module of its own.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ class Choice(Settings):
 
     cell: Natural | None = None
     descriptor: Point | None = None
+    member: Natural | None = None
     generation: Natural | None = None
     iteration: Count | None = None
     weight: Point | None = None
@@ -132,6 +134,8 @@ class Analysis(Protocol):
     METRIC: str
     """The column of metrics.csv that sums up a run."""
     CHOICES: tuple[str, ...]
+    FIGURE_CHOICES: tuple[str, ...]
+    """The settings of `plot` that its `figures` take as keywords."""
     BUDGET: tuple[str, str]
     """The column that measures what a run has spent, and its title."""
     TASK_SETTINGS: tuple[str, ...]

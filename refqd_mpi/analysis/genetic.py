@@ -26,6 +26,7 @@ from refqd_mpi.rollout.stepper import AgentBatch
 
 METRIC = "fitnesses_max"
 CHOICES = ("generation",)
+FIGURE_CHOICES = ()
 BUDGET = ("n_evals", "evaluations")
 TASK_SETTINGS = TASK_ARRAYS = ()
 reevaluation, reevaluation_workload = agent_tests.AgentTests, agent_tests.workload_of_tests

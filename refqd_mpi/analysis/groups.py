@@ -46,6 +46,10 @@ class Group(NamedTuple):
         """What figures show: the finished runs, as tables do, or all until one has finished."""
         return self._replace(runs=self.finished or self.runs)
 
+    def median(self, metric: str) -> SavedRun:
+        """Return the run whose last value of a column is the median, or the lower of two."""
+        return sorted(self.runs, key=lambda run: run.column(metric)[-1])[(len(self.runs) - 1) // 2]
+
 
 def group_runs(
     runs: Sequence[SavedRun],

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 METRIC = "expected_utility"
 CHOICES = ("weight", "iteration")
+FIGURE_CHOICES = ()
 BUDGET = ("n_steps", "environment steps")
 TASK_SETTINGS = (
     "framework.gamma",

@@ -25,6 +25,7 @@ CHOICES = ("cell", "descriptor", "archive")
 BUDGET = ("n_evals", "evaluations")
 TASK_SETTINGS = ("framework.n_centroids", "framework.grid_shape")
 TASK_ARRAYS = ("qd_offset", "descriptor_bounds", "descriptor_scale")
+FIGURE_CHOICES = ()
 reevaluation, reevaluation_workload = ArchiveStudy, study_workload
 _MEASURED = ("qd_score", "coverage", "max_fitness", "min_fitness", "mean_fitness")
 
@@ -70,9 +71,8 @@ def figures(groups: Sequence[Group]) -> Iterator[tuple[str, Any]]:
     from refqd_mpi.analysis.figures.maps import archive_maps
 
     for group in groups:
-        runs = sorted(group.runs, key=lambda run: run.column(METRIC)[-1])
-        median = runs[(len(runs) - 1) // 2]
-        yield f"archive-{group.method}", archive_maps(median, f"{group.method} on {group.task}")
+        title = f"{group.method} on {group.task}"
+        yield f"archive-{group.method}", archive_maps(group.median(METRIC), title)
 
 
 def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tuple[str, Shown]:
@@ -101,9 +101,14 @@ def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tu
     print(f"cell {cell}: fitness {fitness:.{digits}g}, descriptor [{place}], {steps} steps")
     if fitness != stored:
         moved = "it was scored on an older trunk; this episode is on the saved one"
-        rounding = (
-            "the task has changed, or this machine rounds otherwise than the one that scored it"
-        )
-        cause = moved if may_be_stale else rounding
+        cause = moved if may_be_stale else why_scores_differ(config, which)
         log.warning("its stored fitness is %.*g: %s", digits, stored, cause)
     return f"{'measured ' * (which == 'measured')}cell {cell}", shown
+
+
+def why_scores_differ(config: EmitterConfig, which: str = "stored") -> str:
+    """Return why an elite's episode, played again, may not earn its score in that archive."""
+    averages = config.emitter.samples > 1 or config.emitter.extraction_cost
+    if averages and which == "stored" and config.task.separate_starts:
+        return "that is the mean of several episodes, and this is the last of them"
+    return "the task has changed, or this machine rounds otherwise than the one that scored it"

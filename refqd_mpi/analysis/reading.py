@@ -14,7 +14,7 @@ from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.files import replacing
 from refqd_mpi.common.paths import anchored
 from refqd_mpi.config.catalog import Catalog
-from refqd_mpi.config.composition import Tree, compose, framework_class, validate
+from refqd_mpi.config.composition import Tree, compose, emitter_class, framework_class, validate
 from refqd_mpi.config.edits import check_edits, check_fingerprint
 from refqd_mpi.config.words import CommandSettings, command_settings, split_words
 from refqd_mpi.tasks.base import Task
@@ -84,11 +84,14 @@ def by_framework(runs: Sequence[SavedRun], catalog: Catalog) -> dict[Analysis, l
 
 
 def analysis_of(run: SavedRun, catalog: Catalog) -> Any:
-    """Return the module that is the `Analysis` of the run's framework."""
-    name = run.config["framework.name"]
+    """Return the module that is the `Analysis` of the run's emitter, or else of its framework."""
+    name, emitter = run.config["framework.name"], run.config.get("emitter.name")
     if name not in catalog.choices("framework"):
         raise Refusal(f"{run.path / 'cfg.yaml'} has the unknown framework {name!r}")
-    return importlib.import_module(framework_class(name, catalog).analysis)
+    module = framework_class(name, catalog).analysis
+    if emitter in catalog.choices("emitter"):
+        module = emitter_class(emitter, catalog).analysis or module
+    return importlib.import_module(module)
 
 
 def write_output(path: Path, data: bytes) -> None:

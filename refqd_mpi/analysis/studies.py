@@ -8,8 +8,9 @@ from pathlib import Path
 
 from refqd_mpi.analysis.archives import FILES
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.analysis.study import SCORES, Study, Trials, fingerprint
+from refqd_mpi.analysis.study import SCORES, FrontTrials, Study, Trials, fingerprint, front_rule
 from refqd_mpi.analysis.study_files import is_of_own_task
+from refqd_mpi.common.trees import Arrays
 
 
 class Studies:
@@ -35,7 +36,9 @@ class Studies:
         for which, file in (FILES | {"stored": "reduced.npz"}).items():
             if not (self._found and (run.path / file).exists()):
                 continue
-            saved = run.arrays(file, [*SCORES, "qd_offset"])
+            saved = run.arrays(
+                file, ["generation"], optional=[*SCORES, "qd_offset", "reference_point"]
+            )
             # Runs that differ in what has not yet changed their scores, such as the offset, have
             # one fingerprint. A study that names this very run then goes first.
             found = sorted(
@@ -44,4 +47,11 @@ class Studies:
             )
             kinds = {(study.mode, study.repetitions): (study, trials) for _, study, trials in found}
             for study, trials in kinds.values():
-                yield study, dataclasses.replace(trials, qd_offset=float(saved["qd_offset"]))
+                yield study, _on_the_scale_of(run, saved, trials)
+
+
+def _on_the_scale_of(run: SavedRun, saved: Arrays, trials: Trials) -> Trials:
+    """Return the trials as this run scores them, which its twin in the study may not."""
+    if isinstance(trials, FrontTrials):
+        return dataclasses.replace(trials, front_rule=front_rule(run, saved))
+    return dataclasses.replace(trials, qd_offset=float(saved["qd_offset"]))

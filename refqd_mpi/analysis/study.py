@@ -14,19 +14,27 @@ import numpy as np
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.archives.base import Entries
 from refqd_mpi.archives.cell_table import CellTable
-from refqd_mpi.archives.cells import cells_of, read_cells
+from refqd_mpi.archives.cells import Cells, cells_of, read_cells
+from refqd_mpi.archives.front_table import FrontRule, FrontTable
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.storage import Damaged, pack_json, read_arrays, unpack_json
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.recipes import digest
 from refqd_mpi.evaluator.rollout import Evaluations
 
-SCORES = ("generation", "fitnesses", "descriptors", "centroids")
+SCORES = ("generation", "fitnesses", "objectives", "descriptors", "centroids")
+"""An archive has either `fitnesses` or `objectives`."""
 
 
 def fingerprint(archive: Arrays) -> str:
     """Return what tells an archive from its own earlier or later ones, and from other runs'."""
-    return "-".join(f"{digest(archive[name].ravel()):x}" for name in SCORES)
+    return "-".join(f"{digest(archive[name].ravel()):x}" for name in SCORES if name in archive)
+
+
+def front_rule(run: SavedRun, archive: Arrays) -> dict[str, Any]:
+    """Return the fields of the `FrontRule` by which a run made this archive, as JSON."""
+    settings = (run.config[f"emitter.{key}"] for key in ("pareto_front_max_length", "crowding"))
+    return FrontRule(archive["reference_point"].tolist(), *settings)._asdict()
 
 
 @dataclass
@@ -56,7 +64,7 @@ class Trials:
     @staticmethod
     def empty(run: SavedRun, file: str, repetitions: int, numerics: str) -> "Trials":
         """Return the unplayed trials of the archive in one of a run's files."""
-        saved = run.arrays(file, [*SCORES, "qd_offset"])
+        saved = run.arrays(file, ["fitnesses", "qd_offset"], optional=SCORES)
         return Trials.of(
             run.name, saved | read_cells(run.path / file).rule(), repetitions, numerics
         )
@@ -80,6 +88,11 @@ class Trials:
         )
 
     @property
+    def scale(self) -> object:
+        """What decides the scores besides the episodes."""
+        return self.qd_offset
+
+    @property
     def filled(self) -> np.ndarray:
         """The indices of the cells that hold an elite."""
         return np.flatnonzero(np.isfinite(self.stored_fitnesses))
@@ -96,10 +109,11 @@ class Trials:
     def record(self, episodes: Evaluations) -> None:
         """Take in the next episodes."""
         repetitions, positions = self.upcoming(len(episodes.fitness))
-        cells, sound = self.filled[positions], np.isfinite(episodes.fitness)
+        cells = self.filled[positions]
+        sound = np.isfinite(episodes.fitness).reshape(len(cells), -1).all(axis=1)
         at, descriptors = (repetitions[sound], cells[sound]), episodes.descriptors[sound]
         self.fitnesses[at] = episodes.fitness[sound]
-        self.distances[at] = np.linalg.norm(descriptors - self.centroids[at[1]], axis=1)
+        self.distances[at] = np.linalg.norm(descriptors - self._aims(at[1]), axis=1)
         np.add.at(self.descriptor_sums, at[1], descriptors)  # In order, however they are batched.
         np.add.at(self.failures, cells[~sound], 1)
         self.played += len(cells)
@@ -122,9 +136,7 @@ class Trials:
         fitness, descriptors = _sums(self.fitnesses)[cells], self.descriptor_sums[cells]
         entries = Entries(fitness / counts, descriptors / counts[:, None], cells)
         empty = CellTable.empty(len(self.centroids), 1, self.centroids.shape[1], np.float64)
-        rule = {name: np.array(values) for name, values in self.cell_rule.items()}
-        homes = cells_of({"centroids": self.centroids, **rule})
-        return empty.insert(homes, entries).metrics(self.qd_offset)
+        return empty.insert(self._cells(), entries).metrics(self.qd_offset)
 
     def raw(self) -> dict[str, float | None]:
         """Return the archive's metrics by its stored fitnesses, for comparison."""
@@ -135,6 +147,94 @@ class Trials:
     def _sound_cells(self) -> tuple[np.ndarray, np.ndarray]:
         counts = np.isfinite(self.fitnesses).sum(axis=0)
         return np.flatnonzero(counts), counts[counts > 0]
+
+    def _aims(self, columns: np.ndarray) -> np.ndarray:
+        """Return the centroids of the cells in which these policies are stored."""
+        return self.centroids[columns]
+
+    def _cells(self) -> Cells:
+        rule = {name: np.array(values) for name, values in self.cell_rule.items()}
+        return cells_of({"centroids": self.centroids, **rule})
+
+
+@dataclass(kw_only=True)
+class FrontTrials(Trials):
+    """The trials of an archive of fronts. Where others have a cell, these have a member.
+
+    So `stored_fitnesses` is (members, objectives), and `fitnesses` (repetitions, members,
+    objectives). The members are in the order of archive.npz. There is no QD offset.
+    """
+
+    cells: np.ndarray
+    """(members,): where each is stored."""
+    front_rule: dict[str, Any]
+    """The fields of the run's `FrontRule`."""
+
+    @staticmethod
+    def empty(run: SavedRun, file: str, repetitions: int, numerics: str) -> "FrontTrials":
+        saved = run.arrays(file, ["objectives", "cells", "reference_point"], optional=SCORES)
+        objectives, rule = saved["objectives"], read_cells(run.path / file).rule()
+        return FrontTrials(
+            name=run.name,
+            fingerprint=fingerprint(saved),
+            numerics=numerics,
+            qd_offset=0.0,
+            stored_fitnesses=objectives,
+            centroids=saved["centroids"],
+            fitnesses=np.full((repetitions, *objectives.shape), np.nan, objectives.dtype),
+            distances=np.full((repetitions, len(objectives)), np.nan, np.float32),
+            descriptor_sums=np.zeros(saved["descriptors"].shape),
+            failures=np.zeros(len(objectives), np.int64),
+            cell_rule={name: array.tolist() for name, array in rule.items()},
+            cells=saved["cells"],
+            front_rule=front_rule(run, saved),
+        )
+
+    @property
+    def scale(self) -> object:
+        return self.front_rule
+
+    @property
+    def filled(self) -> np.ndarray:
+        """The indices of all members."""
+        return np.arange(len(self.cells))
+
+    def expected(self, with_offset: bool = True) -> dict[str, float | None]:
+        """Score the members' means in the cells that store them, by title."""
+        means = self._means()
+        _, counts = self._sound_cells()
+        distances = _sums(self.distances)[means.slots] / counts
+        return {
+            "expected MOQD score": self._metrics_in_place(means)["moqd_score"],
+            "expected distance": float(distances.mean()) if len(distances) else None,
+        }
+
+    def corrected(self) -> dict[str, float | None]:
+        rule = FrontRule(**self.front_rule)
+        return FrontTable.of(self._means(), self._cells(), rule).metrics(rule)
+
+    def raw(self) -> dict[str, float | None]:
+        stored = Entries(self.stored_fitnesses, self._aims(self.filled), self.filled)
+        return self._metrics_in_place(stored)
+
+    def _metrics_in_place(self, members: Entries) -> dict[str, float | None]:
+        rule = FrontRule(**self.front_rule)
+        empty = FrontTable.empty(self._cells(), rule, np.float64)
+        return empty.insert_at(self.cells[members.slots], members, rule).metrics(rule)
+
+    def _means(self) -> Entries:
+        """Return the means of the members with an episode that did not fail, as their slots."""
+        members, counts = self._sound_cells()
+        sums = (_sums(self.fitnesses), self.descriptor_sums)
+        fitness, descriptors = (x[members] / counts[:, None] for x in sums)
+        return Entries(fitness, descriptors, members)
+
+    def _sound_cells(self) -> tuple[np.ndarray, np.ndarray]:
+        counts = np.isfinite(self.fitnesses[:, :, 0]).sum(axis=0)
+        return np.flatnonzero(counts), counts[counts > 0]
+
+    def _aims(self, columns: np.ndarray) -> np.ndarray:
+        return self.centroids[self.cells[columns]]
 
 
 def _sums(values: np.ndarray) -> np.ndarray:
@@ -148,6 +248,7 @@ _PADDING = {
     "distances": np.nan,
     "descriptor_sums": np.nan,
     "failures": 0,
+    "cells": -1,
 }
 
 
@@ -172,10 +273,13 @@ class Study:
         arrays = {
             name: _stack([getattr(run, name) for run in self.trials], blank)
             for name, blank in _PADDING.items()
+            if hasattr(self.trials[0], name)
         }
         facts = [{k: v for k, v in vars(run).items() if k not in _PADDING} for run in self.trials]
         arrays["names"] = np.array([run.name for run in self.trials])
         arrays["sizes"] = np.array([run.centroids.shape for run in self.trials])
+        if "cells" in arrays:
+            arrays["front_shapes"] = np.array([run.stored_fitnesses.shape for run in self.trials])
         arrays["study"] = pack_json({**vars(self), "trials": facts})
         return arrays
 
@@ -193,16 +297,20 @@ class Study:
 
 def _trials(arrays: Arrays, row: int, facts: Any) -> Trials:
     """Return one run's part of a study's file, without the padding."""
-    n_cells, size = arrays["sizes"][row]
-    return Trials(
-        stored_fitnesses=arrays["stored_fitnesses"][row, :n_cells].copy(),
-        centroids=arrays["centroids"][row, :n_cells, :size].copy(),
-        fitnesses=arrays["fitnesses"][row, :, :n_cells].copy(),
-        distances=arrays["distances"][row, :, :n_cells].copy(),
-        descriptor_sums=arrays["descriptor_sums"][row, :n_cells, :size].copy(),
-        failures=arrays["failures"][row, :n_cells].copy(),
-        **facts,
-    )
+    (n_cells, size), has_fronts = arrays["sizes"][row], "cells" in arrays
+    scores = arrays["front_shapes"][row].tolist() if has_fronts else [n_cells]
+    shapes = {
+        "stored_fitnesses": scores,
+        "centroids": [n_cells, size],
+        "fitnesses": [None, *scores],
+        "distances": [None, scores[0]],
+        "descriptor_sums": [scores[0], size],
+        "failures": scores[:1],
+    }
+    if has_fronts:
+        shapes["cells"] = scores[:1]
+    own = {name: arrays[name][row, *map(slice, shape)].copy() for name, shape in shapes.items()}
+    return (FrontTrials if has_fronts else Trials)(**own, **facts)
 
 
 def _stack(arrays: Sequence[np.ndarray], blank: float) -> np.ndarray:

@@ -103,6 +103,11 @@ class _Root:
                 self._reevaluations.append(reevaluation)
                 for run in its_runs:
                     self._jobs.append((reevaluation, run, self._job(reevaluation, run, catalog)))
+        if settings.out and len(self._reevaluations) > 1:
+            raise Refusal(
+                "these runs need one study for MOME and one for the other emitters; leave out "
+                "out, or name the folders of one kind"
+            )
         if not (jobs := [job for _, _, job in self._jobs]):
             raise Refusal(f"no run under {folder} has anything to play again")
         placements = place(jobs[0]["device"], self._world.nodes, self._resources)

@@ -49,7 +49,8 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     if others:
         raise Refusal(f"that is {len(others) + 1} runs; name one, such as {saved.path}")
     config, analysis = validate(tree_of(saved, catalog)), analysis_of(saved, catalog)
-    settings.require_among(analysis.CHOICES, config.framework.name)
+    group = "framework" if analysis.__name__ == config.framework.analysis else "emitter"
+    settings.require_among(analysis.CHOICES, config.part_names[group])
     task = config.task
     has_page = task.has_page
     suffix = Path(settings.out).suffix.lower() if settings.out else ".html" if has_page else ".gif"

@@ -37,7 +37,10 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     if settings.against not in (None, *methods):
         raise Refusal(f"against={settings.against} is none of the methods: {'; '.join(methods)}")
     if form == "csv" and len(frameworks) > 1:
-        raise Refusal("these runs need one table for each framework; name one framework's folders")
+        raise Refusal(
+            "these runs need one table for each framework, and MOME's need their own; name the "
+            "folders of one kind"
+        )
     parts, studies = [], Studies(root)
     for analysis, groups in frameworks:
         metric = settings.metric or analysis.METRIC

@@ -16,7 +16,8 @@ class Policy:
     them until `reset`. A GA's agent may also sample its actions.
 
     Attributes:
-        index: its cell, or its slot in a population; None for a preference.
+        index: its row of the result's `genotypes`, which is its cell except in MOME's archive.
+            None for GPI's.
     """
 
     def __init__(self, stored: StoredPolicy, index: int | None) -> None:

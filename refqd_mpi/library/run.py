@@ -15,6 +15,7 @@ from refqd_mpi.analysis.saved import SavedRun, find_runs
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.library.policy import Policy
 from refqd_mpi.library.refusals import as_value_errors
+from refqd_mpi.results.fronts import by_cell, has_fronts
 from refqd_mpi.results.stored import ARCHIVE, Result, result_name
 
 log = logging.getLogger(__name__)
@@ -83,16 +84,18 @@ class Run:
         *,
         cell: int | None = None,
         descriptor: Sequence[float] | None = None,
+        member: int | None = None,
         weight: Sequence[float] | None = None,
         generation: int | None = None,
         iteration: int | None = None,
     ) -> Policy:
-        """Return the fittest policy, or GPI's for equal weights, unless one of these says which.
+        """Return the fittest policy, or the one for equal weights, unless these say which.
 
         Args:
             cell: that cell's elite, or the agent in that slot of a GA's population.
-            descriptor: the elite whose descriptor is nearest.
-            weight: GPI's policy for this preference.
+            descriptor: the elite whose descriptor is nearest; for MOME, that elite's cell.
+            member: for MOME, the place in that cell's front, by ascending first objective.
+            weight: GPI's policy for this preference, or MOME's with the highest weighted sum.
             generation: a GA's kept population, in place of its newest.
             iteration: GPI's kept policy of that iteration, in place of its result.
         """
@@ -106,7 +109,8 @@ class Run:
         if descriptor is not None:
             if cell is not None:
                 raise ValueError("give a cell or a descriptor, but not both")
-            cell = self._nearest(np.asarray(descriptor, float))
+            with as_value_errors():
+                cell = self._nearest(np.asarray(descriptor, float))
         with as_value_errors():
             if generation is not None:
                 kept = self.path / "generations" / str(generation)
@@ -115,31 +119,36 @@ class Run:
                 result = Result.open(kept)
             if iteration is not None:
                 result = Result(self._saved.arrays(policy_file(self._saved, iteration)))
-            index = result.fittest() if cell is None else cell
-            return Policy(result.policy(index, weight), index)
+            return Policy(result.policy(cell, weight, member), result.row(cell, weight, member))
 
     def to_qdax(self) -> Any:
-        """Return the archive as QDax's `MapElitesRepertoire`, with flat genotypes."""
+        """Return the archive as QDax's `MapElitesRepertoire` or `MOMERepertoire`.
+
+        The genotypes are flat.
+        """
         import jax.numpy as jnp
 
         try:
             from qdax.core.containers.mapelites_repertoire import MapElitesRepertoire
+            from qdax.core.containers.mome_repertoire import MOMERepertoire
         except ModuleNotFoundError as error:
             raise ImportError("to_qdax needs QDax: pip install 'refqd_mpi[qdax]'") from error
-        arrays = {
-            k: jnp.asarray(self.archive[k]) for k in ("genotypes", "descriptors", "centroids")
-        }
-        fitnesses = jnp.asarray(self.archive["fitnesses"])[:, None]
-        if (np.asarray(fitnesses)[:, 0] != self.archive["fitnesses"]).any():
+        kind: Any = MapElitesRepertoire
+        saved = {k: self.archive[k] for k in ("genotypes", "descriptors", "centroids")}
+        if has_fronts(self.archive):
+            kind, length = MOMERepertoire, self.config["emitter.pareto_front_max_length"]
+            saved |= by_cell(self.archive, length)
+        else:
+            saved["fitnesses"] = self.archive["fitnesses"][:, None]
+        arrays = {name: jnp.asarray(array) for name, array in saved.items()}
+        if (np.asarray(arrays["fitnesses"]) != saved["fitnesses"]).any():
             log.warning("QDax rounds this run's float64 fitnesses, unless jax_enable_x64 is set")
         if "descriptor_scale" in self.archive:
             log.warning(
                 "this run measures each descriptor in units of its range, and QDax does not: it "
                 "may put new entries into other cells than the run would"
             )
-        return MapElitesRepertoire(
-            **arrays, fitnesses=fitnesses, extra_scores={}, keys_extra_scores=()
-        )
+        return kind(**arrays, extra_scores={}, keys_extra_scores=())
 
     def _nearest(self, descriptor: np.ndarray) -> int:
         theirs = self.archive["descriptors"]

@@ -13,6 +13,7 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.agent import Agent, PolicyAgent
 from refqd_mpi.policies.conditioned import PreferenceAgent
 from refqd_mpi.policies.recurrent import Recurrent, RecurrentAgent
+from refqd_mpi.results.fronts import has_fronts, member_row, shares
 from refqd_mpi.results.networks import policy_of
 
 Kind = Literal["archive", "population", "front"]
@@ -83,7 +84,13 @@ class Result:
         return len(backwards) - 1 - int(np.where(np.isnan(backwards), -np.inf, backwards).argmax())
 
     def nearest(self, descriptor: ArrayLike) -> int:
-        """Return the cell of the elite whose stored descriptor is nearest."""
+        """Return the cell of the elite or the member whose stored descriptor is nearest."""
+        if has_fronts(self.arrays):
+            self._check_size(descriptor)
+            cells = self.arrays["cells"]
+            if not len(cells):
+                raise Refusal("the archive has no member")
+            return int(cells[self._nearest(descriptor, cells, self.arrays["descriptors"])])
         return self._nearest(descriptor, self._fitnesses(), self.arrays["descriptors"])
 
     def elite(
@@ -98,9 +105,9 @@ class Result:
             rescore: gives the fitnesses and descriptors of (n,) cells, in place of the stored ones.
         """
         fitnesses, descriptors = self._fitnesses(), self.arrays["descriptors"]
-        filled, (n_cells, size) = np.flatnonzero(np.isfinite(fitnesses)), descriptors.shape
-        if descriptor is not None and len(descriptor) != size:
-            raise Refusal(f"descriptor has {len(descriptor)} values, and this task's has {size}")
+        filled, n_cells = np.flatnonzero(np.isfinite(fitnesses)), len(descriptors)
+        if descriptor is not None:
+            self._check_size(descriptor)
         if cell is not None:
             if cell not in filled:
                 problem = "is empty" if cell < n_cells else f"is past the last, {n_cells - 1}"
@@ -112,30 +119,52 @@ class Result:
         best = scores[0].argmax() if descriptor is None else self._nearest(descriptor, *scores)
         return int(filled[best])
 
-    def policy(
-        self, index: int | None = None, weight: Sequence[float] | None = None
-    ) -> StoredPolicy:
-        """Return the elite of a cell, the agent in a slot, or the policy for a preference.
-
-        By default that is the `fittest`, or the preference that weighs all objectives alike.
-        """
-        arrays, nothing = self.arrays, np.zeros(0, np.float32)
-        chosen = {"trunk": nothing, "memory": nothing}
-        chosen |= {k: np.array(arrays[k]) for k in arrays if k.startswith(_LAYOUT + _NETWORKS)}
+    def row(
+        self, index: int | None, weight: Sequence[float] | None = None, member: int | None = None
+    ) -> int | None:
+        """Return the row of `genotypes` that `policy` chooses; None for GPI's."""
+        if has_fronts(self.arrays):
+            return member_row(self.arrays, index, member, weight)
+        if member is not None:
+            raise Refusal("it has no fronts in cells, so it takes no member")
         if self.kind == "front":
             if index is not None:
                 raise Refusal("its policies are chosen by a weight, and it has no cells")
-            return StoredPolicy(chosen | {"head": _preference(weight, int(arrays["q_objectives"]))})
+            return None
         if weight is not None:
             raise Refusal("it has one objective, so it takes no weight")
         fitnesses, index = self._fitnesses(), self.fittest() if index is None else index
         if index is None or not (0 <= index < len(fitnesses) and np.isfinite(fitnesses[index])):
             raise Refusal(f"there is no policy at place {index} of its {len(fitnesses)}")
+        return index
+
+    def policy(
+        self,
+        index: int | None = None,
+        weight: Sequence[float] | None = None,
+        member: int | None = None,
+    ) -> StoredPolicy:
+        """Return the elite of a cell, the agent in a slot, or the policy for a preference.
+
+        By default that is the `fittest`, or the preference that weighs all objectives alike. Where
+        cells have fronts, the `member` or the `weight` chooses within the cell.
+        """
+        arrays, nothing = self.arrays, np.zeros(0, np.float32)
+        chosen = {"trunk": nothing, "memory": nothing}
+        chosen |= {k: np.array(arrays[k]) for k in arrays if k.startswith(_LAYOUT + _NETWORKS)}
+        if (index := self.row(index, weight, member)) is None:
+            preference = shares(weight, int(arrays["q_objectives"])).astype(np.float32)
+            return StoredPolicy(chosen | {"head": preference})
         if self.kind == "population":
             chosen["memory"] = np.array(arrays["memories"][index])
         else:
             chosen["memory"] = np.zeros(policy_of(chosen).head.memory_size, np.float32)
         return StoredPolicy(chosen | {"head": np.array(arrays["genotypes"][index])})
+
+    def _check_size(self, descriptor: ArrayLike) -> None:
+        given, size = np.size(descriptor), self.arrays["descriptors"].shape[1]
+        if given != size:
+            raise Refusal(f"descriptor has {given} values, and this task's has {size}")
 
     def _fitnesses(self) -> np.ndarray:
         """Return those of the cells, or of a GA's first population."""
@@ -153,15 +182,3 @@ class Result:
 def result_name(folder: Path) -> str | None:
     """Return the name of the result file in a folder, if it has one."""
     return next((name for name in RESULTS if (folder / name).exists()), None)
-
-
-def _preference(weight: Sequence[float] | None, n_objectives: int) -> np.ndarray:
-    """Return the weight scaled to a sum of 1."""
-    values = np.ones(n_objectives) if weight is None else np.array(weight, float).ravel()
-    if len(values) != n_objectives:
-        raise Refusal(
-            f"weight has {len(values)} values, and the task has {n_objectives} objectives"
-        )
-    if not (values.min() >= 0 and 0 < values.sum() < np.inf):
-        raise Refusal(f"weight={values.tolist()} should have no negative value, and not be all 0")
-    return (values / values.sum()).astype(np.float32)

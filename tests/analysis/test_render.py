@@ -57,9 +57,16 @@ def test_the_best_a_cell_and_the_nearest_are_the_scored_episodes(render, maze):
         np.testing.assert_allclose(drawn, saved["descriptors"][cell], atol=0.12)  # One step on.
 
 
+def test_a_mean_of_several_episodes_is_not_blamed_on_the_task(render, train, tmp_path):
+    words = [*small("ME", "pointmaze"), "task.random_starts=true", "task.episode_len=30"]
+    train(*words, "emitter.samples=3", "generations=0", f"out={tmp_path}")
+    assert "is the mean of several episodes" in render(tmp_path)[-1]
+
+
 @pytest.mark.parametrize(
     ("word", "message"),
     [
+        ("member=0", "a ME run takes cell or descriptor or archive, not member"),
         ("cell=30", "is past the last, 29"),
         ("descriptor=0.5", "has 1 values, and this task's has 2"),
         ("out=a.html", "no interactive page"),

@@ -1,4 +1,4 @@
-"""Archive maps: each cell's best fitness, as stored and as last measured."""
+"""Archive maps: each cell's best fitness or its hypervolume, as stored and as last measured."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -13,26 +13,42 @@ from scipy.spatial import Voronoi
 from refqd_mpi.analysis.figures.style import panels
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.archives.cells import cells_of
+from refqd_mpi.common.trees import Arrays
 
 _MOST_DIMENSIONS = 4
 _MOST_ASPECT = 4
 
 
 def archive_maps(run: SavedRun, title: str) -> Figure:
-    """With more than two dimensions, each pair of the first four shows the best cell behind it."""
+    """Draw each cell's best fitness."""
     saved = run.arrays("reduced.npz")
+    raw, measured = saved["fitnesses"], saved["reeval_history_fitnesses"][-1]
+    return _maps(saved, raw, measured, "fitness", f"{title}, seed {run.config['seed']}")
+
+
+def hypervolume_maps(run: SavedRun, title: str) -> Figure:
+    """Draw the hypervolume of each cell's front."""
+    saved = run.arrays("reduced.npz")
+    raw = np.where(saved["front_sizes"], saved["hypervolumes"], -np.inf)
+    sizes, volumes = (saved[f"reeval_history_{x}"][-1] for x in ("front_sizes", "hypervolumes"))
+    measured = np.where(sizes, volumes, -np.inf)
+    return _maps(saved, raw, measured, "hypervolume", f"{title}, seed {run.config['seed']}")
+
+
+def _maps(
+    saved: Arrays, raw: np.ndarray, measured: np.ndarray, quantity: str, title: str
+) -> Figure:
+    """With more than two dimensions, each pair of the first four shows the best cell behind it."""
     centroids, bounds = saved["centroids"], saved["descriptor_bounds"]
-    measured = f"re-evaluated, generation {saved['reeval_history_generations'][-1]}"
     versions = {
-        f"raw, generation {saved['generation']}": saved["fitnesses"],
-        measured: saved["reeval_history_fitnesses"][-1],
+        f"raw, generation {saved['generation']}": raw,
+        f"re-evaluated, generation {saved['reeval_history_generations'][-1]}": measured,
     }
     finite = np.concatenate([scores[np.isfinite(scores)] for scores in versions.values()])
     colours = ScalarMappable(
         Normalize(*(finite.min(), finite.max()) if len(finite) else (0, 1)), "viridis"
     )
-    painter = _Painter(centroids, bounds, colours)
-    title, size = f"{title}, seed {run.config['seed']}", centroids.shape[1]
+    painter, size = _Painter(centroids, bounds, colours), centroids.shape[1]
     pairs = list(itertools.combinations(range(min(size, _MOST_DIMENSIONS)), 2))
     if size <= 2:
         figure, grid = panels(1, 2, title, sharey=True)
@@ -40,7 +56,7 @@ def archive_maps(run: SavedRun, title: str) -> Figure:
             figure.set_layout_engine("compressed")
         for axes, (name, fitnesses) in zip(grid[0], versions.items(), strict=True):
             if size == 1:
-                painter.bars(axes, fitnesses)
+                painter.bars(axes, fitnesses, quantity)
             else:
                 painter.cells(axes, fitnesses, cells_of(saved).scale)
             axes.set_title(name)
@@ -52,7 +68,7 @@ def archive_maps(run: SavedRun, title: str) -> Figure:
             for axes, pair in zip(row, map(list, pairs), strict=True):
                 painter.projection(axes, fitnesses, pair)
     if size > 1:
-        figure.colorbar(colours, ax=grid, label="fitness; white where empty", shrink=0.85)
+        figure.colorbar(colours, ax=grid, label=f"{quantity}; white where empty", shrink=0.85)
     return figure
 
 
@@ -65,13 +81,13 @@ def cell_outlines(centroids: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]
 
 
 class _Painter(NamedTuple):
-    """Draws (cells,) fitnesses on one run's cells, with the colours that all panels share."""
+    """Draws (cells,) scores on one run's cells, with the colours that all panels share."""
 
     centroids: np.ndarray
     bounds: np.ndarray
     colours: Any
 
-    def bars(self, axes: Any, fitnesses: np.ndarray) -> None:
+    def bars(self, axes: Any, fitnesses: np.ndarray, quantity: str) -> None:
         centroids, bounds, colours = self
         order = np.argsort(centroids[:, 0])
         centres, heights = centroids[order, 0], fitnesses[order]
@@ -80,7 +96,7 @@ class _Painter(NamedTuple):
         floor = low - 0.05 * ((high - low) or 1)
         shape = (edges[:-1][filled], heights[filled] - floor, np.diff(edges)[filled], floor)
         axes.bar(*shape, align="edge", color=colours.to_rgba(heights[filled]))
-        axes.set(xlim=bounds[:, 0], xlabel="descriptor", ylabel="fitness")
+        axes.set(xlim=bounds[:, 0], xlabel="descriptor", ylabel=quantity)
 
     def cells(self, axes: Any, fitnesses: np.ndarray, scale: np.ndarray) -> None:
         centroids, bounds, colours = self

@@ -65,6 +65,8 @@ class Footprint(NamedTuple):
     """Its part of a checkpoint, at most."""
     context_bytes: int
     """What it sends each generation."""
+    slot_bytes: int = 0
+    """What it keeps besides for each slot in use, on rank 0 and in a checkpoint."""
 
 
 class Emitter(ABC):
@@ -82,6 +84,8 @@ class Emitter(ABC):
     """If so, random genotypes take the place of its children while the archive has no elite."""
     learns = False
     """Whether it needs the children's transitions, and has something to `train`."""
+    needs_transitions = False
+    """Whether it needs them although it has nothing to train."""
     learner: Training | None = None
     """What `train` passes to the evaluator's team, so that several ranks can share it."""
     n_extra = 0

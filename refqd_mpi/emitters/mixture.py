@@ -53,6 +53,7 @@ class Mixture(Emitter):
         self.n_children, self.n_extra = self._ends[-1], sum(e.n_extra for e in emitters)
         self.needs_parents = any(e.needs_parents for e in emitters)
         self.learns = any(e.learns for e in emitters)
+        self.needs_transitions = any(e.needs_transitions for e in emitters)
         self.learner = next((e.learner for e in emitters if e.learner), None)
         self.measured_columns = [p.prefix + n for p in parts for n in p.emitter.measured_columns]
 
@@ -127,10 +128,8 @@ class Mixture(Emitter):
         return [need for part in self.parts for need in part.emitter.memory_needs()]
 
     def footprint(self) -> Footprint:
-        networks, saved, sent = zip(*(part.emitter.footprint() for part in self.parts), strict=True)
-        return Footprint(
-            _merged(list(map(Part.outward, self.parts, networks))), sum(saved), sum(sent)
-        )
+        networks, *sizes = zip(*(part.emitter.footprint() for part in self.parts), strict=True)
+        return Footprint(_merged(list(map(Part.outward, self.parts, networks))), *map(sum, sizes))
 
 
 def _merged(mappings: Sequence[Mapping[str, Value]]) -> dict[str, Value]:

@@ -47,6 +47,8 @@ class TaskSpec:
     """The deviation of the first genotypes, unless they are uniform within the bounds."""
     fitness_dtype: type = np.float32
     """float64 for a user's task that computes in it, whose fitnesses float32 might make equal."""
+    episode_len: int = 0
+    """The most steps of an episode. Only the spec that an emitter is built with has it."""
 
     @property
     def observation_size(self) -> int:

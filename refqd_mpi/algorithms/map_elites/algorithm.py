@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -65,7 +66,8 @@ class MapElites(Algorithm[State]):
         self._separate_starts = task.separate_starts
         self._cells: Cells | None = None
         self._n_cells = n_cells = tessellation.n_cells
-        self._emitter = emitter.build(task.spec, policy)
+        self._emitter = emitter.build(replace(task.spec, episode_len=task.episode_len), policy)
+        self._records = self._emitter.learns or self._emitter.needs_transitions
         self._reporting = emitter.reporting(task.spec)
         self.headline = self._reporting.headline
         if self._emitter.learns:
@@ -96,7 +98,7 @@ class MapElites(Algorithm[State]):
             operators=self._operators,
             n_slots=self._n_slots,
             batch_size=self._batch_size,
-            records_transitions=self._emitter.learns,
+            records_transitions=self._records,
             learner=self._emitter.learner,
             store_on_device=emitter.stores_on_gpu,
             batch_setting="emitter.env_batch_size",
@@ -109,9 +111,12 @@ class MapElites(Algorithm[State]):
         samples = self._tessellation.n_samples * 8 * (3 * self._spec.descriptor_size + 30)
         remedy = "framework.n_centroids or the network's layer sizes"
         winners = Need("two measurements' winners", 2 * self._measured_bytes(), "root", remedy)
+        remedy = f"{self._settings.capacity_settings} or task.episode_len"
+        kept = Need("the elites' episodes", 2 * self._kept_bytes(), "root", remedy)
         return [
             Need("the tessellation", samples, "root", "framework.n_init_cvt_samples"),
             *[winners] * self._settings.shares_trunk,
+            *[kept] * bool(kept.size),
             *self._emitter.memory_needs(),
         ]
 
@@ -123,7 +128,7 @@ class MapElites(Algorithm[State]):
         history = entries * self._n_cells * self._reporting.snapshot_bytes
         in_each = trunk + measured + metrics
         stored = layer * self._settings.capacity(self._n_cells) // self._n_cells
-        checkpoint = stored + emitter.saved_bytes + history + in_each
+        checkpoint = stored + self._kept_bytes() + emitter.saved_bytes + history + in_each
         # Most cells stay as they are from one loop to the next, so the history compresses well.
         results = layer * self._reporting.rows_per_cell + history // 4 + in_each
         networks = {"genotype": policy.head} | emitter.networks
@@ -167,7 +172,7 @@ class MapElites(Algorithm[State]):
         with timed("ask_time"):
             batch, rows = self._ask(emitter_state, archive, streams)
             recipes = now.submit(
-                batch, "children", keep=True, transitions=emitter.learns, busy=overlaps
+                batch, "children", keep=True, transitions=self._records, busy=overlaps
             )
         if overlaps:
             with timed("train_time"):
@@ -271,6 +276,9 @@ class MapElites(Algorithm[State]):
     def _layer_bytes(self) -> int:
         values = self._policy.head.n_weights + 2 * self._spec.descriptor_size + 2
         return FLOAT * self._n_cells * values
+
+    def _kept_bytes(self) -> int:
+        return self._settings.capacity(self._n_cells) * self._emitter.footprint().slot_bytes
 
     def _measured_bytes(self) -> int:
         trunk = FLOAT * self._policy.trunk.n_weights

@@ -1,0 +1,2 @@
+_target_: refqd_mpi.emitters.ascii_me.AsciiSettings
+name: ASCII-ME

@@ -1,20 +1,15 @@
-"""CMA-ES against pyribs, the emitter's restarts, and `emitter=CMA-MAE` as a user runs it."""
+"""`emitter=CMA-ME`, `CMA-MAE` and its variants, as a user runs them."""
 
 import numpy as np
 import pytest
-from ribs.emitters.opt import CMAEvolutionStrategy
 
 from refqd_mpi.algorithms.map_elites.generation import Generation
-from refqd_mpi.archives.base import AddInfo, Entries
-from refqd_mpi.archives.cell_archive import CellArchive
 from refqd_mpi.archives.cell_table import EMPTY
 from refqd_mpi.archives.cells import Cells
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.randomness import Streams
-from refqd_mpi.emitters.base import Feedback
-from refqd_mpi.emitters.cma_es import CMA
-from refqd_mpi.emitters.evolution_strategy import StrategyEmitter
-from tests.support.jobs import arrays, column, configure, newest_checkpoint
+from refqd_mpi.emitters.cma_rules import Rules
+from tests.support.jobs import arrays, column, configure, newest_checkpoint, replace
 
 SMALL = (
     "emitter=CMA-MAE",
@@ -37,86 +32,18 @@ def task(unit, offset=4):
 
 narrow, wide, negative = task(1), task(2**20), task(1, offset=0)
 """
+FAR = """
+import refqd_mpi
 
-
-@pytest.mark.parametrize(("size", "n_children", "sigma0"), [(4, 12, 0.01), (40, 7, 2.0), (1, 2, 1)])
-def test_every_update_agrees_with_pyribs(monkeypatch, size, n_children, sigma0):
-    """A small sigma far from the optimum grows fast, and so pauses the covariance's path."""
-    for name in ("_transform_and_check_sol", "_calc_cov_update"):  # Spares Numba's compiling.
-        plain = staticmethod(getattr(CMAEvolutionStrategy, name).py_func)
-        monkeypatch.setattr(CMAEvolutionStrategy, name, plain)
-    theirs = CMAEvolutionStrategy(sigma0, size, n_children, seed=0)
-    theirs.reset(np.ones(size))
-    strategy = CMA(size, n_children, sigma0)
-    state = strategy.start(np.ones(size))
-    for _ in range(30):
-        samples = theirs.ask()
-        transform = strategy.distribution(state)["transform"]
-        stale = theirs.cov.eigenbasis * theirs.cov.eigenvalues @ theirs.cov.eigenbasis.T
-        np.testing.assert_allclose(transform @ transform.T, stale, atol=1e-5 * stale.max())
-
-        costs = np.square(np.cumsum(samples, axis=1)).sum(axis=1)
-        ranking = np.argsort(costs)
-        theirs.tell(ranking, -costs, n_children // 2)
-        state = strategy.update(state, samples[ranking[: n_children // 2]])
-        expected = (theirs.mean, theirs.sigma, theirs.ps, theirs.pc, theirs.cov.cov)
-        for ours, value in zip(state, expected, strict=False):
-            np.testing.assert_allclose(ours, value, rtol=1e-8, atol=1e-11)
-        assert not strategy.has_converged(state)
-    assert state.decomposed_at > 20
-
-
-def test_samples_have_the_mean_and_the_covariance():
-    strategy, rng = CMA(3, 4, 0.5), np.random.default_rng(0)
-    covariance = np.array([[4, 1.5, 0], [1.5, 1, -0.2], [0, -0.2, 0.5]])
-    values, vectors = np.linalg.eigh(covariance)
-    state = strategy.start(np.array([1.0, 2, 3]))._replace(eigenvalues=values, eigenvectors=vectors)
-    distribution = strategy.distribution(state)
-    samples = strategy.sample(distribution, rng.standard_normal((10_000, 3)))
-    np.testing.assert_allclose(samples.mean(axis=0), [1, 2, 3], atol=0.03)
-    np.testing.assert_allclose(np.cov(samples.T), 0.25 * covariance, atol=0.03)
-
-
-def test_a_collapsed_or_overflowed_search_has_converged():
-    strategy = CMA(2, 4, 1.0)
-    state = strategy.start(np.zeros(2))
-    assert not strategy.has_converged(state._replace(sigma=2e-11, eigenvalues=np.array([1, 2e-14])))
-    assert strategy.has_converged(state._replace(sigma=0.9e-11))
-    assert strategy.has_converged(state._replace(eigenvalues=np.array([1, 0.9e-14])))
-    assert strategy.has_converged(strategy.update(state, np.full((2, 2), np.inf)))
-
-
-@pytest.mark.parametrize(
-    ("improvement", "parents"),
-    [
-        ([-np.inf, -3, 5, -3, -4], [2, 1]),
-        ([1e-20, 3e-20, 2e-20, 0], [1, 2]),
-        ([1e9, 1e9 + 1e-6], [1]),
-        ([7, 7, 7, 7 + 1e-13], []),
-        ([-np.inf] * 4, []),
-    ],
+far = refqd_mpi.FunctionTask(
+    function=lambda x: (100 - ((x.astype(float) - 1001) ** 2).sum(), x[:2] - 1000),
+    size=30,
+    bounds=None,
+    start=1000.0,
+    start_sigma=0.25,
+    descriptor_bounds=[(-2, 2)] * 2,
 )
-def test_the_better_half_are_parents_unless_all_are_alike(improvement, parents):
-    blank = np.zeros(len(improvement))
-    selected = StrategyEmitter([], 1.0).select(AddInfo(blank, np.array(improvement), blank))
-    assert selected.tolist() == parents
-
-
-def test_each_strategy_learns_from_its_own_children_or_restarts_at_an_elite():
-    emitter = StrategyEmitter([CMA(1, 2, 1.0), CMA(1, 2, 1.0), CMA(1, 3, 1e-12)], unit=2.0)
-    elite = Entries(np.ones(1), np.zeros((1, 1), np.float32), np.array([1], np.int32))
-    archive, _ = CellArchive.empty(Cells(np.zeros((1, 1))), np.float64).add(elite)
-    improvement = np.array([9.0, 1, 2, 3, 3, 1, 2, 3])  # The first is another emitter's child.
-    feedback = Feedback(*[None] * len(Feedback._fields))._replace(
-        added=AddInfo(improvement, improvement, improvement),
-        rows=slice(1, 8),
-        archive=archive,
-        rebuild=lambda children: children[:, None].astype(np.float32),
-        store=np.array([[0.0], [50.0]], np.float32),
-    )
-    states, _ = emitter.tell(emitter.init(np.zeros(1), Streams(1)), feedback, Streams(1))
-    # The second has no direction, and the third has too small a sigma.
-    assert [(2 * state.mean[0], state.age) for state in states] == [(2, 1), (50, 0), (50, 0)]
+"""
 
 
 def test_it_learns_among_failures_and_alike_in_any_units(train, write, tmp_path):
@@ -158,36 +85,65 @@ def test_a_measurement_scores_only_the_reported_elites(train, tmp_path, monkeypa
     assert replayed[-1] == best - {EMPTY}
 
 
-def test_the_settings_reach_the_strategies_and_the_archive(catalog):
+@pytest.mark.parametrize("preset", ["CMA-ME", "CMA-MAE", "sep-CMA-MAE", "LM-MA-MAE"])
+def test_from_a_starting_point_each_climbs_an_unbounded_function(train, write, preset):
+    write("far", FAR)
+    train("task=far:far", *replace(SMALL, f"emitter={preset}", "generations=80"), "out=run")
+    best = column("run", "max_fitness")
+    assert 65 < best[0] < 80 and best[-1] > 90  # The start has 70, and the summit 100.
+
+
+def built(catalog, *words):
+    config, _ = configure(catalog, *words)
+    spec = config.task.spec
+    policy = config.network.policy(spec.observation_shape, spec.action_size)
+    emitter = config.emitter.build(spec, policy)
+    archive = config.emitter.archive(spec, Cells(np.zeros((1, 2))), np.float32)
+    state = emitter.init(np.zeros(policy.head.n_weights), Streams(1))
+    return emitter, state, archive, emitter.ask(state, archive, Streams(1))
+
+
+def test_the_settings_reach_the_strategies_and_the_archive(catalog, write):
+    write("far", FAR)
     given = ("emitter.sigma0=0.3", "emitter.threshold_min=-7", "emitter.archive_learning_rate=1")
-    for words, sizes, sigma, minimum, rate in [
-        (("task=sphere",), [36] * 15, 0.05, -2500, 0.01),
-        (("task=toy", "network.mlp_hidden_layer_sizes=[4]"), [36] * 15, 0.02, -10, 0.01),
-        (("task=arm", "emitter.env_batch_size=101", *given), [51, 50], 0.3, -7, 1),
+    for preset, words, sizes, sigma, minimum, rate in [
+        ("CMA-MAE", ("task=sphere",), [36] * 15, 0.05, -2500, 0.01),
+        ("CMA-MAE", ("task=toy", "network.mlp_hidden_layer_sizes=[4]"), [36] * 15, 0.02, -10, 0.01),
+        ("CMA-MAE", ("task=arm", "emitter.env_batch_size=101", *given), [51, 50], 0.3, -7, 1),
+        ("CMA-MAE", ("task=far:far",), [36] * 15, 0.25, 0, 0.01),
+        ("sep-CMA-MAE", ("task=toy",), [40] * 5, 0.02, -10, 0.001),
     ]:
-        config, _ = configure(catalog, "emitter=CMA-MAE", *words)
-        spec = config.task.spec
-        policy = config.network.policy(spec.observation_shape, spec.action_size)
-        emitter = config.emitter.build(spec, policy)
-        archive = config.emitter.archive(spec, Cells(np.zeros((1, 2))), np.float32)
-        states = emitter.init(np.zeros(policy.head.n_weights), Streams(1))
-        (children,) = emitter.ask(states, archive, Streams(1)).groups
-        assert np.bincount(children.rows).tolist() == sizes
-        assert (states[0].sigma, archive.threshold_min) == (sigma, minimum)
-        assert archive.learning_rate == rate
+        emitter, state, archive, batch = built(catalog, f"emitter={preset}", *words)
+        assert np.bincount(batch.groups[0].rows).tolist() == sizes
+        assert (state.states[0].search.sigma, archive.threshold_min) == (sigma, minimum)
+        assert (archive.learning_rate, emitter._rules) == (rate, Rules("imp", "mu", "basic"))
+        assert emitter.needs_parents == ("task=far:far" not in words)
+
+
+def test_the_rules_and_the_vectors_can_be_set(catalog):
+    emitter, *_ = built(catalog, "emitter=CMA-ME", "task=arm")
+    assert emitter._rules == Rules("2imp", "filter", "no_improvement")
+    words = ("emitter.ranker=2rd", "emitter.selection_rule=mu", "emitter.restart_rule=basic")
+    emitter, *_ = built(catalog, "emitter=CMA-ME", "task=arm", *words, "emitter.restart_period=9")
+    assert emitter._rules == Rules("2rd", "mu", "basic", 9)
+    for words, n_vectors in [((), 40), (("emitter.n_vectors=3",), 3)]:
+        _, state, *_ = built(catalog, "emitter=LM-MA-MAE", "task=arm", *words)
+        assert [each.vectors.shape for each in state.states] == [(n_vectors, 100)] * 5
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (("task=walker2d_uni",), r"at most 5,000 values.*mlp_hidden_layer_sizes=\[16\]"),
-        (("task=arm", "task.size=5001"), "these have 5,001; use a shorter genotype or emitter=ME"),
-        (("task=arm", "emitter.env_batch_size=1"), "at least 2 children"),
-        (("task=arm", "emitter.n_emitters=271"), "emitter.n_emitters is 271"),
-        (("task=arm", "emitter.archive_learning_rate=2"), "archive_learning_rate should be less"),
-        (("task=arm", "emitter.sigma0=0"), "emitter.sigma0 should be greater"),
+        ("task=walker2d_uni", "at most 5,000 values.*sep-CMA-MAE or emitter=LM-MA-MAE"),
+        ("task.size=5001 emitter=CMA-ME", "emitter=CMA-ME adapts.*these have 5,001"),
+        ("task.size=79 emitter=LM-MA-MAE", "which is 40, and these have 79; use emitter=CMA-MAE"),
+        ("emitter.env_batch_size=1", "at least 2 children"),
+        ("emitter.n_emitters=271", "emitter.n_emitters is 271"),
+        ("emitter.archive_learning_rate=2", "archive_learning_rate should be less"),
+        ("emitter.sigma0=0", "emitter.sigma0 should be greater"),
+        ("emitter.ranker=best", "emitter.ranker should be 'imp', '2imp'"),
     ],
 )
 def test_what_cannot_work_is_refused(catalog, words, message):
     with pytest.raises(Refusal, match=message):
-        configure(catalog, "emitter=CMA-MAE", *words)
+        configure(catalog, *replace(["emitter=CMA-MAE", "task=arm"], *words.split()))

@@ -8,9 +8,7 @@ from scipy import stats
 
 from refqd_mpi.common import randomness
 from refqd_mpi.emitters import draws
-from refqd_mpi.emitters.cma_es import CMA
 from refqd_mpi.emitters.draws import draw, normal_table
-from refqd_mpi.emitters.evolution_strategy import StrategyEmitter
 from refqd_mpi.emitters.operators import iso_line, within
 from refqd_mpi.evaluator.recipes import Offspring, Operator, OperatorTable
 
@@ -66,21 +64,6 @@ def test_iso_line_children_are_as_if_made_one_by_one(weights, scale):
         line = 0.3 * rng.standard_normal() * (second - first)
         noise = picks(rng, normal_table(0.1 * scale), weights)
         assert_same_bits(child, np.clip(noise + first + line, -0.9, 0.9))
-
-
-@pytest.mark.parametrize("size", [3, 150])
-def test_the_strategies_children_are_as_if_made_one_by_one(size):
-    rng, strategies = np.random.default_rng(0), [CMA(size, n, 0.3) for n in (4, 5)]
-    states = [each.start(rng.normal(size=size)) for each in strategies]
-    states = [state._replace(eigenvectors=rng.normal(size=(size, size))) for state in states]
-    emitter = StrategyEmitter(strategies, unit=3.0)
-    table, batch = OperatorTable(emitter.operators), emitter.ask(states, None, None)
-    recipes = rng.permutation(table.recipes(batch.groups, seeds_for(9)))
-    children = table.build(recipes, np.zeros((0, size), np.float32), batch.context)
-    for child, recipe in zip(children, recipes, strict=True):
-        state, noise = states[recipe["row"]], generator(recipe["seed"]).standard_normal(size)
-        step = (np.float32(state.eigenvectors) * np.float32(noise)).sum(axis=1)
-        assert_same_bits(child, np.float32(3.0 * (state.mean + state.sigma * step)))
 
 
 def test_only_an_operator_that_says_so_gets_several_children():

@@ -1,0 +1,2 @@
+_target_: refqd_mpi.emitters.cma_me.CMAMESettings
+name: CMA-ME

@@ -1,0 +1,2 @@
+_target_: refqd_mpi.emitters.cma_mae.SepCMAMAESettings
+name: sep-CMA-MAE

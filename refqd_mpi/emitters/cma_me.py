@@ -1,0 +1,83 @@
+"""`emitter=CMA-ME`: several CMA-ES that seek new cells, and then their children's lead over elites.
+
+Fontaine, Togelius, Nikolaidis and Hoover, "Covariance Matrix Adaptation for the Rapid Illumination
+of Behavior Space" (GECCO 2020).
+"""
+
+import math
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from refqd_mpi.archives.base import Archive
+from refqd_mpi.archives.cell_archive import CellArchive
+from refqd_mpi.archives.cells import Cells
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.settings import Count, Positive
+from refqd_mpi.emitters.base import Emitter
+from refqd_mpi.emitters.cma_es import CMA
+from refqd_mpi.emitters.cma_rules import Ranker, RestartRule, Rules, SelectionRule
+from refqd_mpi.emitters.evolution_strategy import Strategy, StrategyEmitter
+from refqd_mpi.emitters.settings import EmitterSettings
+from refqd_mpi.policies.policy import Policy
+from refqd_mpi.tasks.base import TaskSpec
+
+_MOST_EMITTERS = 10_000
+_MOST_VALUES = 5_000
+"""The longest genotype. One sample of it takes 25 million products, and one strategy 400 MB."""
+
+
+class CMAMESettings(EmitterSettings):
+    """The settings that are None follow from the batch or the task."""
+
+    children_each: ClassVar[int] = 36
+    """What decides the number of strategies, unless that is given."""
+
+    env_batch_size: Count = 15 * children_each
+    n_emitters: Annotated[Count, Field(le=_MOST_EMITTERS)] | None = None
+    sigma0: Positive | None = None
+    ranker: Ranker = "2imp"
+    selection_rule: SelectionRule = "filter"
+    restart_rule: RestartRule = "no_improvement"
+    restart_period: Count | None = None
+
+    def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
+        size = policy.head.n_weights
+        start = None if spec.genotype_start is None else np.array(spec.genotype_start)
+        low, high = spec.genotype_bounds or (-math.inf, math.inf)
+        # Children are float32, so a unit that float32 would round would shift them all.
+        unit = float(np.float32(high - low)) if start is None and high - low < 1e38 else 1.0
+        default_sigma = (spec.genotype_bounds and spec.start_sigma) or 0.02
+        sigma0, shares = (self.sigma0 or default_sigma) / unit, self._shares()
+        strategies = {share: self.strategy(size, share, sigma0) for share in sorted(set(shares))}
+        rules = Rules(self.ranker, self.selection_rule, self.restart_rule, self.restart_period)
+        widths = np.subtract(spec.descriptor_high, spec.descriptor_low, dtype=np.float64)
+        return StrategyEmitter([strategies[share] for share in shares], rules, widths, unit, start)
+
+    def strategy(self, size: int, n_children: int, sigma0: float) -> Strategy:
+        """Return one evolution strategy, or raise a `Refusal` if it does not suit that `size`."""
+        if size > _MOST_VALUES:
+            raise Refusal(
+                f"emitter={self.name} adapts a full covariance matrix, so it takes genotypes of at "
+                f"most {_MOST_VALUES:,} values, and these have {size:,}; use emitter=sep-CMA-MAE "
+                "or emitter=LM-MA-MAE, which are made for long ones"
+            )
+        return CMA(size, n_children, sigma0)
+
+    def archive(self, spec: TaskSpec, cells: Cells, dtype: np.dtype) -> Archive:
+        return CellArchive.empty(cells, dtype)
+
+    def capacity(self, n_cells: int) -> int:
+        return n_cells
+
+    def _shares(self) -> list[int]:
+        """Return each strategy's number of children."""
+        batch = self.env_batch_size
+        count = self.n_emitters or min(max(1, batch // self.children_each), _MOST_EMITTERS)
+        if batch < 2 * count:
+            raise Refusal(
+                f"emitter.env_batch_size={batch} is too small: each evolution strategy needs at "
+                f"least 2 children, and emitter.n_emitters is {count}"
+            )
+        return [batch // count + (number < batch % count) for number in range(count)]

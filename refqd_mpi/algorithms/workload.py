@@ -33,6 +33,8 @@ class TaskWorkload(Workload):
     store_remedy: str
     """For messages: the setting that is the batch size, and what makes the store smaller."""
     batch_noun: str = "children a generation"
+    n_extra: int = 0
+    """The evaluations of a generation's second batch, which an emitter asks for."""
     records_transitions: bool = False
     custom_rollout: Callable[[RolloutFactory], Rollout] | None = None
     """Makes the rollout, if that is not one plain episode of each policy."""

@@ -9,7 +9,8 @@ from refqd_mpi.evaluator.evaluator import Evaluator
 
 PHASES = ("evaluate", "store", "train", "alone")
 """Building and playing, writing to the store, the learner, and what rank 0 does by itself."""
-_PHASE_OF = {"submit": "evaluate", "collect": "evaluate", "evaluate": "evaluate", "commit": "store"}
+_PHASE_OF = dict.fromkeys(("submit", "collect", "evaluate", "build", "fetch"), "evaluate")
+_PHASE_OF["commit"] = "store"
 
 
 class TimedEvaluator:

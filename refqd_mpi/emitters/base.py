@@ -35,6 +35,12 @@ class Evaluate(Protocol):
     def __call__(self, batch: Batch, purpose: str, transitions: bool = False) -> Evaluations: ...
 
 
+class Build(Protocol):
+    """Has all ranks build a batch that is not played, and returns its (n, weights) vectors."""
+
+    def __call__(self, batch: Batch, purpose: str) -> np.ndarray: ...
+
+
 class Feedback(NamedTuple):
     """What became of a generation's children. It covers those of all parts of a `Mixture`."""
 
@@ -51,10 +57,11 @@ class Feedback(NamedTuple):
     archive: Archive
     """As it is after this generation."""
     rebuild: Callable[[np.ndarray], np.ndarray]
-    """Makes the (n, weights) genotypes of (n,) children again, also of rejected ones."""
+    """Gives the (n, weights) genotypes that (n,) children were played with, even rejected ones."""
     store: np.ndarray
     """The (slots, weights) genotypes, which the archive's slots index. It is read-only."""
     evaluate: Evaluate
+    build: Build
 
 
 class Footprint(NamedTuple):

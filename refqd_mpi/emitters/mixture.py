@@ -11,9 +11,9 @@ from refqd_mpi.archives.base import Archive
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.trees import Arrays
-from refqd_mpi.emitters.base import Batch, Emitter, Evaluate, Feedback, Footprint
+from refqd_mpi.emitters.base import Batch, Build, Emitter, Evaluate, Feedback, Footprint
 from refqd_mpi.evaluator.evaluator import Evaluator
-from refqd_mpi.evaluator.recipes import Offspring, Operator
+from refqd_mpi.evaluator.recipes import Operator
 from refqd_mpi.evaluator.rollout import Evaluations
 
 Value = TypeVar("Value")
@@ -84,6 +84,7 @@ class Mixture(Emitter):
                 batch=_inward(part, feedback.batch),
                 rows=slice(share.start, share.stop),
                 evaluate=_evaluating(part, feedback.evaluate),
+                build=_building(part, feedback.build),
             )
             after, figures = part.emitter.tell(its_state, told, streams.within(part.prefix))
             states.append(after)
@@ -153,17 +154,21 @@ def _operators_of(part: Part) -> Mapping[str, Operator]:
 def _outward(part: Part, batch: Batch) -> Batch:
     """The shared operators, such as `stored`, keep their names."""
     groups, start = [], 0
-    for operator, parents, rows in batch.groups:
-        name = part.prefix * (operator in part.emitter.operators) + operator
-        rows = start + np.arange(len(parents)) if rows is None else rows
-        groups.append(Offspring(name, parents, rows))
-        start += len(parents)
+    for group in batch.groups:
+        name = part.prefix * (group.operator in part.emitter.operators) + group.operator
+        rows = start + np.arange(len(group.parents)) if group.rows is None else group.rows
+        groups.append(group._replace(operator=name, rows=rows))
+        start += len(group.parents)
     return Batch(groups, part.outward(batch.context))
 
 
 def _inward(part: Part, batch: Batch) -> Batch:
     groups = [g._replace(operator=g.operator.removeprefix(part.prefix)) for g in batch.groups]
     return Batch(groups, part.inward(batch.context))
+
+
+def _building(part: Part, build: Build) -> Build:
+    return lambda batch, purpose: build(_outward(part, batch), part.prefix + purpose)
 
 
 def _evaluating(part: Part, evaluate: Evaluate) -> Evaluate:

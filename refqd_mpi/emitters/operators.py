@@ -40,6 +40,8 @@ def within(low: float, high: float, operators: Mapping[str, Operator]) -> dict[s
         return dict(operators)
 
     def clipped(operator: Operator) -> Operator:
+        if not operator.makes_genotypes:
+            return operator
         return dataclasses.replace(
             operator, build=lambda *a: np.clip(operator.build(*a), low, high)
         )

@@ -50,9 +50,9 @@ class Evaluator:
         self._world, self._worker = world, worker
         self._context: dict[str, np.ndarray] = {}
         self._dealer = Dealer(world.nodes, worker.threads)
-        # Of the last batch's children.
-        self._costly, self._players = np.zeros(0, bool), np.zeros(0, np.intp)
-        self._digests = np.zeros(0, np.uint64)
+        self._costly, self._keeps = np.zeros(0, bool), False  # Of the last batch.
+        # Of the last batch that was submitted with `keep`.
+        self._players, self._digests = np.zeros(0, np.intp), np.zeros(0, np.uint64)
         self._traffic, self._is_busy = Traffic(), False
 
     @property
@@ -98,19 +98,14 @@ class Evaluator:
         Args:
             recipes: one or more `RECIPE` records.
             context: what the operators and the rollout read. Only changed entries are sent.
-            keep: whether some of the children may be committed afterwards.
+            keep: whether some of the children may be committed or fetched afterwards.
             transitions: whether to gather the live steps.
             busy: whether rank 0 has other work until `collect`, with the learner's team.
             separate_starts: whether each child starts from its recipe's seed, not the start key.
             given: (children, any) genotypes to deal out, in place of building the recipes.
         """
-        changed = {
-            name: array.copy()
-            for name, array in context.items()
-            if name not in self._context or not np.array_equal(array, self._context[name])
-        }
-        self._context.update(changed)
-        self._is_busy = busy
+        changed = self._take_changes(context)
+        self._is_busy, self._keeps = busy, keep
         pieces, dealer = self._worker.cut(recipes), self._dealer
         self._costly = pieces.costly
         head_starts = self._worker.team.head_starts(dealer.seconds_alone(pieces)) if busy else {}
@@ -138,9 +133,11 @@ class Evaluator:
         report = self._worker.play()
         gathered = self._complete(report.gathered)
         fields = gathered.in_order()
-        self._players, self._digests = fields.pop("player"), fields.pop("digest")
+        players, digests = fields.pop("player"), fields.pop("digest")
+        if self._keeps:
+            self._players, self._digests = players, digests
         if self._world.size > 1:
-            costly = np.bincount(self._players[self._costly], minlength=self._world.size)
+            costly = np.bincount(players[self._costly], minlength=self._world.size)
             self._dealer.costs.learn(np.column_stack([gathered.counts, costly]), gathered.seconds)
         self._traffic.bytes_results += sum(rows.nbytes for rows in report.transitions)
         fitness, descriptors, steps = map(fields.pop, ("fitness", "descriptors", "steps"))
@@ -169,6 +166,31 @@ class Evaluator:
         self._traffic.digest_repairs += transfers.repaired
         self.commit_seconds += time.perf_counter() - started
 
+    def fetch(self, children: np.ndarray) -> np.ndarray:
+        """Return the (n, weights) genotypes of (n,) children of the last batch that had `keep`.
+
+        The ranks that played them still have them, so nothing is built again.
+        """
+        children = np.arange(len(self._players), dtype=np.int32)[children]
+        players = self._players[children].astype(np.int32)
+        message = Message("fetch", {}, {"children": children, "players": players})
+        self._announce(message)
+        self._traffic.bytes_results += self._bytes_from(players)
+        return self._worker.fetch(message)
+
+    def build(self, recipes: np.ndarray, context: Arrays) -> np.ndarray:
+        """Have all ranks build (n,) recipes without playing them; return the (n, weights) vectors.
+
+        Call it between batches, after any `commit`.
+        """
+        changed = self._take_changes(context)
+        builders, _ = self._dealer.deal(self._worker.group(recipes), {})
+        arrays = {"recipes": recipes.view(np.uint8), "players": builders, **changed}
+        message = Message("build", {}, arrays)
+        self._announce(message, context_bytes=sum(array.nbytes for array in changed.values()))
+        self._traffic.bytes_results += self._bytes_from(builders)
+        return self._worker.build(message)
+
     def load(self, slots: np.ndarray, genotypes: np.ndarray) -> None:
         """Store (n, weights) `genotypes` in (n,) `slots`."""
         rows = max(1, PIECE_BYTES // self.genotypes[0].nbytes)
@@ -187,6 +209,20 @@ class Evaluator:
         """Release the workers and the store."""
         self._announce(Message("close", {}, {}))
         self._worker.close()
+
+    def _take_changes(self, context: Arrays) -> dict[str, np.ndarray]:
+        """Return the entries that the workers do not have yet, and note that they will."""
+        changed = {
+            name: array.copy()
+            for name, array in context.items()
+            if name not in self._context or not np.array_equal(array, self._context[name])
+        }
+        self._context.update(changed)
+        return changed
+
+    def _bytes_from(self, ranks: np.ndarray) -> int:
+        """Return the traffic of one vector from each of the (n,) ranks."""
+        return int(np.count_nonzero(ranks)) * self._worker.store.array[0].nbytes
 
     def _complete(self, gathered: Gathered) -> Gathered:
         """Return what was gathered, after another round if it only asked for a new layout."""

@@ -30,6 +30,8 @@ class Operator:
             child's last bits may depend on its group, so the groups depend on the recipes alone.
         vectorised: whether a cheap operator takes many children at once, and gives each the bits
             that it has alone. Otherwise it is called for one child at a time.
+        makes_genotypes: if not, its vectors are only for `Evaluator.build`, as parts of a gradient
+            are, and a task's bounds do not apply to them.
     """
 
     build: Callable[[np.ndarray, np.ndarray, Arrays], Any]
@@ -37,6 +39,7 @@ class Operator:
     costly: bool = False
     group_size: int = 1
     vectorised: bool = False
+    makes_genotypes: bool = True
 
 
 class Offspring(NamedTuple):
@@ -47,6 +50,8 @@ class Offspring(NamedTuple):
     """(children, the operator's n_parents) slots."""
     rows: np.ndarray | None = None
     """The (children,) `row` of their recipes, if that is not their position in the batch."""
+    seeds: np.ndarray | None = None
+    """Their (children, 2) uint32 seeds, if some must share their noise and their start."""
 
     @staticmethod
     def without_parents(operator: str, size: int) -> "Offspring":
@@ -63,18 +68,18 @@ class OperatorTable:
         self.group_sizes = [operator.group_size for operator in self._operators]
 
     def recipes(self, groups: Sequence[Offspring], seeds: np.ndarray) -> np.ndarray:
-        """Return the groups' recipes in order, given one (2,) seed for each child."""
+        """Return the groups' recipes in order, given a (2,) seed for each place in the batch."""
         parts, start = [], 0
         for offspring in groups:
             part = np.zeros(len(offspring.parents), RECIPE)
             part["operator"] = self._names.index(offspring.operator)
             part["parents"][:, : offspring.parents.shape[1]] = offspring.parents
             part["row"] = start + np.arange(len(part)) if offspring.rows is None else offspring.rows
+            own = offspring.seeds
+            part["seed"] = seeds[start : start + len(part)] if own is None else own
             parts.append(part)
             start += len(part)
-        recipes = np.concatenate(parts)
-        recipes["seed"] = seeds
-        return recipes
+        return np.concatenate(parts)
 
     def costly(self, recipes: np.ndarray) -> np.ndarray:
         """Return whether each of the (n,) recipes has a costly operator."""

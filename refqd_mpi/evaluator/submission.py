@@ -19,13 +19,13 @@ class Submission:
     pieces: Pieces
     players: np.ndarray
     """(children,): each one's rank or, as `~node`, the node in whose queue it waits."""
-    least_take: int
+    least_take: int = 1
     """The pieces to which the takes from a queue shrink."""
-    training: Sequence[int]
+    training: Sequence[int] = ()
     """The ranks that train before they play."""
-    keep: bool
-    transitions: bool
-    separate_starts: bool
+    keep: bool = False
+    transitions: bool = False
+    separate_starts: bool = False
 
     @property
     def has_queues(self) -> bool:

@@ -21,6 +21,7 @@ from refqd_mpi.evaluator.given import Given, pass_out
 from refqd_mpi.evaluator.messages import Message
 from refqd_mpi.evaluator.pieces import Pieces, Pool, number_chunks, number_groups
 from refqd_mpi.evaluator.recipes import RECIPE
+from refqd_mpi.evaluator.returning import return_built
 from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations, Rollout
 from refqd_mpi.evaluator.storing import (
     Accepted,
@@ -87,7 +88,7 @@ class Worker:
         self._last_cut: dict[bytes, Pieces] = {}
         self._current: Submission
         self._given: Given | None = None
-        self._built: list[tuple[np.ndarray, np.ndarray]] = []
+        self._kept: list[tuple[np.ndarray, np.ndarray]] = []  # Of the last batch with `keep`.
         self._share: Share
         self._error: BaseException | None = None  # The first, if the workload survives errors.
 
@@ -104,7 +105,7 @@ class Worker:
         actions: dict[str, Callable[[Message], Any]]
         actions = {"play": self._accept_and_play, "commit": self.commit, "load": self.load}
         actions |= {"explain": lambda _: self.explain(), "regather": lambda _: self.regather()}
-        actions["train"] = lambda _: self.team.serve()
+        actions |= {"build": self.build, "fetch": self.fetch, "train": lambda _: self.team.serve()}
         while (message := Message.from_bytes(self._world.broadcast())).command != "close":
             actions[message.command](message)
         self.close()
@@ -116,18 +117,46 @@ class Worker:
             self._last_cut = {operators: self._cut(recipes)}
         return self._last_cut[operators]
 
+    def group(self, recipes: np.ndarray) -> Pieces:
+        """Return the pieces of a batch that needs no chunks. Any rank may call this alone."""
+        rollout, costly = self._rollout, self._operators.costly(recipes)
+        numbers = number_groups(recipes["operator"], costly, self._operators.group_sizes)
+        return Pieces(numbers, costly, rollout.chunk_size * rollout.chunks_at_once)
+
     def accept(self, message: Message, given: np.ndarray | None = None) -> None:
         """Take in recipes, their players and changed context. Rank 0 sends out any `given` rows."""
         arrays = dict(message.arrays)
         recipes, players = arrays.pop("recipes").view(RECIPE), arrays.pop("players")
         least_take = int(arrays.pop("least_take"))
-        self._given, self._built, self._error = None, [], None
+        self._given, self._error = None, None
+        if message.options["keep"]:
+            self._kept = []
         if "given" in arrays:
             self._given = pass_out(self._world, players, arrays.pop("given"), given)
         self._context.update(arrays)
         self._current = Submission(
             recipes, self.cut(recipes), players, least_take, **message.options
         )
+
+    def build(self, message: Message) -> np.ndarray:
+        """Build this rank's share of the recipes, and return all (n, weights) vectors on rank 0."""
+        arrays, world = dict(message.arrays), self._world
+        recipes, builders = arrays.pop("recipes").view(RECIPE), arrays.pop("players")
+        self._context.update(arrays)
+        self._given, self._current = None, Submission(recipes, self.group(recipes), builders)
+        pools = self._current.pieces.pools_of(builders == world.rank, len(self._threads.devices))
+        with world.busy_workers():
+            built = self._threads.map(
+                lambda pool, device: (pool.children, self._build(pool.children, device)[0]), pools
+            )
+        size = self._workload.genotype_size
+        return return_built(world, built, np.arange(len(recipes)), builders, size)
+
+    def fetch(self, message: Message) -> np.ndarray:
+        """Return on rank 0 the (n, weights) genotypes of some children that were kept."""
+        children, players = message.arrays["children"], message.arrays["players"]
+        size = self._workload.genotype_size
+        return return_built(self._world, self._kept, children, players, size)
 
     def explain(self) -> list[str | None]:
         """Return each rank's report of its error with these children, or None where it had none."""
@@ -153,7 +182,7 @@ class Worker:
     def commit(self, message: Message) -> Transfers:
         """Write the accepted children into their slots, on every node."""
         accepted, store, transfers = Accepted(**message.arrays), self.store.array, Transfers()
-        store_played(store, accepted, self._built, len(self._current.recipes))
+        store_played(store, accepted, self._kept, len(self._current.recipes))
         if len(self._world.nodes) > 1:
             costly = self._current.pieces.costly[accepted.children]
             transfers = store_foreign(self._world, store, accepted, costly, self._rebuild)
@@ -177,12 +206,11 @@ class Worker:
         self._world.watch.ending.beat(timeout=0)  # What follows may be a long wait for wandb.
 
     def _cut(self, recipes: np.ndarray) -> Pieces:
+        if not self.deals_chunks:
+            return self.group(recipes)
         rollout, costly = self._rollout, self._operators.costly(recipes)
-        if self.deals_chunks:
-            numbers = number_chunks(costly, rollout.chunk_size, self._workload.match_size)
-            return Pieces(numbers, costly, rollout.chunks_at_once)
-        numbers = number_groups(recipes["operator"], costly, self._operators.group_sizes)
-        return Pieces(numbers, costly, rollout.chunk_size * rollout.chunks_at_once)
+        numbers = number_chunks(costly, rollout.chunk_size, self._workload.match_size)
+        return Pieces(numbers, costly, rollout.chunks_at_once)
 
     def _accept_and_play(self, message: Message) -> None:
         self.accept(message)
@@ -229,7 +257,7 @@ class Worker:
             self._error = error if self._error is None else self._error
             return None
         if current.keep:
-            self._built.append((children, genotypes))
+            self._kept.append((children, genotypes))
         is_compared = current.keep and len(self._world.nodes) > 1
         digests = digests_of(genotypes) if is_compared else np.zeros(len(children), np.uint64)
         seconds = time.perf_counter() - began

@@ -45,13 +45,15 @@ def introduce(
 ) -> None:
     """Print the start-up table, and notes on anything that the user may not expect."""
     run, numerics, workload = plan.run, plan.numerics, plan.run.algorithm.workload
-    n_chunks = count_chunks(workload.batch_size, numerics["chunk_size"] if deals_chunks else 1)
+    size = numerics["chunk_size"] if deals_chunks else 1
+    n_chunks = count_chunks(max(workload.batch_size, workload.n_extra), size)
     method = run.settings.part_names.get("emitter", run.settings.framework.name)
     start = f"resuming at generation {run.checkpoint.generation}" if run.checkpoint else "new run"
     print(f"{method} on {workload.task.label}, seed {run.settings.seed}: {start}")
     print(f"folder: {run.folder.path}")
-    chunks = f", in {plural(n_chunks, 'chunk')}" if deals_chunks else ""
-    print(f"{workload.batch_size} {workload.batch_noun}{chunks}\n")
+    chunks = f", in {plural(count_chunks(workload.batch_size, size), 'chunk')}" * deals_chunks
+    extra = f", and {plural(workload.n_extra, 'further evaluation')}" if workload.n_extra else ""
+    print(f"{workload.batch_size} {workload.batch_noun}{chunks}{extra}\n")
     print(_table(numerics["engine"], placements, resources), end="\n\n", flush=True)
 
     if (spare := len(resources) - n_chunks) > 0:

@@ -59,6 +59,12 @@ def test_threads_and_queues_change_nothing_but_chunks_would(found):
     assert (found("alone")["dealt/lengths"] == np.arange(N) % 4).all()
 
 
+def test_what_is_built_or_fetched_is_what_was_played(found):
+    built, fetched = (found("alone")[f"threads/{name}"] for name in ("built", "fetched"))
+    np.testing.assert_array_equal(built.sum(axis=1), found("alone")["threads/fitness"][-1])
+    np.testing.assert_array_equal(fetched, built[uneven.WANTED])
+
+
 @on_each_layout
 def test_the_others_empty_the_queues_while_rank_0_is_in_one_call(found, layout):
     counts = np.bincount(found(layout)["root held/ranks"])

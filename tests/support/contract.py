@@ -121,7 +121,8 @@ def _batch(emitter, state, generation, direction):
     recipes = recipes_of(batch, generation.operators, generation.streams, "children")
     costly, order = generation.operators.costly(recipes), np.arange(len(recipes))
     order[~costly] = order[~costly][::direction]
-    children = generation.rebuild(batch, recipes, order)[np.argsort(order)]
+    store, context = generation.evaluator.genotypes, generation.context_of(batch)
+    children = generation.operators.build(recipes[order], store, context)[np.argsort(order)]
     return _bits({"recipes": recipes, **batch.context, "children": children})
 
 

@@ -30,4 +30,5 @@ def feedback_on(evaluations, archive, batch=None, evaluate=None):
     batch = batch or Batch([Offspring.without_parents("random", n)], {})
     seeds = np.zeros((n, 2), np.uint32)
     entries = Entries(evaluations.fitness, evaluations.descriptors, np.arange(n))
-    return Feedback(batch, seeds, evaluations, entries, added, rows, archive, None, None, evaluate)
+    tools = (None, None, evaluate, None)
+    return Feedback(batch, seeds, evaluations, entries, added, rows, archive, *tools)

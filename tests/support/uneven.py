@@ -19,6 +19,7 @@ from refqd_mpi.job.start import start_evaluator
 
 N = 60
 GENERATIONS = 6
+WANTED = np.array([59, 3, 41, 3, *range(10, 30)])
 
 
 def _with_companions(parents, recipes, _):
@@ -68,13 +69,17 @@ def evolve(world, spend, is_uneven, is_separable=True, n_threads=1):
         found.append(evaluator.collect())
         accepted = np.flatnonzero(np.arange(N) % 5 != generation % 5)
         evaluator.commit(accepted, accepted + (1 - generation % 2) * N)
-    store = evaluator.genotypes.copy()
+    built = evaluator.build(recipes, {})
+    evaluator.evaluate(recipes[:2], {})  # The kept children must outlast other batches.
+    fetched, store = evaluator.fetch(WANTED), evaluator.genotypes.copy()
     evaluator.close()
     return {
         "fitness": [own.fitness for own in found],
         "transitions": [np.concatenate(own.transitions) for own in found],
         "lengths": [list(map(len, own.transitions)) for own in found],
         "store": store,
+        "built": built,
+        "fetched": fetched,
         "ranks": [own.extras["rank"] for own in found],
     }
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,6 +97,7 @@ class MapElites(Algorithm[State]):
             operators=self._operators,
             n_slots=self._n_slots,
             batch_size=self._batch_size,
+            n_extra=self._emitter.n_extra,
             records_transitions=self._records,
             learner=self._emitter.learner,
             store_on_device=emitter.stores_on_gpu,
@@ -192,7 +192,7 @@ class MapElites(Algorithm[State]):
                 )
                 archive, _ = archive.add(now.averaged(replayed, samples, "refresh"))
         with timed("commit_time"):
-            tools = (partial(now.rebuild, batch, recipes), evaluator.genotypes, now.evaluate)
+            tools = (evaluator.fetch, evaluator.genotypes, now.evaluate, now.build)
             feedback = Feedback(
                 batch, recipes["seed"], children, entries, added, rows, archive, *tools
             )

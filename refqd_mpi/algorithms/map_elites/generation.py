@@ -90,10 +90,10 @@ class Generation:
             self.start_keys[slots] = recipes["seed"]
         return Entries(found.fitness, found.descriptors, slots)
 
-    def rebuild(self, batch: Batch, recipes: np.ndarray, children: np.ndarray) -> np.ndarray:
-        """Return the (n, weights) genotypes of (n,) children, made again on this rank."""
-        store, context = self.evaluator.genotypes, self.context_of(batch)
-        return self.operators.build(recipes[children], store, context)
+    def build(self, batch: Batch, purpose: str) -> np.ndarray:
+        """Return the (n, weights) vectors of a batch that all ranks build, and none plays."""
+        recipes = recipes_of(batch, self.operators, self.streams, purpose)
+        return self.evaluator.build(recipes, self.context_of(batch))
 
     def context_of(self, batch: Batch) -> Arrays:
         """Return all that the batch's operators and the rollout read."""

@@ -1,0 +1,2 @@
+_target_: refqd_mpi.emitters.memes.MEMESSettings
+name: MEMES

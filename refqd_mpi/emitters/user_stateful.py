@@ -185,7 +185,10 @@ class StatefulUserEmitter(Emitter):
         kept = rows[feedback.added.is_elite[rows]][-_CHECKED_CHILDREN:]
         stored = feedback.store[feedback.entries.slots[kept]]
         slack = 1e-4 * np.abs(stored).max(initial=0)  # Another processor may have made them.
-        if not np.allclose(feedback.rebuild(kept), stored, 0, slack, equal_nan=True):
+        own, (group,) = kept - feedback.rows.start, asked.batch.groups
+        again = Offspring(group.operator, group.parents[own], own, feedback.seeds[kept])
+        made = feedback.build(Batch([again], asked.batch.context), "check") if len(own) else stored
+        if not np.allclose(made, stored, 0, slack, equal_nan=True):
             raise Refusal(
                 f"{self._name}: from the same seed, mutate gave other children; it may read only "
                 "its arguments, and draw only from rng"

@@ -127,8 +127,8 @@ class EmitterTrial:
         n, on_root = emitter.n_children, OperatorTable(emitter.operators)
         recipes = recipes_of(batch, on_root, streams, "children")
 
-        def build(operators: OperatorTable, rows: np.ndarray) -> np.ndarray:
-            children = operators.build(recipes[rows], store, batch.context)
+        def build(operators: OperatorTable, chosen: np.ndarray) -> np.ndarray:
+            children = operators.build(chosen, store, batch.context)
             if not np.isfinite(children).all():
                 raise Refusal("its children have values that are not finite")
             bounds = self.spec.genotype_bounds
@@ -137,8 +137,8 @@ class EmitterTrial:
         entries = self._scores(np.setdiff1d(np.arange(len(store)), archive.slots)[:n], streams)
         archive, added = archive.add(entries)
         rows = np.flatnonzero(added.is_elite | (np.arange(n) % max(1, n // _COMPARED) == 0))
-        store[entries.slots[rows]] = made = build(workers, rows)
-        if not np.array_equal(build(workers, rows[::-1]), made[::-1]):
+        store[entries.slots[rows]] = made = build(workers, recipes[rows])
+        if not np.array_equal(build(workers, recipes[rows[::-1]]), made[::-1]):
             raise Refusal("the same seed gave other children; draw only from rng")
         feedback = Feedback(
             batch=batch,
@@ -148,9 +148,10 @@ class EmitterTrial:
             added=added,
             rows=slice(0, n),
             archive=archive,
-            rebuild=lambda rows: build(on_root, rows),
+            rebuild=lambda rows: build(on_root, recipes[rows]),
             store=store,
             evaluate=_never_called,
+            build=lambda some, purpose: build(on_root, recipes_of(some, on_root, streams, purpose)),
         )
         return feedback, made
 

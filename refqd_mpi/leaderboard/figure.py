@@ -26,7 +26,7 @@ def draw(rows: list[Row]) -> Figure | None:
     )
     if missing := len(select(board, status="missing")):
         title += f" {plural(missing, 'run')} missing."
-    inches = (max(5.0, 3.5 * len(tasks) + 0.4), 6.8)
+    inches = (max(6.0, 3.5 * len(tasks) + 0.4), 6.8)
     figure, grid = panels(2, len(tasks), title, inches, sharey="col")
     legend = {}
     for (by_time, by_evaluations), task in zip(grid.T, tasks, strict=True):

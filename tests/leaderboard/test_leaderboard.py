@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import gc
 import shutil
 
 import pytest
@@ -25,7 +26,7 @@ from tests.support.jobs import column, replace, run_job, snapshot
 
 pytestmark = [pytest.mark.hasty, pytest.mark.usefixtures("one_core")]
 
-CELLS = ["framework.n_centroids=30", "framework.n_init_cvt_samples=600"]
+CELLS = ["framework.grid_shape=[5,6]"]
 TOY = ["task=toy", *CELLS, "layers=[8,8]", "episodes=3", "points=2", "emitter.env_batch_size=23"]
 OWN = ["task=noisy:task", "emitter=ME", "tuning=false", "cpu_time=400", "points=2", *CELLS]
 NOISY = """
@@ -77,9 +78,10 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def board(command, clock, write, monkeypatch):
-    """The command, in a folder of its own and without the time that a figure takes."""
+    """The command, in a folder of its own and without the time that figures and garbage take."""
     monkeypatch.setattr(StopSignals, "install", lambda _: None)
     monkeypatch.setattr(leaderboard, "draw", lambda _: None)
+    monkeypatch.setattr(gc, "collect", lambda: 0)
     write("noisy", NOISY)
     return lambda *words: command("leaderboard", *words)
 
@@ -181,7 +183,7 @@ def test_results_on_other_terms_are_not_mixed(board, write, tmp_path, monkeypatc
         "cpu_time=500": "cpu_time was 400.0 and is now 500.0",
         "episodes=9": "episodes was 8",
         "emitter.iso_sigma=0.5": "for ME on noisy:task: emitter.iso_sigma was",
-        "framework.n_centroids=20": "framework.n_centroids was 30",
+        "framework.grid_shape=[6,5]": "framework.grid_shape was",
     }.items():
         with pytest.raises(Refusal, match=message):
             board(*replace(OWN, change), "seed=2", "out=a")

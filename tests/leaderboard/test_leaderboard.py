@@ -158,6 +158,18 @@ def test_stops_kills_and_later_additions_change_no_result(board, clock, tmp_path
     assert rows_in(tmp_path / "parts") == rows_in(tmp_path / "whole")
 
 
+def test_each_kind_of_method_resumes_on_a_task_with_episodes(board, tmp_path):
+    words = [*replace(TOY, "emitter.env_batch_size=6"), "tuning=false", "seed=1", "cpu_time=120"]
+    for emitter, *own in (["ASCII-ME"], ["MEMES", "emitter.n_pairs=2"], ["sep-CMA-MAE"]):
+        whole, parts = (tmp_path / f"{emitter}-{name}" for name in ("whole", "parts"))
+        own += [*words, f"emitter={emitter}"]
+        board(*own, f"out={whole}")
+        assert board(*own, f"out={parts}", "max_time=1e-9") == Exit.STOPPED
+        assert board(*own, f"out={parts}") == Exit.FINISHED
+        assert rows_in(parts) == rows_in(whole)
+        assert all(0 < row["evaluations"] == row["cpu_used"] for row in rows_in(whole))
+
+
 def test_a_run_that_another_process_holds_is_left_to_it(board, tmp_path, capsys):
     (taken := tmp_path / "runs/noisy:task/ME/1").mkdir(parents=True)
     lock = WriterLock(taken / ".lock")

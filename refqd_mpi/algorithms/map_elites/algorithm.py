@@ -349,7 +349,8 @@ class MapElites(Algorithm[State]):
         state.notes.on_generation(number, children, now.nonfinite, table)
         seconds = sum(now.timed.seconds.values())
         state = state._replace(total_time=state.total_time + seconds if number else 0.0)
-        if self.measures and number % self.loop_length == 0:
+        # The first snapshot is always kept, since it tells `restore` the type of the fitnesses.
+        if number == 0 or (self.measures and number % self.loop_length == 0):
             state.history.append(number, reporting.snapshot(table))
         if self.measures and number % self.period == 0:
             state, measurement = self._measurement.take(now, state)

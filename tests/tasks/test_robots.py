@@ -35,6 +35,16 @@ N_EPISODES, N_STEPS = 8, 240
 KEYS = np.arange(2 * N_EPISODES, dtype=np.uint32).reshape(-1, 2)
 
 
+REWARDS = {
+    "hopper": (1, 0.001),
+    "walker2d": (1, 0.001),
+    "halfcheetah": (0, 0.1),
+    "ant": (1, 0.5),
+    "humanoid": (5, 0.1 * 0.4**2),
+}
+"""From Brax's documentation: the bonus for survival, and the cost of a squared action of 1."""
+
+
 @functools.cache
 def setup(robot):
     config, algorithm = configure(Catalog(), f"task={robot}_uni")
@@ -137,6 +147,39 @@ def test_reset_and_step_equal_braxs_along_real_trajectories(robot):
 
     assert agrees(robot, engine_outputs(*jax.jit(engine.start)(KEYS)), first).all()
     assert_steps_like_brax(robot, jax.jit(engine.advance))
+
+
+def with_objectives(robot):
+    return setup(robot)[0].model_copy(update={"multi_objective": True})
+
+
+@pytest.mark.parametrize("robot", REWARDS)
+def test_speed_and_energy_are_braxs_reward_without_its_bonus(robot):
+    (bonus, weight), task = REWARDS[robot], with_objectives(robot)
+    _, _, actions, after = brax_trajectories(robot)
+    loaded = task.load_robot()
+    loaded.env.step = lambda *_: after  # Its physics takes long to compile once more.
+    speed, energy = loaded.step(None, actions).reward
+    np.testing.assert_allclose(energy, -weight * np.square(actions).sum(axis=1), rtol=1e-4)
+    np.testing.assert_allclose(speed + energy + bonus, after.reward, atol=1e-5)
+    dearest = -weight * actions.shape[1] * task.episode_len
+    assert 1.2 * dearest < task.spec.reference_point[1] < dearest
+
+
+def test_a_kernel_with_two_objectives_plays_the_scalar_tasks_episodes():
+    (task, policy, engine), vector = setup("hopper"), with_objectives("hopper")
+    rng = np.random.default_rng(0)
+    context = {"trunk": policy.trunk.init(rng), "start_key": KEYS[0]}
+    heads = np.stack([policy.head.init(rng) for _ in range(32)])
+    one, two = (
+        RolloutFactory(*each, len(heads)).rollout(policy, records=True).play(heads, context, True)
+        for each in ((task, engine), (vector, SimdEngine(cached_kernels(vector))))
+    )
+    np.testing.assert_array_equal(two.descriptors, one.descriptors)
+    np.testing.assert_allclose(two.fitness.sum(axis=1) + two.steps, one.fitness, rtol=1e-4)
+    costs = [0.001 * np.square(rows["action"]).sum() for rows in one.transitions]
+    np.testing.assert_allclose(-two.fitness[:, 1], costs, rtol=1e-4)
+    assert (two.fitness > vector.spec.reference_point).all()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")

@@ -64,16 +64,19 @@ def try_out(config: EmitterConfig) -> Iterator[Finding]:
     else:
         repeat = f"{_COUNT} random genotypes repeat their scores, and the first does so alone"
         yield Finding("ok", "determinism", repeat)
-    sound = np.isfinite(episodes.fitness)
+    fitness = episodes.fitness.reshape(_COUNT, spec.n_objectives)
+    sound = np.isfinite(fitness).all(axis=1)
     if sound.all():
-        reach = f"from {episodes.fitness.min():.4g} to {episodes.fitness.max():.4g}"
+        reach = " and ".join(f"from {own.min():.4g} to {own.max():.4g}" for own in fitness.T)
         yield Finding("ok", "finiteness", f"all is finite, with fitnesses {reach}")
     else:
         problem = f"{(~sound).sum()} of {_COUNT} met a NaN or an infinity, and a run drops those"
         yield Finding("FAIL", "finiteness", f"{problem}; guard divisions, roots and logarithms")
     if sound.any():
         yield _range(spec, episodes.descriptors[sound])
-        if note := offset_note(float(episodes.fitness[sound].min()), spec.qd_offset):
+        if spec.reference_point:
+            yield _objectives(spec, fitness[sound])
+        elif note := offset_note(float(episodes.fitness[sound].min()), spec.qd_offset):
             yield Finding("note", "QD offset", note)
     if isinstance(config.emitter, UserEmitterSettings):
         yield _emitter(config.emitter, workload, genotypes, episodes)
@@ -113,6 +116,21 @@ def _range(spec: TaskSpec, descriptors: np.ndarray) -> Finding:
     if len(constant := np.flatnonzero(lowest == highest)):
         return Finding("note", "descriptor", f"{seen}: dimension {constant[0]} did not vary")
     return Finding("ok", "descriptor", f"{seen}, within its bounds")
+
+
+def _objectives(spec: TaskSpec, fitness: np.ndarray) -> Finding:
+    point = ", ".join(f"{value:g}" for value in spec.reference_point)
+    for name, values, least in zip(
+        spec.objective_names, fitness.T, spec.reference_point, strict=True
+    ):
+        if count := np.count_nonzero(values <= least):
+            text = (
+                f"{count} of {len(values)} are not above the reference point ({point}) in {name}, "
+                f"and add nothing to the MOQD score; the lowest is {values.min():.4g}"
+            )
+            return Finding("note", "objectives", text)
+    names = " and ".join(spec.objective_names)
+    return Finding("ok", "objectives", f"{names}, all above the reference point ({point})")
 
 
 def _emitter(

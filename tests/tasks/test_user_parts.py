@@ -52,7 +52,7 @@ task = refqd_mpi.BraxTask(
 
 @pytest.fixture(autouse=True)
 def manuals_modules(write):
-    write("my_tasks", *examples("own-task"))
+    write("my_tasks", "".join(examples("own-task")))
     write("my_emitters", "\n".join(examples("own-emitter")))
 
 
@@ -64,7 +64,7 @@ def findings(command, capsys, *words):
 
 @pytest.mark.slow
 def test_doctor_passes_every_example_of_the_manual_in_a_new_process(tmp_path):
-    names = re.findall(r"^(\w+) = refqd_mpi.(\w+Task)", *examples("own-task"), re.MULTILINE)
+    names = re.findall(r"^(\w+) = refqd_mpi.(\w+Task)", examples("own-task")[0], re.MULTILINE)
     # The robot comes first, while JAX has not yet been set up.
     jobs = [[f"task=my_tasks:{name}"] for name, _ in sorted(names, key=lambda pair: pair[1])]
     shown = "".join(examples("own-task", "sh") + examples("own-emitter", "sh"))
@@ -133,7 +133,7 @@ def test_an_edit_in_another_file_gets_a_new_kernel_and_one_in_its_own_is_noticed
     train, command, write, capsys
 ):
     words = ["task=my_tasks:glider", "emitter=ME", "network.mlp_hidden_layer_sizes=[4]", *FEW]
-    (source,) = examples("own-task")
+    source = examples("own-task")[0]
     source = "from gains import GAINS\n" + source.replace("0.05 * action", "GAINS[:2] * action")
 
     def identity(gain):

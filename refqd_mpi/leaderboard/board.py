@@ -78,7 +78,7 @@ class Board:
     ) -> None:
         """Add a command's tasks, methods and seeds, or refuse those that would not compare."""
         with self.locked():
-            new = {"terms": request.terms, "seeds": [], "tasks": {}, "methods": {}}
+            new: dict[str, Any] = {"terms": request.terms, "seeds": [], "tasks": {}, "methods": {}}
             facts = self.facts = self.facts or new
             self._require_same(facts["terms"], request.terms, "")
             facts["seeds"] = list(dict.fromkeys([*facts["seeds"], *request.seeds]))
@@ -133,7 +133,7 @@ class Board:
 
     def _enter(self, pairing: Pairing, fingerprint: Fingerprint | None) -> None:
         name, emitter = pairing.task.name, pairing.emitter
-        blank = {"settings": {}, "fingerprint": None, "methods": {}, "skipped": {}}
+        blank: dict[str, Any] = {"settings": {}, "fingerprint": None, "methods": {}, "skipped": {}}
         task = self.facts["tasks"].setdefault(name, blank)
         method = self.facts["methods"].setdefault(
             emitter, {"candidates": pairing.candidates, "tuned_on": None, "chosen": None}

@@ -168,8 +168,7 @@ def _restarted(state: State, which: np.ndarray, feedback: Feedback, streams: Str
     if not (which.any() and len(archive.elites.slots)):
         return state
     chosen = archive.sample(streams.generator("restarts"), (int(which.sum()),))
-    fields = [field.copy() for field in state[:-1]]
-    starts = (feedback.store[archive.elites.slots[chosen]], 0, 0, 0)
-    for field, start in zip(fields, starts, strict=True):
-        field[which] = start
-    return State(*fields, visited=state.visited)
+    state = State(*(field.copy() for field in state))
+    state.means[which] = feedback.store[archive.elites.slots[chosen]]
+    state.moments[which] = state.steps[which] = state.rejections[which] = 0
+    return state

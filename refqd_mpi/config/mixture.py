@@ -35,7 +35,7 @@ class MixtureSettings(UserEmitterSettings):
                 preset.check_task(task)
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
-        emitters = self._users_emitters(policy)
+        emitters = self._users_emitters(spec, policy)
         for name, preset in self._presets().items():
             with self._naming(name):
                 emitters[name] = preset.build(spec, policy)
@@ -47,7 +47,7 @@ class MixtureSettings(UserEmitterSettings):
         return _mixed({name: emitters[name] for name in self._definition.emitters})
 
     def build_users_parts(self, spec: TaskSpec, policy: Policy) -> Emitter | None:
-        emitters = self._users_emitters(policy)
+        emitters = self._users_emitters(spec, policy)
         return _mixed(emitters) if emitters else None
 
     @property
@@ -63,10 +63,10 @@ class MixtureSettings(UserEmitterSettings):
             )
         return sizes
 
-    def _users_emitters(self, policy: Policy) -> dict[str, Emitter]:
+    def _users_emitters(self, spec: TaskSpec, policy: Policy) -> dict[str, Emitter]:
         sizes = self._sizes()
         return {
-            name: emitter_of(self._name_of(name), definition, sizes[name], policy)
+            name: emitter_of(self._name_of(name), definition, sizes[name], spec, policy)
             for name, definition in self._definition.emitters.items()
             if not isinstance(definition, definitions.Preset)
         }

@@ -30,7 +30,7 @@ class Solutions:
 
     @cached_property
     def genotypes(self) -> np.ndarray:
-        """The (n, size) float32 genotypes. They are made when first read, so select them first."""
+        """The (n, size) float32 genotypes. They are fetched when first read: select first."""
         genotypes = self._fetch(np.ravel(self._rows))
         return genotypes.reshape(*np.shape(self._rows), genotypes.shape[1])
 

@@ -19,7 +19,7 @@ class UserEmitterSettings(CellSettings):
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
         definition = find(self.name, definitions.Emitter, definitions.StatefulEmitter)
-        emitter = emitter_of(self.name, definition, self.env_batch_size, policy)
+        emitter = emitter_of(self.name, definition, self.env_batch_size, spec, policy)
         is_plain = isinstance(definition, definitions.Emitter)
         return emitter if is_plain else Mixture([Part(emitter, PREFIX)])
 
@@ -32,9 +32,10 @@ def emitter_of(
     name: str,
     definition: definitions.Emitter | definitions.StatefulEmitter,
     n_children: int,
+    spec: TaskSpec,
     policy: Policy,
 ) -> Emitter:
     """Return the emitter that runs a definition, which messages call `name`."""
     if isinstance(definition, definitions.Emitter):
         return UserEmitter(definition, n_children)
-    return StatefulUserEmitter(name, definition, n_children, policy.head.n_weights)
+    return StatefulUserEmitter(name, definition, n_children, spec, policy)

@@ -14,7 +14,6 @@ import numpy as np
 
 from refqd_mpi import emitter_definitions
 from refqd_mpi.archives.base import Archive
-from refqd_mpi.common import global_generators
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.packing import pack, unpack
@@ -24,7 +23,9 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.emitters.base import Batch, Emitter, Feedback, Footprint
 from refqd_mpi.emitters.solutions import Solutions
 from refqd_mpi.emitters.user import call_seeded, mutated
-from refqd_mpi.evaluator.recipes import Offspring, Operator
+from refqd_mpi.evaluator.recipes import Offspring, Operator, OperatorTable
+from refqd_mpi.policies.policy import Policy
+from refqd_mpi.tasks.base import TaskSpec
 
 _CHECKED_GENERATIONS = 3
 """In so many, `ask` and `tell` are called twice, and must repeat what they returned."""
@@ -54,11 +55,17 @@ class StatefulUserEmitter(Emitter):
     """
 
     def __init__(
-        self, name: str, definition: emitter_definitions.StatefulEmitter, n_children: int, size: int
+        self,
+        name: str,
+        definition: emitter_definitions.StatefulEmitter,
+        n_children: int,
+        spec: TaskSpec,
+        policy: Policy,
     ) -> None:
-        """Messages call it `name`. A genotype has `size` values."""
+        """Messages call it `name`."""
         self._name, self._definition, self.n_children = name, definition, n_children
-        self._size, self._columns = size, list(definition.columns)
+        self._size, self._bounds = policy.head.n_weights, spec.genotype_bounds
+        self._columns = list(definition.columns)
         if definition.mutate is None:
             self.operators = {"listed": Operator(_listed, n_parents=0, vectorised=True)}
         else:
@@ -181,20 +188,24 @@ class StatefulUserEmitter(Emitter):
         asked = self._ask(held, held.asked.archive, streams)
         if not _are_same(_contents(asked), _contents(held.asked)):
             raise Refusal(f"{self._name}: asked twice, it gave other children; {_KEEP_NOTHING}")
-        rows = np.arange(len(feedback.entries.slots))[feedback.rows]
-        kept = rows[feedback.added.is_elite[rows]][-_CHECKED_CHILDREN:]
-        stored = feedback.store[feedback.entries.slots[kept]]
-        slack = 1e-4 * np.abs(stored).max(initial=0)  # Another processor may have made them.
-        own, (group,) = kept - feedback.rows.start, asked.batch.groups
-        again = Offspring(group.operator, group.parents[own], own, feedback.seeds[kept])
-        made = feedback.build(Batch([again], asked.batch.context), "check") if len(own) else stored
-        if not np.allclose(made, stored, 0, slack, equal_nan=True):
+        if self._definition.mutate and not self._makes_again(asked.batch, feedback):
             raise Refusal(
                 f"{self._name}: from the same seed, mutate gave other children; it may read only "
                 "its arguments, and draw only from rng"
             )
         if not _are_same(self._tell(asked, feedback, streams), told):
             raise Refusal(f"{self._name}: told twice, it gave another state; {_KEEP_NOTHING}")
+
+    def _makes_again(self, batch: Batch, feedback: Feedback) -> bool:
+        """Return whether some children come out here as they did on the ranks that played them."""
+        rows = np.unique(np.linspace(0, self.n_children - 1, _CHECKED_CHILDREN).astype(int))
+        operators, (group,) = OperatorTable(self.operators), batch.groups
+        recipes = operators.recipes([group], feedback.seeds[feedback.rows])
+        made = operators.build(recipes[rows], feedback.store, batch.context)
+        made = made.clip(*self._bounds) if self._bounds else made
+        slack = 1e-4 * np.abs(made[np.isfinite(made)]).max(initial=0)  # For another processor.
+        played = feedback.rebuild(feedback.rows.start + rows)
+        return np.allclose(played, made, 0, slack, equal_nan=True)
 
     @contextlib.contextmanager
     def _naming(self, step: str) -> Iterator[None]:
@@ -215,10 +226,6 @@ def _elites(archive: Archive, store: np.ndarray) -> Solutions:
 
 
 def _children(feedback: Feedback) -> Solutions:
-    def rebuild(rows: np.ndarray) -> np.ndarray:
-        with global_generators.kept():  # `tell` is drawing from them, and `mutate` seeds them.
-            return feedback.rebuild(rows)
-
     entries, added = feedback.entries, feedback.added
     scores = {
         "fitnesses": np.where(entries.finite, entries.fitness, -np.inf),
@@ -226,7 +233,7 @@ def _children(feedback: Feedback) -> Solutions:
         "status": added.status.astype(int),
         "improvement": added.improvement,
     }
-    return Solutions(scores, rebuild, np.arange(len(entries.slots))[feedback.rows])
+    return Solutions(scores, feedback.rebuild, np.arange(len(entries.slots))[feedback.rows])
 
 
 def _packed_successor(state: Any, after: Any) -> Arrays:

@@ -91,7 +91,7 @@ class EmitterTrial:
                 for number in numbers:
                     streams = Streams(0, number)
                     batch = emitter.ask(state, archive, streams)
-                    feedback, made = self._play(emitter, workers, batch, archive, store, streams)
+                    feedback, made = self._play(workers, batch, archive, store, streams)
                     state, archive = emitter.tell(state, feedback, streams)[0], feedback.archive
                     saved = emitter.save(state)
                     yield [digest(made), *map(digest, saved.values())]
@@ -116,7 +116,6 @@ class EmitterTrial:
 
     def _play(
         self,
-        emitter: Emitter,
         workers: OperatorTable,
         batch: Batch,
         archive: Archive,
@@ -124,11 +123,11 @@ class EmitterTrial:
         streams: Streams,
     ) -> tuple[Feedback, np.ndarray]:
         """Score a batch and store its elites. Return the feedback, and the children made."""
-        n, on_root = emitter.n_children, OperatorTable(emitter.operators)
-        recipes = recipes_of(batch, on_root, streams, "children")
+        recipes = recipes_of(batch, workers, streams, "children")
+        n = len(recipes)
 
-        def build(operators: OperatorTable, chosen: np.ndarray) -> np.ndarray:
-            children = operators.build(chosen, store, batch.context)
+        def build(rows: np.ndarray) -> np.ndarray:
+            children = workers.build(recipes[rows], store, batch.context)
             if not np.isfinite(children).all():
                 raise Refusal("its children have values that are not finite")
             bounds = self.spec.genotype_bounds
@@ -137,8 +136,8 @@ class EmitterTrial:
         entries = self._scores(np.setdiff1d(np.arange(len(store)), archive.slots)[:n], streams)
         archive, added = archive.add(entries)
         rows = np.flatnonzero(added.is_elite | (np.arange(n) % max(1, n // _COMPARED) == 0))
-        store[entries.slots[rows]] = made = build(workers, recipes[rows])
-        if not np.array_equal(build(workers, recipes[rows[::-1]]), made[::-1]):
+        store[entries.slots[rows]] = made = build(rows)
+        if not np.array_equal(build(rows[::-1]), made[::-1]):
             raise Refusal("the same seed gave other children; draw only from rng")
         feedback = Feedback(
             batch=batch,
@@ -148,10 +147,10 @@ class EmitterTrial:
             added=added,
             rows=slice(0, n),
             archive=archive,
-            rebuild=lambda rows: build(on_root, recipes[rows]),
+            rebuild=build,
             store=store,
             evaluate=_never_called,
-            build=lambda some, purpose: build(on_root, recipes_of(some, on_root, streams, purpose)),
+            build=_never_called,
         )
         return feedback, made
 

@@ -13,7 +13,7 @@ from tests.support.jobs import TWO_NODES, configure, run_job
 pytestmark = pytest.mark.slow
 
 PRESETS = [*Catalog().choices("emitter"), "tests.support.own_functions:noisy"]
-PRESETS += [f"tests.support.own_emitters:{name}" for name in ("adaptive", "careless", "mixed")]
+PRESETS += [f"tests.support.own_emitters:{name}" for name in ("careless", "mixed", "modern")]
 each_preset = pytest.mark.parametrize("preset", PRESETS)
 
 RUN_FAULTS = {

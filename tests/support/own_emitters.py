@@ -50,6 +50,7 @@ def _mutate(parents, arrays, i, rng):
 def _tell(state, children, elites, rng):
     state.total += float(children.genotypes.sum(dtype=float)) + np.random.rand()
     state.steps.append(Step(random.random(), np.flatnonzero(children.status)))
+    assert children[:0].genotypes.shape == (0, len(state.centre))
     children.genotypes[:], children.fitnesses[:], elites.genotypes[:] = 0, 0, 0
     return state
 
@@ -71,4 +72,10 @@ _PGA = refqd_mpi.Preset(
 )
 mixed = refqd_mpi.Mixture(
     crossover=(_MANUAL["greedy"], 1), gradient=(_PGA, 3), es=(strategy, 2), careless=(careless, 1)
+)
+modern = refqd_mpi.Mixture(
+    memes=(refqd_mpi.Preset("MEMES", n_pairs=2), 1),
+    adaptive=(adaptive, 2),
+    cma=("CMA-ME", 2),
+    ascii=("ASCII-ME", 2),
 )

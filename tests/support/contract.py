@@ -27,7 +27,7 @@ SAVED_AT, LAST = 4, 7
 
 def tiny(emitter, catalog):
     """Return the words of a quick run, from the preset's own settings and the actions it needs."""
-    preset = validate(compose([f"emitter={emitter}", "task=dcrl_ant_uni"], catalog)).emitter
+    preset = validate(compose([f"emitter={emitter}", "task=toy"], catalog)).emitter
     task = "toy-v5" if preset.needs_actions == "discrete" else "toy"
     chosen = [f"emitter={emitter}", f"task={task}"]
     fields = settable_fields(compose(chosen, catalog))

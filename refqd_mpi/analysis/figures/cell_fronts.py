@@ -15,6 +15,7 @@ from refqd_mpi.results.fronts import front_rows
 
 _MOST_OBJECTIVES = 4
 _NUMBERED = 6
+_LABEL = {"textcoords": "offset points", "arrowprops": {"arrowstyle": "-", "lw": 0.5, "shrinkA": 0}}
 _CELL = {"color": COLOURS[0], "marker": "o", "markersize": 3.5, "linestyle": ""}
 _GLOBAL = {"color": COLOURS[1], "marker": "s", "markersize": 5, "linestyle": "", "mfc": "none"}
 _OTHERS = {"color": "0.75", "marker": ".", "markersize": 2, "linestyle": "", "rasterized": True}
@@ -34,7 +35,7 @@ def cell_front(saved: Arrays, cell: int, title: str) -> Figure:
     for (near, far), pair in zip(grid, map(list, pairs), strict=True):
         near.plot(*own.T[pair], **_CELL)
         for member in np.unique(np.linspace(0, len(own) - 1, _NUMBERED).round().astype(int)):
-            near.annotate(str(member), own[member, pair], (3, 3), textcoords="offset points")
+            near.annotate(str(member), own[member, pair], (7, 9), **_LABEL)
         lines = {
             "all members": far.plot(*everyone.T[pair], **_OTHERS)[0],
             "global front": far.plot(*overall.T[pair], **_GLOBAL)[0],
@@ -42,7 +43,7 @@ def cell_front(saved: Arrays, cell: int, title: str) -> Figure:
         }
         for axes, front, look in ((near, own, _CELL), (far, overall, _GLOBAL)):
             axes.set(**dict(zip(("xlabel", "ylabel"), saved["objective_names"][pair], strict=True)))
-            axes.margins(0.08)
+            axes.margins(0.12)
             axes.grid(alpha=0.25)
             short_ticks(axes.xaxis)
             short_ticks(axes.yaxis)

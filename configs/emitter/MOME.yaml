@@ -1,0 +1,2 @@
+_target_: refqd_mpi.emitters.mome.MomeSettings
+name: MOME

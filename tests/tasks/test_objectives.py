@@ -8,10 +8,12 @@ import refqd_mpi
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.config.composition import compose, validate
 from refqd_mpi.config.edits import check_edits, user_versions
+from refqd_mpi.job.trial import try_out
 from refqd_mpi.policies.control import MLPSettings
 from refqd_mpi.rollout.engines import SimdEngine, XlaEngine, cached_kernels
 from refqd_mpi.rollout.factory import RolloutFactory
 from tests.support.jobs import configure
+from tests.support.manual import examples
 from tests.support.toy import Toy
 
 pytestmark = [pytest.mark.hasty, pytest.mark.usefixtures("world")]
@@ -215,6 +217,24 @@ def test_a_spec_names_the_objectives_and_a_run_keeps_its_reference_point(own, wr
     write("own", OWN.replace("(-9, -9, -9)", "(-9, -8, -9)"))
     with pytest.raises(Refusal, match=r"now has .* reference point \[-9.0, -8.0, -9.0\]"):
         check_edits(config, recorded, "run", tolerated=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "text"),
+    [
+        ("my_tasks:torn", "ok", "objective 1 and objective 2, all above"),
+        ("my_tasks:thrifty", "ok", "height and minus effort, all above"),
+        ("own:high", "note", "16 of 16 are not above the reference point (0, 6, 0) in objective 2"),
+    ],
+)
+def test_doctor_compares_the_returns_with_the_reference_point(
+    own, write, catalog, name, verdict, text
+):
+    write("my_tasks", "".join(examples("own-task")))
+    words = [f"task={name}", "emitter=MOME", *TINY * (not name.endswith("torn"))]
+    findings = {finding.check: finding for finding in try_out(validate(compose(words, catalog)))}
+    assert "FAIL" not in [finding.verdict for finding in findings.values()]
+    assert findings["objectives"].verdict == verdict and text in findings["objectives"].text
 
 
 @pytest.mark.parametrize("options", [{}, {"jit": True}])

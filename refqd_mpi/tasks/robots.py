@@ -98,7 +98,7 @@ class RobotTask(JaxTask):
 
     @property
     def label(self) -> str:
-        marks = [self.backend] * (self.backend != "spring")
+        marks: list[str] = [self.backend] * (self.backend != "spring")
         marks += ["multi-objective"] * self.multi_objective
         return f"{self.name} ({', '.join(marks)})" if marks else self.name
 

@@ -4,7 +4,7 @@
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +16,15 @@ from refqd_mpi.common.settings import Count, Fraction, NonNegative, Positive, Se
 from refqd_mpi.learners.adam import adam_init, adam_step
 from refqd_mpi.learners.backpropagation import adam_scalars, descend, layers_of
 from refqd_mpi.policies.mlp import MLP
-from refqd_mpi.policies.network import Network
+from refqd_mpi.policies.network import Activation, Network
 from refqd_mpi.simd.program import ONE, ZERO, Matrix, Programs, Writer, padded
 from refqd_mpi.simd.routine import aligned
 
 _BLOCK = 36
-"""The steps that go through the network together, so that their activations stay in the cache."""
+"""The steps that go through the network together, so that their activations stay in the cache.
+
+A product's tiles have 6 or 12 rows, and 7 blocks hold the robots' 250 steps with little to spare.
+"""
 
 
 class ImitationSettings(Settings):
@@ -63,8 +66,7 @@ class Imitation:
 
     def children(self, parents: Any, targets: Sequence[Target]) -> Any:
         """Return the (n, weights) children of (n, weights) parents, on the default device."""
-        device = jax.config.jax_default_device or jax.devices()[0]
-        if self._has_machine_code and device.platform == "cpu":
+        if self._has_machine_code and jax.device_put(0).device.platform == "cpu":
             return np.stack(list(map(self._descend_in_place, np.asarray(parents), targets)))
         return self.children_in_jax(parents, targets)
 
@@ -95,8 +97,9 @@ class Imitation:
 
         def child(parent: Array, target: Target) -> Array:
             def step(_: Array, state: Any) -> Any:
-                gradient = jax.grad(self.loss)(state[0], target)
-                return adam_step(*state, gradient, settings.policy_learning_rate)
+                weights, moments = state
+                gradient = jax.grad(self.loss)(weights, target)
+                return adam_step(weights, moments, gradient, settings.policy_learning_rate)
 
             first = (parent, adam_init(parent))
             return jax.lax.fori_loop(0, settings.num_pg_training_steps, step, first)[0]
@@ -156,7 +159,7 @@ class Imitation:
         return jnp.where((advantage < 0) & (kernel <= settings.min_kernel), 0, pull)
 
 
-_BACKWARD = {
+_BACKWARD: Mapping[Activation, Callable[[Array, Array], Array]] = {
     jnp.tanh: lambda output, behind: behind * (1 - output * output),
     jax.nn.relu: lambda output, behind: jnp.where(output > 0, behind, 0),
 }

@@ -20,7 +20,7 @@ class FunctionRollout(TaskRollout):
     def __init__(self, task: VectorTask, chunk_size: int) -> None:
         self.spec, self.chunk_size = task.spec, chunk_size
         self.chunks_at_once = max(1, _POOL_VALUES // (chunk_size * task.definition.size))
-        self.is_separable = not (task.definition.jit or task.definition.batched)
+        self.is_separable = task.is_separable
         self._score: Scorer = task.scorer(chunk_size)
 
     def play(

@@ -56,6 +56,11 @@ class VectorTask(Task):
         return self.definition.batched
 
     @property
+    def is_separable(self) -> bool:
+        """Whether a genotype's scores are the same beside any others."""
+        return not (self.definition.jit or self.definition.batched)
+
+    @property
     def separate_starts(self) -> bool:
         """A Python function may draw from the global generators, which its start key seeds."""
         return self.random_starts or not (self.definition.jit or self.definition.stochastic)

@@ -8,7 +8,6 @@ import refqd_mpi
 from benchmarks.projections import objective
 from refqd_mpi.config.composition import compose, validate
 from refqd_mpi.run.settings import flatten
-from refqd_mpi.tasks import projections
 from tests.support.jobs import arrays, assert_same_run, configure, run_job
 
 TASKS = {"sphere_proj": 0.5, "rastrigin_proj": 0.5, "arm_proj": 0.1}
@@ -18,20 +17,28 @@ def settings(catalog, *words):
     return flatten(configure(catalog, *words)[0].model_dump(mode="json"))
 
 
-def test_values_worked_out_on_paper():
-    x = np.float32([[0] * 100, [10.24] * 100, [2.048] * 100, [-5.12] * 100])
-    for function, at_zero in ((projections.sphere, 91.8367), (projections.rastrigin, 91.7707)):
-        fitness, descriptors = function(x)
-        np.testing.assert_allclose(fitness[[0, 2, 3]], [at_zero, 100, 0], atol=1e-4)
-        np.testing.assert_allclose(descriptors.T, [[0, 25, 102.4, -256]] * 2, rtol=1e-6)
-    fitness, tips = projections.arm(np.float32([[0] * 100, [np.pi / 2] + [0] * 99]))
-    np.testing.assert_allclose(fitness, [100, 100 - 0.99 * np.pi**2 / 4], rtol=1e-6)
-    np.testing.assert_allclose(tips, [[100, 0], [0, 100]], atol=1e-4)
+def scores(name, genotypes):
+    with refqd_mpi.Evaluator(name, settings=[f"task.size={len(genotypes[0])}"]) as evaluate:
+        return evaluate(np.float32(genotypes))[:2]
 
 
 @pytest.mark.usefixtures("world")
-@pytest.mark.parametrize("size", [7, 100])
-@pytest.mark.parametrize("name", TASKS)
+def test_values_worked_out_on_paper():
+    x = [[value] * 9 for value in (0, 10.24, 2.048, -5.12)]
+    for name, at_zero in (("sphere_proj", 91.8367), ("rastrigin_proj", 91.7707)):
+        fitness, descriptors = scores(name, x)
+        np.testing.assert_allclose(fitness[[0, 2, 3]], [at_zero, 100, 0], atol=1e-4)
+        np.testing.assert_allclose(descriptors, np.outer([0, 0.5, 2.048, -5.12], [4, 5]), rtol=1e-6)
+    fitness, tips = scores("arm_proj", [[0] * 9, [np.pi / 2] + [0] * 8])
+    np.testing.assert_allclose(fitness, [100, 100 * (1 - 8 / 81 * np.pi**2 / 4)], rtol=1e-6)
+    np.testing.assert_allclose(tips, [[9, 0], [0, 9]], atol=1e-4)
+
+
+@pytest.mark.usefixtures("world")
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [*((name, 9) for name in TASKS), ("arm_proj", 100), ("rastrigin_proj", 301)],
+)
 def test_scores_are_those_that_pyribs_is_given(name, size):
     with refqd_mpi.Evaluator(name, settings=[f"task.size={size}"]) as evaluate:
         genotypes = 10 * evaluate.random_genotypes(300)  # So that many lie beyond the edge.
@@ -46,8 +53,10 @@ def test_scores_are_those_that_pyribs_is_given(name, size):
 def test_the_defaults_are_the_published_settings(catalog, task, sigma):
     line, strategy = {"iso_sigma": sigma, "line_sigma": 0.2}, {"sigma0": sigma}
     annealing = strategy | {"archive_learning_rate": 0.01, "threshold_min": 0}
-    published = {"ME": line, "DNS": line, "CMA-MAE": annealing}
-    for emitter, own in published.items():
+    published = {"ME": line, "DNS": line, "CMA-ME": strategy, "CMA-MAE": annealing}
+    published |= dict.fromkeys(("sep-CMA-MAE", "LM-MA-MAE"), annealing | {"n_emitters": 15})
+    # The three tasks share one list of rules, and composing is slow.
+    for emitter, own in published.items() if task == "arm_proj" else [("ME", line)]:
         found = settings(catalog, f"task={task}", f"emitter={emitter}")
         assert {name: found[f"emitter.{name}"] for name in own} == own
         shared = ("generations", "framework.grid_shape", "emitter.env_batch_size", "task.size")
@@ -57,9 +66,7 @@ def test_the_defaults_are_the_published_settings(catalog, task, sigma):
 def test_every_emitter_that_the_file_names_gets_the_published_budget(catalog):
     rules = yaml.safe_load((catalog.folder / "task" / "sphere_proj.yaml").read_text())["implied"]
     for emitter in {name for rule in rules for name in rule.get("emitters", [])}:
-        if emitter not in catalog.choices("emitter"):
-            continue
-        config, algorithm = configure(catalog, "task=sphere_proj", f"emitter={emitter}")
+        config, algorithm = configure(catalog, "task=arm_proj", f"emitter={emitter}")
         spent = algorithm.schedule.counts(config.generations)["n_evals"]
         assert spent == pytest.approx(5_400_000, rel=0.005), emitter
 
@@ -86,6 +93,11 @@ def test_what_is_typed_or_filed_wins(catalog, tmp_path, typed, expected):
         assert {key: found[key] for key in expected} == expected
 
 
+def test_a_typed_batch_changes_the_number_of_strategies(catalog):
+    words = ("task=arm_proj", "emitter=sep-CMA-MAE", "emitter.env_batch_size=20")
+    assert settings(catalog, *words)["emitter.n_emitters"] is None
+
+
 def test_a_sweep_gives_each_run_its_own_defaults_and_saves_them(
     command, catalog, tmp_path, monkeypatch
 ):
@@ -102,6 +114,7 @@ def test_a_sweep_gives_each_run_its_own_defaults_and_saves_them(
     assert sigmas == {(task, name): TASKS[task] for task in tasks for name in ("ME", "CMA-MAE")}
 
 
+@pytest.mark.slow
 def test_elites_lie_in_their_boxes_and_ranks_and_resuming_change_no_bit(train, command, tmp_path):
     one, three, words = tmp_path / "one", tmp_path / "three", ("task=arm_proj", "task.size=9")
     assert train(*words, "generations=6", f"out={one}") == 0

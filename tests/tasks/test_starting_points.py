@@ -49,8 +49,15 @@ def test_the_start_itself_is_evaluated(train):
 
 
 @pytest.mark.usefixtures("write")
-@pytest.mark.parametrize("emitter", [["emitter.iso_sigma=3"]])
-@pytest.mark.parametrize("name", ["free", "positive"])
+@pytest.mark.parametrize(
+    ("name", "emitter"),
+    [
+        ("free", ["emitter.iso_sigma=3"]),
+        ("positive", ["emitter.iso_sigma=3"]),
+        ("free", ["emitter=CMA-MAE", "emitter.sigma0=3"]),
+        ("positive", ["emitter=MEMES", "emitter.learning_rate=3", "emitter.n_pairs=2"]),
+    ],
+)
 def test_only_finite_bounds_clip(train, command, name, emitter):
     assert train(f"task={OWN}:{name}", *SETTINGS, *emitter, "generations=30") == 0
     saved = arrays("run/archive.npz")

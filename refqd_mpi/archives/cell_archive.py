@@ -40,7 +40,8 @@ class CellArchive(Archive):
 
     @cached_property
     def slots(self) -> np.ndarray:
-        return self.table.top_slots(self.table.depth)
+        depth = self.table.depth
+        return self.elites.slots if depth == 1 else self.table.top_slots(depth)
 
     def add(self, candidates: Entries) -> tuple[Self, AddInfo]:
         finite = candidates.finite

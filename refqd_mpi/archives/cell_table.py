@@ -1,6 +1,7 @@
 """For each cell, the scores and slots of its fittest entries."""
 
 import decimal
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ class CellTable(NamedTuple):
     def top_slots(self, depth: int) -> np.ndarray:
         """Return the slots of each cell's top `depth`: all first-ranked, then all second, ..."""
         slots = self.slots[:, :depth].T.ravel()
-        return slots[slots != EMPTY]
+        return slots.compress(slots != EMPTY)
 
     def without_top(self, depth: int) -> "CellTable":
         """Return the table in which each cell's top `depth` are gone and the rest move up."""
@@ -82,6 +83,9 @@ class CellTable(NamedTuple):
         """Like `insert`, for finite candidates whose (n,) cells are known."""
         # Most beat nobody, and need no sorting.
         hopeful = np.flatnonzero(candidates.fitness > self.fitness[targets, -1])
+        if self.depth == 1:  # The best is written last, and of equals the earliest.
+            order = hopeful[np.argsort(-candidates.fitness[hopeful], kind="stable")[::-1]]
+            return self._with(targets[order], (x[:, None] for x in candidates.take(order)))
         targets, candidates = targets[hopeful], candidates.take(hopeful)
         touched = np.bincount(targets).nonzero()[0]
         incumbents = (field[touched].reshape(-1, *field.shape[2:]) for field in self)
@@ -91,9 +95,13 @@ class CellTable(NamedTuple):
         order = np.lexsort((-pool.fitness, homes))  # Stable, which is the rule for ties.
         firsts = np.searchsorted(homes[order], touched)
         kept = order[firsts[:, None] + np.arange(self.depth)]
+        return self._with(touched, (field[kept] for field in pool))
+
+    def _with(self, cells: np.ndarray, fields: Iterable[np.ndarray]) -> "CellTable":
+        """Return a copy in which the (n,) cells have these (n, depth, ...) fields."""
         updated = CellTable(*(field.copy() for field in self))
-        for field, pooled in zip(updated, pool, strict=True):
-            field[touched] = pooled[kept]
+        for field, rows in zip(updated, fields, strict=True):
+            field[cells] = rows
         return updated
 
     def metrics(self, qd_offset: float) -> dict[str, float | None]:

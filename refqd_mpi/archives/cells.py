@@ -71,11 +71,14 @@ class Grid(Cells):
         self._shape, self._bounds = shape, bounds
 
     def locate(self, descriptors: np.ndarray) -> np.ndarray:
-        # As float32, 0.7 lies just below the border that 700 lies on.
-        rounding = np.abs(descriptors, dtype=np.float64) * 2.0**-24
-        places = (descriptors + rounding - self._bounds[0]) / self.scale * self._shape + 1e-9
-        indices = np.clip(places, 0, self._shape - 1).astype(np.int64)
-        return np.asarray(np.ravel_multi_index(tuple(indices.T), tuple(self._shape)), np.int64)
+        cells = np.zeros(len(descriptors), np.int64)
+        dimensions = (self._bounds[0].tolist(), self.scale.tolist(), self._shape.tolist())
+        # By columns, since short rows are slow.
+        for values, low, width, count in zip(descriptors.T.astype(float), *dimensions, strict=True):
+            # As float32, 0.7 lies just below the border that 700 lies on.
+            places = (values + np.abs(values) * 2.0**-24 - low) / width * count + 1e-9
+            cells = cells * count + np.minimum(np.maximum(places, 0), count - 1).astype(np.int64)
+        return cells
 
     def rule(self) -> dict[str, np.ndarray]:
         return {"grid_shape": self._shape, "grid_bounds": self._bounds}

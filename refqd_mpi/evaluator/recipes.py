@@ -110,7 +110,9 @@ class OperatorTable:
                 block = recipes.take(rows := chosen[start : start + size])
                 # In memory all first parents come before all second ones, which sums prefer.
                 parents = store.take(block["parents"].T[: operator.n_parents], axis=0)
-                children[rows] = operator.build(parents.swapaxes(0, 1), block, context)
+                # A slice is quicker to fill, and most batches have one operator.
+                place = slice(start, start + size) if len(chosen) == len(recipes) else rows
+                children[place] = operator.build(parents.swapaxes(0, 1), block, context)
         return children
 
 

@@ -220,7 +220,10 @@ class Worker:
 
     def _play_share(self) -> list[np.ndarray]:
         """Play what was dealt and then from the queues. Keep the share, and return its episodes."""
-        current, devices, began = self._current, self._threads.devices, time.process_time()
+        current, devices = self._current, self._threads.devices
+        # CPU time leaves out what other processes took. But a user's function may sleep.
+        by_cpu = self._world.size > 1 and devices[0].platform == "cpu" and not self.can_queue
+        began = time.process_time() if by_cpu else 0.0
         is_mine = current.players == self._world.rank
         pools: Iterable[Pool] = current.pieces.pools_of(is_mine, len(devices))
         if self._tickets and current.has_queues:
@@ -228,10 +231,7 @@ class Worker:
         with self._world.busy_workers():
             played = list(filter(None, self._threads.map(self._play_pool, pools)))
         plain, costly = (sum(pool.seconds[kind] for pool in played) for kind in range(2))
-        scale = 1.0
-        if played and devices[0].platform == "cpu" and not self.can_queue:
-            # CPU time leaves out what other processes took. But a user's function may sleep.
-            scale = (time.process_time() - began) / (plain + costly)
+        scale = (time.process_time() - began) / (plain + costly) if played and by_cpu else 1.0
         results = [pool.found for pool in played]
         self._share = Share(
             np.concatenate([np.zeros(0, np.intp), *(pool.children for pool in played)]),

@@ -19,13 +19,13 @@ def stretch(rows: np.ndarray, vectors: np.ndarray) -> None:
     """
     assert all(x.dtype == np.float32 and x.flags.c_contiguous for x in (rows, vectors))
     assert rows.shape[1] == vectors.shape[1] and rows.flags.writeable
-    routine = _routine(rows.shape[1], Processor.host())
-    routine([rows.ctypes.data, vectors.ctypes.data, len(vectors)], len(rows))
+    _routine(rows.shape[1])([rows.ctypes.data, vectors.ctypes.data, len(vectors)], len(rows))
 
 
 @functools.cache
-def _routine(size: int, processor: Processor) -> Callable[[Sequence[int], int], None]:
-    code, lanes = Routine(processor, 3), processor.lanes
+def _routine(size: int) -> Callable[[Sequence[int], int], None]:
+    code = Routine(Processor.host(), 3)
+    lanes = code.processor.lanes
     (rows, vectors, n_vectors), partial_sums = code.arguments, code.scratch(4 * _SUMS)
 
     def registers() -> Iterator[tuple[int, Number, int]]:

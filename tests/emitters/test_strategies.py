@@ -193,6 +193,7 @@ def test_a_stretch_has_the_same_bits_in_narrower_registers(monkeypatch):
     np.testing.assert_array_equal(narrow, wide)
     stretch.stretch(wide, vectors)
     monkeypatch.setattr(Processor, "host", lambda: Processor(host.triple, "haswell", "+avx,+fma"))
+    monkeypatch.setattr(stretch, "_routine", stretch._routine.__wrapped__)
     stretch.stretch(narrow, vectors)
     np.testing.assert_array_equal(narrow, wide)
 

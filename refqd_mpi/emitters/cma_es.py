@@ -15,6 +15,7 @@ from refqd_mpi.common.memory import FLOAT
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.emitters.evolution_strategy import DOUBLE, Parents, Strategy, parents_weights
 from refqd_mpi.simd.program import Matrix, Programs, Writer
+from refqd_mpi.simd.tridiagonal import Tridiagonal
 
 _MOST_CONDITION, _LEAST_DEVIATION = 1e14, 1e-11
 _ROWS = 6
@@ -79,15 +80,10 @@ class Search(NamedTuple):
         search = Search(self.mean + shift, np.array(sigma), sigma_path, path, np.array(age))
         return search, 1 - c_1 * (1 - pauses * c_c * (2 - c_c)) - c_mu
 
-    def distribution(self, eigenvalues: np.ndarray) -> dict[str, np.ndarray]:
-        """Return its float32 mean, and its deviations along the covariance's axes."""
-        deviations = (self.sigma * np.sqrt(eigenvalues)).astype(np.float32)
-        return {"mean": self.mean.astype(np.float32), "deviations": deviations}
-
     def has_converged(self, eigenvalues: np.ndarray) -> bool:
-        """Return whether it has collapsed or overflowed, given the covariance's eigenvalues."""
+        """Return whether it has collapsed or overflowed, given the extreme eigenvalues or all."""
         least, most = float(eigenvalues.min()), float(eigenvalues.max())
-        deviation = float(self.sigma) * math.sqrt(most)
+        deviation = float(self.sigma) * math.sqrt(abs(most))
         return not (most <= _MOST_CONDITION * least and _LEAST_DEVIATION <= deviation < math.inf)
 
 
@@ -96,37 +92,42 @@ class CMAState(NamedTuple):
 
     search: Search
     covariance: np.ndarray
-    eigenvalues: np.ndarray
-    eigenvectors: np.ndarray
-    """In rows. They and their values are the covariance's as of the age `decomposed_at`."""
+    factor: np.ndarray
+    """Cholesky's upper triangle, in float32."""
+    tridiagonal: Tridiagonal
+    """It and the factor are the covariance's as of the age `decomposed_at`."""
     decomposed_at: np.ndarray
 
 
 class CMA(Strategy):
-    """Only rank 0 decomposes the covariance, and only as often as it changes appreciably."""
+    """Only rank 0 decomposes the covariance, and only as often as it changes appreciably.
 
-    array_names = ("mean", "deviations", "axes")
+    It needs no eigenvectors: Cholesky's factor gives samples of the same distribution, and the
+    tridiagonal form gives the same inverse square root.
+    """
+
+    array_names = ("mean", "sigma", "factor")
 
     def __init__(self, size: int, n_children: int, sigma0: float) -> None:
         self.size, self.n_children, self._sigma0 = size, n_children, sigma0
         rates, self._programs = full_rates(size, parents_weights(n_children // 2)[1]), Programs()
         self._decomposition_period = 1 + int(1 / (2 * size * (rates.c_1 + rates.c_mu)))
-        vectors, axes = 2 * FLOAT * size, FLOAT * size**2
-        self.state_bytes = DOUBLE * (2 * size**2 + 4 * size + 3)
-        self.distribution_bytes = vectors + axes
-        self.sent_bytes = vectors + axes // self._decomposition_period
+        vector, factor = FLOAT * (size + 1), FLOAT * size**2
+        self.state_bytes = DOUBLE * (2 * size**2 + 21 * size) + factor
+        self.distribution_bytes = vector + factor
+        self.sent_bytes = vector + factor // self._decomposition_period
 
     def start(self, mean: np.ndarray) -> CMAState:
-        search, identity = Search.around(mean, self._sigma0), np.eye(self.size)
-        return CMAState(search, identity, np.ones(self.size), identity, search.age)
+        search, n = Search.around(mean, self._sigma0), self.size
+        factor = np.eye(n, dtype=np.float32)
+        return CMAState(search, np.eye(n), factor, Tridiagonal.identity(n), search.age)
 
     def distribution(self, state: CMAState) -> Arrays:
-        axes = state.eigenvectors.astype(np.float32)
-        return state.search.distribution(state.eigenvalues) | {"axes": axes}
+        mean, sigma = state.search.mean.astype(np.float32), state.search.sigma.astype(np.float32)
+        return {"mean": mean, "sigma": sigma, "factor": state.factor}
 
     def sample(self, distribution: Arrays, rows: np.ndarray) -> None:
-        lengths = rows * distribution["deviations"]
-        self._programs.call(_multiply, lengths, distribution["axes"], rows)
+        self._programs.call(_multiply, rows * distribution["sigma"], distribution["factor"], rows)
         rows += distribution["mean"]
 
     def update(self, state: CMAState, parents: Parents) -> CMAState:
@@ -138,17 +139,15 @@ class CMA(Strategy):
         return _decomposed(state) if is_due and _is_finite(state) else state
 
     def has_converged(self, state: CMAState) -> bool:
-        return not _is_finite(state) or state.search.has_converged(state.eigenvalues)
+        return not _is_finite(state) or state.search.has_converged(state.tridiagonal.extremes)
 
     def _adapted(self, state: CMAState, samples: np.ndarray) -> CMAState:
         weights, mu_eff = parents_weights(len(samples))
-        rates, axes = full_rates(self.size, mu_eff), state.eigenvectors
+        rates = full_rates(self.size, mu_eff)
         # Both the rank-one and the rank-mu update are sums of these rows' outer products.
         rows = np.empty((1 + len(samples), self.size))
         steps = np.subtract(samples, state.search.mean, out=rows[1:])
-        search, kept = state.search.moved(
-            steps, rates, lambda shift: (axes @ shift / np.sqrt(state.eigenvalues)) @ axes
-        )
+        search, kept = state.search.moved(steps, rates, state.tridiagonal.whiten)
         steps *= (np.sqrt(rates.c_mu * weights) / state.search.sigma)[:, None]
         rows[0] = rates.c_1 * search.covariance_path
         covariance = rows.T @ rows
@@ -165,10 +164,13 @@ def _multiply(writer: Writer, left: Matrix, right: Matrix, out: Matrix) -> None:
 
 
 def _decomposed(state: CMAState) -> CMAState:
-    values, vectors = np.linalg.eigh(state.covariance)
-    # Products depend on the layout in memory, which must be the one that a checkpoint restores.
-    vectors = np.ascontiguousarray(vectors.T)
-    return CMAState(state.search, state.covariance, np.abs(values), vectors, state.search.age)
+    from scipy.linalg import lapack  # Imported late: only rank 0 needs it.
+
+    lower, is_singular = lapack.dpotrf(state.covariance.T, lower=True)
+    factor, form = lower.T.astype(np.float32, order="C"), Tridiagonal.of(state.covariance)
+    if is_singular:
+        form.extremes[0] = 0  # So that the search has converged.
+    return CMAState(state.search, state.covariance, factor, form, state.search.age)
 
 
 def _is_finite(state: CMAState) -> bool:

@@ -25,7 +25,7 @@ from refqd_mpi.tasks.base import TaskSpec
 
 _MOST_EMITTERS = 10_000
 _MOST_VALUES = 5_000
-"""The longest genotype. One sample of it takes 25 million products, and one strategy 400 MB."""
+"""The longest genotype. One sample of it takes 25 million products, and one strategy 500 MB."""
 
 
 class CMAMESettings(EmitterSettings):

@@ -43,7 +43,8 @@ class SepCMA(Strategy):
         return SepCMAState(Search.around(mean, self._sigma0), np.ones(self.size))
 
     def distribution(self, state: SepCMAState) -> Arrays:
-        return state.search.distribution(state.variances)
+        deviations = (state.search.sigma * np.sqrt(state.variances)).astype(np.float32)
+        return {"mean": state.search.mean.astype(np.float32), "deviations": deviations}
 
     def sample(self, distribution: Arrays, rows: np.ndarray) -> None:
         rows *= distribution["deviations"]

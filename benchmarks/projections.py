@@ -63,16 +63,17 @@ def in_pyribs(task: str, emitter: str, generations: int, seed: int) -> None:
     from ribs.schedulers import Scheduler
 
     reach, sigma = SIZE if task == "arm_proj" else SIZE / 2 * 5.12, SIGMAS[task]
-    grid = {"solution_dim": SIZE, "dims": (SIDE, SIDE), "ranges": [(-reach, reach)] * 2}
-    annealing = {"learning_rate": 0.01, "threshold_min": 0.0} if emitter == "CMA-MAE" else {}
+    grid: Any = {"solution_dim": SIZE, "dims": (SIDE, SIDE), "ranges": [(-reach, reach)] * 2}
+    annealing: Any = {"learning_rate": 0.01, "threshold_min": 0.0} if emitter == "CMA-MAE" else {}
     archive = GridArchive(**grid, **annealing, seed=seed)
-    seeds, start = np.random.SeedSequence(seed).spawn(N_EMITTERS), np.zeros(SIZE)
+    seeds, start = np.random.SeedSequence(seed).generate_state(N_EMITTERS).tolist(), np.zeros(SIZE)
     emitters: list[Any]
     if emitter == "ME":
-        line = {"iso_sigma": sigma, "line_sigma": 0.2, "batch_size": N_EMITTERS * BATCH}
+        line: Any = {"iso_sigma": sigma, "line_sigma": 0.2, "batch_size": N_EMITTERS * BATCH}
         emitters = [IsoLineEmitter(archive, x0=start, seed=seeds[0], **line)]
     else:
-        rules = dict(zip(("ranker", "selection_rule", "restart_rule"), RULES[emitter], strict=True))
+        names = ("ranker", "selection_rule", "restart_rule")
+        rules: Any = dict(zip(names, RULES[emitter], strict=True))
         emitters = [
             EvolutionStrategyEmitter(
                 archive, x0=start, sigma0=sigma, batch_size=BATCH, seed=own, **rules

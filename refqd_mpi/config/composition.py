@@ -236,7 +236,8 @@ def _compose_parts(choices: Mapping[str, Choice], catalog: Catalog) -> Tree:
 
 def _take_implied(tree: Tree) -> dict[str, Any]:
     """Take out the defaults that a task's file has for other parts; return those of its emitter."""
-    rules, implied = tree.pop("implied", []), {}
+    rules = tree.pop("implied", [])
+    implied: dict[str, Any] = {}
     if emitter := tree.get("emitter", {}).get("name"):
         for rule in rules:
             if emitter in rule.get("emitters", [emitter]):

@@ -309,8 +309,8 @@ def _trials(arrays: Arrays, row: int, facts: Any) -> Trials:
     }
     if has_fronts:
         shapes["cells"] = scores[:1]
-    own = {name: arrays[name][row, *map(slice, shape)].copy() for name, shape in shapes.items()}
-    return (FrontTrials if has_fronts else Trials)(**own, **facts)
+    own = {name: arrays[name][row][tuple(map(slice, x))].copy() for name, x in shapes.items()}
+    return (FrontTrials if has_fronts else Trials)(**facts | own)
 
 
 def _stack(arrays: Sequence[np.ndarray], blank: float) -> np.ndarray:

@@ -34,7 +34,7 @@ class TaskWorkload(Workload):
     """For messages: the setting that is the batch size, and what makes the store smaller."""
     batch_noun: str = "children a generation"
     n_extra: int = 0
-    """The evaluations of a generation's second batch, which an emitter asks for."""
+    """A generation's evaluations besides one of each child: samples, replays and the like."""
     records_transitions: bool = False
     custom_rollout: Callable[[RolloutFactory], Rollout] | None = None
     """Makes the rollout, if that is not one plain episode of each policy."""
@@ -89,10 +89,10 @@ class TaskWorkload(Workload):
     def traffic(self, chunk_size: int, n_ranks: int, root_is_busy: bool) -> int:
         """Return a generation's bytes of recipes and results, if no episode ends early."""
         n_players = max(1, n_ranks - root_is_busy)
-        longest = count_chunks(self.batch_size, n_players)
+        longest = count_chunks(self.batch_size, n_players) + count_chunks(self.n_extra, n_players)
         remote = self.batch_size if root_is_busy else self.batch_size - self.batch_size // n_ranks
         scores = (n_ranks - 1) * longest * (20 + FLOAT * self.task.spec.descriptor_size)
-        recipes = self.batch_size * (RECIPE.itemsize + 1) + _HEADER_BYTES
+        recipes = (self.batch_size + self.n_extra) * (RECIPE.itemsize + 1) + _HEADER_BYTES
         return self.match_size * (recipes + scores + remote * self._episode_bytes())
 
     def _episode_bytes(self) -> int:

@@ -56,6 +56,8 @@ class Dealing:
     """Whether the learner trains while children are played."""
     learner_ranks: int = 1
     """The most ranks that share the learner."""
+    extra_per_child: float = 0.0
+    """The further evaluations for each child, such as MEMES' samples. They are dealt apart."""
 
     def team(self, ranks: int) -> int:
         """Return how many of the ranks may train."""
@@ -66,18 +68,29 @@ class Dealing:
         return ranks - (self.overlap and ranks > 1 and self.learner_ranks == 1)
 
     def busiest(self, ranks: int, batch: int) -> int:
-        """Return the children of the rank that gets most. Chunks differ by one child at most."""
+        """Return the evaluations of the rank that gets most."""
+        return sum(self._largest_share(ranks, size) for size in self._batches(batch))
+
+    def most_chunks(self, batch: int) -> int:
+        """Return the most chunks that are dealt at once."""
+        return count_chunks(max(self._batches(batch)), self.chunk_size)
+
+    def remote(self, ranks: int, batch: int) -> float:
+        """Return about how many children are played away from rank 0."""
+        is_idle = self.playing_ranks(ranks) < ranks or ranks > self.most_chunks(batch)
+        return batch if is_idle else batch * (ranks - 1) / ranks
+
+    def _batches(self, batch: int) -> tuple[int, int]:
+        return batch, round(self.extra_per_child * batch)
+
+    def _largest_share(self, ranks: int, batch: int) -> int:
+        """Chunks differ by one child at most."""
         n_chunks, playing_ranks = count_chunks(batch, self.chunk_size), self.playing_ranks(ranks)
         if n_chunks == batch:
             return math.ceil(batch / playing_ranks)
         sizes = batch // n_chunks + (np.arange(n_chunks) < batch % n_chunks)
         players = deal(sizes.astype(float), np.zeros(playing_ranks), np.ones(playing_ranks))
         return int(np.bincount(players, sizes).max())
-
-    def remote(self, ranks: int, batch: int) -> float:
-        """Return about how many children are played away from rank 0."""
-        is_idle = self.playing_ranks(ranks) < ranks or ranks > count_chunks(batch, self.chunk_size)
-        return batch if is_idle else batch * (ranks - 1) / ranks
 
 
 @dataclass(frozen=True)
@@ -86,7 +99,7 @@ class CostModel:
 
     dealing: Dealing
     playing: Line
-    """Seconds of building and playing, against the busiest rank's children."""
+    """Seconds of building and playing, against the busiest rank's evaluations."""
     root: Line
     """Seconds of rank 0's work on the archive, against all children."""
     learner: float
@@ -147,7 +160,7 @@ class CostModel:
             share = self.learner / ranks if playing_ranks == ranks else 0
             both = max(parts[LEARNER], parts[PLAYING] + share)
         bottleneck = max(parts, key=parts.__getitem__)
-        if bottleneck == PLAYING and playing_ranks > count_chunks(batch, self.dealing.chunk_size):
+        if bottleneck == PLAYING and playing_ranks > self.dealing.most_chunks(batch):
             bottleneck = FEW_CHUNKS
         seconds = both + parts[ROOT] + parts[NETWORK]
         return Prediction(

@@ -79,6 +79,7 @@ def measure_generations(world: World, job: Job, timing: Timing) -> Generation | 
         return float(statistics.median(row[column] for row in rows))
 
     path_phases = critical_path.PHASES if timing.with_critical_path else ()
+    evaluations = workload.batch_size + workload.n_extra
     return Generation(
         job=job.name,
         ranks=world.size,
@@ -89,7 +90,7 @@ def measure_generations(world: World, job: Job, timing: Timing) -> Generation | 
         store_seconds=typical("store_seconds"),
         live_steps=typical("live_steps"),
         bytes={kind: typical(f"bytes_{kind}") for kind in _TRAFFIC},
-        weight_bytes=workload.batch_size * workload.match_size * FLOAT * workload.genotype_size,
+        weight_bytes=evaluations * workload.match_size * FLOAT * workload.genotype_size,
         qdax_seconds=statistics.median(qdax) if qdax else None,
         dealt_together=1 if rollout.is_separable else chunk_size,
         shares_cores=timing.shares_cores,
@@ -115,6 +116,8 @@ def _generations(algorithm: Algorithm[Any], evaluator: Evaluator, watch: Watch) 
             "train_time": 0.0,
             "live_steps": steps,
             **row,
+            # Extract-ME's replays are a refresh in every generation.
+            "evaluate_time": row["evaluate_time"] + row.get("refresh_time", 0.0),
             "seconds": seconds,
             "store_seconds": evaluator.commit_seconds,
             "path": sum(path.values()),

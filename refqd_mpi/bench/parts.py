@@ -92,9 +92,12 @@ class Parts:
                     Point(series=s, **dict(found)) for s, z in sizes if (found := timed.get(z))
                 ]
                 if len(points) == len(sizes) and self._settings.predict:
-                    overlap = job.algorithm().learns == "meanwhile"
+                    algorithm = job.algorithm()
                     dealing = Dealing(
-                        points[0].dealt_together or 1, overlap, self._largest_team(job)
+                        points[0].dealt_together or 1,
+                        algorithm.learns == "meanwhile",
+                        self._largest_team(job),
+                        algorithm.workload.n_extra / job.batch,
                     )
                     self._results.scaling = [*earlier, conclude(points, dealing, wire)]
                 elif points:

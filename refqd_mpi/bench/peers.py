@@ -55,7 +55,7 @@ def qdax_has_job(config: Config) -> bool:
             type(emitter) is GeneticSettings
             or (type(emitter) is PGASettings and 0 < emitter.n_genetic < emitter.env_batch_size - 1)
         )
-        and emitter.repertoire_kwargs.depth == 1
+        and emitter.repertoire_kwargs.depth == emitter.samples == 1
     )
 
 

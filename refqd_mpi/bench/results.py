@@ -39,7 +39,7 @@ class Generation(BaseModel):
     live_steps: float
     bytes: dict[str, NonNegativeFloat]
     weight_bytes: int
-    """The bytes of all its children's weights."""
+    """The bytes of the weights of all its evaluations."""
     qdax_seconds: PositiveFloat | None = None
     dealt_together: PositiveInt | None = None
     """The children that go to a rank together: 1, unless the engine plays whole chunks."""

@@ -120,7 +120,7 @@ class MEMES(Emitter):
         ]
 
     def footprint(self) -> Footprint:
-        return Footprint({}, sum(self._saved_bytes()), self._sampling.traffic(len(self._widths)))
+        return Footprint({}, sum(self._saved_bytes()), self._sampling.traffic())
 
     def _saved_bytes(self) -> tuple[int, int]:
         visited = FLOAT * len(self._widths) * self._settings.novelty_archive_size

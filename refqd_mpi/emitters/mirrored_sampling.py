@@ -11,7 +11,7 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.emitters.base import Batch, Build
 from refqd_mpi.emitters.draws import draw, normal_table
 from refqd_mpi.evaluator.operators import from_table
-from refqd_mpi.evaluator.recipes import RECIPE, Offspring, Operator
+from refqd_mpi.evaluator.recipes import Offspring, Operator
 
 _BLOCK_PAIRS = 32
 """The pairs whose noise one recipe sums. It fixes the order of the sums, and so their bits."""
@@ -80,11 +80,10 @@ class MirroredSampling:
         vectors = FLOAT * self._size * (3 * self._n_means + 3 * blocks)
         return [Need("the means and their samples' scores", samples + vectors, "rank", remedy)]
 
-    def traffic(self, descriptor_size: int) -> int:
-        """Return about how many bytes a generation's means, samples and sums take to travel."""
-        sample = RECIPE.itemsize + 27 + FLOAT * descriptor_size  # With its scores and its weight.
+    def traffic(self) -> int:
+        """Return the bytes of a generation's means, pairs' seeds and weights, and block sums."""
         vectors = self._n_means * (1 + self._blocks_each)
-        return self.n_samples * sample + vectors * FLOAT * self._size
+        return FLOAT * (3 * self._n_means * self._n_pairs + vectors * self._size)
 
     @property
     def _blocks_at_once(self) -> int:

@@ -117,7 +117,14 @@ class EmitterSettings(Settings):
 
     def samples_note(self, task: Task) -> str | None:
         """Return a warning if it would average episodes that are all the same."""
-        if task.separate_starts or not (self.samples > 1 or self.extraction_cost):
+        if not (self.samples > 1 or self.extraction_cost):
+            return None
+        if task.is_deterministic:
+            return (
+                f"emitter={self.name} averages several evaluations of a genotype, but "
+                f"task={task.name} is a function without noise, so they only repeat"
+            )
+        if task.separate_starts:
             return None
         return (
             f"emitter={self.name} averages several episodes of a policy, but all episodes of "

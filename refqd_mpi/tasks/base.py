@@ -175,6 +175,11 @@ class Task(Settings):
         return is_import_path(self.name)
 
     @property
+    def is_deterministic(self) -> bool:
+        """Whether it is known that no start key can change a genotype's scores."""
+        return False
+
+    @property
     def separate_starts(self) -> bool:
         """Whether each evaluation has a start key of its own, and not the run's one."""
         return self.random_starts

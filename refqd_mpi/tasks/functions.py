@@ -61,6 +61,10 @@ class VectorTask(Task):
         return not (self.definition.jit or self.definition.batched)
 
     @property
+    def is_deterministic(self) -> bool:
+        return self.definition.jit and not self.definition.stochastic
+
+    @property
     def separate_starts(self) -> bool:
         """A Python function may draw from the global generators, which its start key seeds."""
         return self.random_starts or not (self.definition.jit or self.definition.stochastic)

@@ -59,6 +59,14 @@ def test_the_busiest_rank_is_that_of_the_real_dealing(ranks, batch, chunk_size, 
     assert Dealing(chunk_size, overlap).busiest(ranks, batch) == expected
 
 
+def test_further_evaluations_keep_more_ranks_busy_than_the_children_would():
+    measured = [timed(series, *size, 0, False) for series, size in sizes_to_time([1, 2], 16, 32)]
+    for point in measured:  # Each child has 64 samples, and an evaluation takes 10 ms.
+        point.phases["evaluate"] = 0.01 * 65 * point.batch / point.ranks
+    scaling = conclude(measured, Dealing(1, False, extra_per_child=64), FREE)
+    assert outlook(scaling, "strong", 256) == (0.01 * (1 + 4) + 16e-4, "building and playing")
+
+
 def test_each_bottleneck_is_named_where_it_binds():
     plain = conclude(points(), Dealing(10, False), FREE)
     assert outlook(plain, "strong", 8) == (0.15 + 0.008, "building and playing")

@@ -68,7 +68,9 @@ def test_of_1024_episodes_256_are_replays_and_all_are_charged(catalog):
     config = configure(catalog, "emitter=Extract-ME")[0]
     assert (config.emitter.env_batch_size, config.emitter.extraction_cost) == (384, 256)
     assert config.task.random_starts
-    assert config.framework.algorithm(config).schedule.counts(3)["n_evals"] == 3 * 1024
+    algorithm = config.framework.algorithm(config)
+    assert algorithm.schedule.counts(3)["n_evals"] == 3 * 1024
+    assert algorithm.workload.n_extra == 1024 - 384
 
 
 @pytest.mark.parametrize(
@@ -112,6 +114,14 @@ def test_samples_from_one_start_get_a_note(catalog):
         words = ("emitter=ME", "emitter.samples=2", f"task.random_starts={starts}")
         config = configure(catalog, *words)[0]
         assert bool(config.emitter.samples_note(config.task)) == is_noted
+
+
+@pytest.mark.parametrize("method", [["emitter=ME", "emitter.samples=2"], ["emitter=Extract-ME"]])
+def test_a_function_without_noise_gets_a_note_that_advises_no_random_starts(catalog, method):
+    config = configure(catalog, "task=sphere_proj", *method)[0]
+    assert config.emitter.samples_note(config.task).endswith("without noise, so they only repeat")
+    config = configure(catalog, *NOISY, *method)[0]
+    assert config.emitter.samples_note(config.task) is None
 
 
 @pytest.mark.slow

@@ -97,7 +97,7 @@ class MapElites(Algorithm[State]):
             operators=self._operators,
             n_slots=self._n_slots,
             batch_size=self._batch_size,
-            n_extra=self._emitter.n_extra,
+            n_extra=self.schedule.batch_size - self._batch_size,
             records_transitions=self._records,
             learner=self._emitter.learner,
             store_on_device=emitter.stores_on_gpu,
@@ -186,11 +186,9 @@ class MapElites(Algorithm[State]):
         archive, entries, added = self._offer(now, archive, now.entries(recipes, children, slots))
         if len(extracted):
             with timed("refresh_time"):
-                replayed, samples = (
-                    now.replay(extracted, "refresh")[0],
-                    self._settings.replay_samples,
-                )
-                archive, _ = archive.add(now.averaged(replayed, samples, "refresh"))
+                replayed, _ = now.replay(extracted, "refresh")
+                replayed = now.averaged(replayed, self._settings.replay_samples, "refresh")
+                archive, _ = archive.add(replayed)
         with timed("commit_time"):
             tools = (evaluator.fetch, evaluator.genotypes, now.evaluate, now.build)
             feedback = Feedback(

@@ -92,8 +92,9 @@ class Generation:
 
     def build(self, batch: Batch, purpose: str) -> np.ndarray:
         """Return the (n, weights) vectors of a batch that all ranks build, and none plays."""
-        recipes = recipes_of(batch, self.operators, self.streams, purpose)
-        return self.evaluator.build(recipes, self.context_of(batch))
+        with self.timed("evaluate_time"):
+            recipes = recipes_of(batch, self.operators, self.streams, purpose)
+            return self.evaluator.build(recipes, self.context_of(batch))
 
     def context_of(self, batch: Batch) -> Arrays:
         """Return all that the batch's operators and the rollout read."""

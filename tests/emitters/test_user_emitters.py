@@ -197,6 +197,7 @@ def test_doctor_says_when_it_cannot_import_a_module_anew(define, catalog, monkey
         ("(greedy, 1)", "('DNS', 1)", "DNS cannot be mixed: it has an archive of its own"),
         ("(greedy, 1)", "('sep-CMA-MAE', 1)", "sep-CMA-MAE cannot be mixed: it has an archive"),
         ("(greedy, 1)", "('Extract-ME', 1)", "Extract-ME cannot be mixed: it has an archive"),
+        ("(greedy, 1)", "('MOME', 1)", "MOME cannot be mixed: it has an archive"),
         ("iso_sigma=0.01", "iso_sgima=0.01", "Did you mean emitter.iso_sigma?"),
         ("iso_sigma=0.01", "iso_sigma=-1", "line of mine:mixed: emitter.iso_sigma should be"),
         ("iso_sigma=0.01", "repertoire_kwargs={'depth': 2}", "belongs to the whole mixture"),

@@ -3,17 +3,19 @@
 import contextlib
 import gc
 import io
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from traceback import walk_tb
 
 from refqd_mpi.analysis.figures.style import house_style
 from refqd_mpi.analysis.reading import places_and_settings, write_output
 from refqd_mpi.analysis.tables import format_number
 from refqd_mpi.cluster.reports import report_error
 from refqd_mpi.cluster.resources import survey
-from refqd_mpi.cluster.signals import StopSignals
+from refqd_mpi.cluster.signals import StopSignals, is_in_a_signal_handler
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.files import replace_text
@@ -25,7 +27,7 @@ from refqd_mpi.job.ranks import stop_check, validate_on_this_rank
 from refqd_mpi.job.start import agree_on_task
 from refqd_mpi.leaderboard.board import Board, Entry
 from refqd_mpi.leaderboard.figure import draw
-from refqd_mpi.leaderboard.methods import pairings_of, tree_of
+from refqd_mpi.leaderboard.methods import common_settings, pairings_of, tree_of
 from refqd_mpi.leaderboard.rows import CSV_NAME, read_rows, write_rows
 from refqd_mpi.leaderboard.runner import Runner
 from refqd_mpi.leaderboard.settings import FigureSettings, Request, read_request
@@ -37,7 +39,7 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 
 def run(words: Sequence[str], catalog: Catalog) -> Exit:
     """Do the runs that no other process is doing, and show the board. Given a path, only show."""
-    if any("=" not in word and anchored(word).exists() for word in words):
+    if any(map(_is_path, words)):
         places, looks = places_and_settings(words, FigureSettings, catalog)
         for place in places:
             _show(place / CSV_NAME if place.is_dir() else place, looks)
@@ -59,6 +61,11 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
         print("stopped and saved; the same command goes on from there")
         return Exit.STOPPED
     return Exit.FINISHED
+
+
+def _is_path(word: str) -> bool:
+    """A path may have = in it, and no setting's name has a slash."""
+    return "/" in word.partition("=")[0] or ("=" not in word and os.path.exists(anchored(word)))
 
 
 def _show(path: Path, looks: FigureSettings) -> None:
@@ -133,8 +140,12 @@ class _Process:
             if not self.board.account(entry):  # It may have been finished a moment ago.
                 print(f"{entry}: running, {plural(n_left, 'run')} left", flush=True)
                 self._run(entry, folder)
-        except Exception as error:  # One method's fault must not cost the others their hours.
+        except (Exception, SystemExit) as error:  # One method must not cost the others their hours.
             self._world.watch.ending.leave_if_forked(error)
+            if isinstance(error, SystemExit) and is_in_a_signal_handler(
+                walk_tb(error.__traceback__)
+            ):
+                raise
             self.failed.append(entry)
             print(report := report_error(error, 0), end="", file=sys.stderr, flush=True)
             with contextlib.suppress(OSError):
@@ -151,6 +162,8 @@ class _Process:
         task, emitter, seed, _ = entry
         tree = tree_of(self._request, self._catalog, task, emitter, chosen[1], seed)
         config = validate_on_this_rank(tree | {"out": str(folder.path)})
+        # Tuning may be on the task of an earlier command, with other words than this one's.
+        self.board.require_settings(task, common_settings(config))
         budgets = [settings.tuning_budget] if entry.tried else settings.budgets
         fingerprint = self.board.facts["tasks"][task]["fingerprint"]
         if account := self._runner.run(config, folder, budgets, fingerprint, self.should_stop):

@@ -86,6 +86,10 @@ class Board:
                 self._enter(pairing, fingerprints.get(pairing.task.name))
             _write(self.facts_path, facts)
 
+    def require_settings(self, task: str, common: Mapping[str, Any]) -> None:
+        """Refuse a run on a task that was entered with other settings."""
+        self._require_same(self.facts["tasks"][task]["settings"], common, f" for {task}")
+
     def tuning_runs(self, emitter: str) -> list[Entry]:
         """Return the runs in which a method's candidates are tried. One candidate needs none."""
         method, seed = self.facts["methods"][emitter], self.facts["terms"]["tuning_seed"]
@@ -103,7 +107,9 @@ class Board:
         if self.facts["methods"][emitter]["chosen"]:
             return
         accounts = [self.account(entry) for entry in self.tuning_runs(emitter)]
-        scores = [account.points[-1]["qd_score"] for account in accounts if account]
+        points = [account.points[-1] for account in accounts if account]
+        # One that ended no generation scores 0, which would beat negative scores.
+        scores = [(point["generation"] is not None, point["qd_score"]) for point in points]
         if len(scores) == len(accounts):
             with self.locked():
                 method = self.facts["methods"][emitter]

@@ -1,10 +1,11 @@
 """Gives every method the same task, cells and kind of policy, and finds those that suit a task."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from refqd_mpi.algorithms.config import EmitterConfig
+from refqd_mpi.algorithms.config import Config, EmitterConfig
 from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.paths import anchored
@@ -19,6 +20,7 @@ from refqd_mpi.run.settings import flatten
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.functions import VectorTask
 
+log = logging.getLogger(__name__)
 _ENDLESS = 2**31 - 1
 _OF_THE_CALENDAR = ("task.total_steps", "task.log_period", "task.reeval_period")
 
@@ -47,14 +49,14 @@ def tree_of(
     shares, layers = preset.emitter.shares_trunk, str(list(request.settings.layers))
     implied = {
         "network": f"{preset.task.family}-{'Share' if shares else 'Normal'}",
+        "task.random_starts": "true",
         "device": "cpu",
         "generations": str(_ENDLESS),
         "checkpoint_time": str(request.settings.checkpoint_time),
     }
-    if isinstance(preset.task, VectorTask):  # It has no policy, and knows whether it is noisy.
+    if isinstance(preset.task, VectorTask):  # It has no policy.
         del implied["network"]
     else:
-        implied["task.random_starts"] = "true"
         implied[f"network.{'representation_' * shares}mlp_hidden_layer_sizes"] = layers
     implied |= split_words(words_of(candidate), catalog)
     shared = (f"{key}={text}" for key, text in request.shared.items())
@@ -74,20 +76,28 @@ def pairings_of(request: Request, catalog: Catalog, here: Resources) -> list[Pai
             candidates = listed.get(spelling(name, listed) or name, [DEFAULTS])
             if not (obstacle := _obstacle(config, here)):
                 _check_candidates(request, catalog, config, candidates, path, here)
+                if listed and not spelling(name, listed):
+                    note = "%s has no candidates for %s, which runs with its defaults"
+                    log.warning(note, path, name, extra={"once": True})
             flat = flatten(config.model_dump(mode="json"))
             own = {k: v for k, v in flat.items() if k.startswith(("emitter.", "network."))}
             own |= {key: flat[key] for key in _OF_THE_CALENDAR[1:]} | user_versions(config)
-            common = {
-                key: value
-                for key, value in flat.items()
-                if key.startswith(("task.", "framework.")) and key not in _OF_THE_CALENDAR
-            } | {key: flat[key] for key in ("engine", "chunk_size", "overlap")}
-            pairing = Pairing(config.task, name, candidates, obstacle, common, own)
+            pairing = Pairing(config.task, name, candidates, obstacle, common_settings(config), own)
             found[config.task.name, name] = pairing
     pairings = list(found.values())
     if all(pairing.obstacle for pairing in pairings):
         raise Refusal(str(pairings[0].obstacle))
     return pairings
+
+
+def common_settings(config: Config) -> dict[str, Any]:
+    """Return the settings of a run that all others on its task must share."""
+    flat = flatten(config.model_dump(mode="json"))
+    return {
+        key: value
+        for key, value in flat.items()
+        if key.startswith(("task.", "framework.")) and key not in _OF_THE_CALENDAR
+    } | {key: flat[key] for key in ("engine", "chunk_size", "overlap")}
 
 
 def _check_candidates(

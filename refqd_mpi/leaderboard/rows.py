@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ _COLUMNS = {
 }
 _MAY_BE_BLANK = ("generation", "max_fitness", "note")
 """In the row of a finished run."""
+_WORDS = {"stage": ("board", "tuning"), "status": ("finished", "missing", "skipped")}
 
 
 def write_rows(board: Board) -> Path:
@@ -73,21 +75,46 @@ def read_rows(path: Path) -> list[Row]:
     """Return the rows of a leaderboard's CSV file, or raise a `Refusal`."""
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            rows: list[Row] = [
-                {name: kind(row[name]) if row[name] else None for name, kind in _COLUMNS.items()}
-                for row in csv.DictReader(file)
+            reader = csv.DictReader(file)
+            rows = [
+                {name: _value(texts, name, reader.line_num) for name in _COLUMNS}
+                for texts in reader
+                if any(texts.values())
             ]
-        for row, name in itertools.product(select(rows, status="finished"), _COLUMNS):
-            if row[name] is None and name not in _MAY_BE_BLANK:
-                raise ValueError(f"a finished run has no {name}")
         if not rows:
             raise ValueError("it has no rows")
+        _check_points(select(rows, stage="board", status="finished"))
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}") from None
     except (KeyError, ValueError, csv.Error) as error:
-        cause = f"it has no column {error}" if isinstance(error, KeyError) else error
+        lack = f"it has no column {error} among the comma-separated titles of its first line"
+        cause = lack if isinstance(error, KeyError) else error
         raise Refusal(f"{path} is damaged or is no leaderboard: {cause}") from None
     return rows
+
+
+def _value(texts: dict[str, str], name: str, line: int) -> Any:
+    text = texts[name] or ""
+    try:
+        value = _COLUMNS[name](text) if text else None
+    except ValueError:
+        value = math.nan
+    is_lacking = value is None and texts["status"] == "finished" and name not in _MAY_BE_BLANK
+    is_nan = isinstance(value, float) and math.isnan(value)
+    if is_lacking or is_nan or (name in _WORDS and value not in _WORDS[name]):
+        raise ValueError(f"line {line} has {text!r} as its {name}")
+    return value
+
+
+def _check_points(points: list[Row]) -> None:
+    """Rows joined from several boards would count a seed twice, or rank unequal budgets."""
+    runs: dict[Entry, list[float]] = {}
+    for row in points:
+        runs.setdefault(Entry(row["task"], row["emitter"], row["seed"]), []).append(row["cpu_time"])
+    budgets = sorted(distinct(points, "cpu_time"))
+    for entry in (entry for entry, times in runs.items() if sorted(times) != budgets):
+        times = ", ".join(f"{budget:g}" for budget in budgets)
+        raise ValueError(f"{entry} should have one row for each cpu_time of {times}")
 
 
 def select(rows: list[Row], **values: Any) -> list[Row]:

@@ -72,6 +72,8 @@ def _lead(runs: list[Row], baseline: list[Row]) -> str | None:
 def _remarks(rows: list[Row]) -> Iterator[str]:
     board, tuned = select(rows, stage="board"), distinct(select(rows, stage="tuning"), "emitter")
     for task in distinct(board, "task"):
+        if any(row["qd_score"] < 0 for row in select(board, task=task, status="finished")):
+            yield f"{task} has negative QD scores, which favour an emptier archive; set a qd_offset"
         for emitter in distinct(board, "emitter"):
             runs, name = select(board, task=task, emitter=emitter), f"{emitter} on {task}"
             if skipped := select(runs, status="skipped"):

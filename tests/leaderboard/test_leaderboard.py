@@ -141,6 +141,33 @@ def test_tuning_comes_first_and_its_best_is_used_seed_by_seed(board, tmp_path, c
     assert "not tuned: DNS" in printed
 
 
+def test_a_candidate_that_ends_no_generation_loses_to_negative_scores(
+    board, write, tmp_path, capsys
+):
+    write("noisy", NOISY.replace("9 -", "-9 -"))
+    (tmp_path / "two.yaml").write_text("ME: [emitter.env_batch_size=201, defaults]")
+    words = replace(OWN, "tuning=true", "emitter=ME,DNS")
+    board(*words, "seed=1", "candidates=two.yaml", "tuning_time=200", "out=.")
+    assert rows_in(tmp_path, stage="board", emitter="ME")[0]["candidate"] == 2
+    printed = capsys.readouterr()
+    assert "noisy:task has negative QD scores" in printed.out
+    assert "has no candidates for DNS" in printed.err
+
+
+def test_tuning_does_not_go_on_with_another_commands_settings(board, tmp_path, capsys):
+    (tmp_path / "two.yaml").write_text(CANDIDATES)
+    words = [*replace(OWN, "tuning=true"), "seed=1", "candidates=two.yaml", "out=."]
+    assert board(*words, "max_time=1e-9") == Exit.STOPPED
+    assert board(*replace(words, "task=arm", "framework.grid_shape=[2,2]")) == Exit.FAILED
+    assert "grid_shape was [5, 6] and is now [2, 2]" in capsys.readouterr().err
+    assert len(rows_in(tmp_path, stage="tuning", status="finished")) == 1
+
+
+def test_a_function_is_the_same_task_for_a_method_that_wants_random_starts(board, tmp_path):
+    board(*replace(OWN, "emitter=ME,Extract-ME"), "seed=1", "out=.")
+    assert {row["status"] for row in rows_in(tmp_path)} == {"finished"}
+
+
 def test_stops_kills_and_later_additions_change_no_result(board, clock, tmp_path):
     board(*replace(OWN, "emitter=ME,DNS"), "seed=1,2", "out=whole")
     words = [*OWN, "out=parts", "checkpoint_time=1e-9"]
@@ -181,8 +208,9 @@ def test_a_run_that_another_process_holds_is_left_to_it(board, tmp_path, capsys)
     assert "missing: ME on noisy:task, seed 1\n" in capsys.readouterr().out
 
 
-def test_an_emitter_that_fails_costs_the_others_nothing(board, write, tmp_path, capsys):
-    write("mine", "import refqd_mpi\nemitter = refqd_mpi.Emitter(mutate=lambda *_: 1 / 0)\n")
+@pytest.mark.parametrize("fault", ["mutate=lambda *_: 1 / 0", "mutate=0, select=lambda *_: exit()"])
+def test_an_emitter_that_fails_costs_the_others_nothing(fault, board, write, tmp_path, capsys):
+    write("mine", f"from sys import exit\nimport refqd_mpi\nemitter = refqd_mpi.Emitter({fault})\n")
     assert board(*replace(OWN, "emitter=mine:emitter,ME"), "seed=1", "out=.") == Exit.FAILED
     assert "failed: mine:emitter on noisy:task, seed 1" in capsys.readouterr().err
     assert [row["status"] for row in rows_in(tmp_path)] == ["missing", "finished", "finished"]
@@ -274,6 +302,22 @@ def test_the_table_and_the_figure_show_the_files_medians(board, tmp_path):
     (tmp_path / "edited.csv").write_text("a,b\n1,2\n")
     with pytest.raises(Refusal, match="is no leaderboard: it has no column 'stage'"):
         board("edited.csv")
+
+
+def test_a_file_that_would_mislead_is_refused(board, tmp_path):
+    board(*OWN, "seed=1", "out=cpu=1")
+    board("./cpu=1")
+    titles, half, whole = (tmp_path / "cpu=1/leaderboard.csv").read_text().splitlines()
+    for added, message in {
+        whole: "seed 1 should have one row for each cpu_time of 200, 400",
+        half.replace(",ME,", ",DNS,"): "DNS on noisy:task, seed 1 should have one row",
+        whole.replace("finished", "done"): "line 4 has 'done' as its status",
+        whole.replace(",400.0,", ",nan,"): "line 4 has 'nan' as its cpu_time",
+        whole.replace(",400.0,", ",,"): "line 4 has '' as its cpu_time",
+    }.items():
+        (tmp_path / "joined.csv").write_text("\n".join([titles, half, whole, added, ",,"]))
+        with pytest.raises(Refusal, match=message):
+            board("joined.csv")
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ def _generations(algorithm: Algorithm[Any], evaluator: Evaluator, watch: Watch) 
             "live_steps": steps,
             **row,
             # Extract-ME's replays are a refresh in every generation.
-            "evaluate_time": row["evaluate_time"] + row.get("refresh_time", 0.0),
+            "evaluate_time": (row["evaluate_time"] or 0) + (row.get("refresh_time") or 0),
             "seconds": seconds,
             "store_seconds": evaluator.commit_seconds,
             "path": sum(path.values()),

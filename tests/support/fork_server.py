@@ -51,7 +51,8 @@ def report_on(child, connection):
     def kill_with_the_relay():
         with contextlib.suppress(OSError):
             connection.recv(1)
-        os.kill(child, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL)
 
     threading.Thread(target=kill_with_the_relay, daemon=True).start()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

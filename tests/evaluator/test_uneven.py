@@ -21,9 +21,8 @@ LAYOUTS = {
     "a rank a node": {"ranks": 2, "env": TWO_NODES},
     "Open MPI": {"ranks": 3, **OPEN_MPI},
 }
-on_each_layout = pytest.mark.parametrize(
-    "layout", [*list(LAYOUTS)[:-1], pytest.param("Open MPI", marks=needs("mpirun.openmpi"))]
-)
+WITH_NEIGHBOURS = [*list(LAYOUTS)[:3], pytest.param("Open MPI", marks=needs("mpirun.openmpi"))]
+"""Those in which rank 0 shares its node."""
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +40,7 @@ def found(world, tmp_path_factory):
     return findings
 
 
-@on_each_layout
+@pytest.mark.parametrize("layout", [*WITH_NEIGHBOURS, "a rank a node"])
 def test_the_bits_are_those_of_one_rank(found, layout):
     assert found(layout).keys() == found("alone").keys()
     for name, values in found("alone").items():
@@ -65,7 +64,7 @@ def test_what_is_built_or_fetched_is_what_was_played(found):
     np.testing.assert_array_equal(fetched, built[uneven.WANTED])
 
 
-@on_each_layout
+@pytest.mark.parametrize("layout", WITH_NEIGHBOURS)
 def test_the_others_empty_the_queues_while_rank_0_is_in_one_call(found, layout):
     counts = np.bincount(found(layout)["root held/ranks"])
     assert counts[0] == N // len(counts) // RESERVE

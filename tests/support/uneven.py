@@ -120,7 +120,7 @@ def held_up(world, tally, ranks, until, width):
 def findings(world, folder):
     """Return rank 0's results, as "case/name"."""
     far = world.nodes[1] if world.nodes[1:] else []
-    root = [0] if world.size > 1 else []
+    root = [0] if world.nodes[0][1:] else []  # Alone on its node, it alone can hand out its queue.
     factor = 4 if world.rank in far else 1
     cases = {
         "dealt": evolve(world, lambda rows: burn(5e-4 * factor * len(rows)), is_uneven=False),

@@ -11,7 +11,7 @@ from types import ModuleType
 from refqd_mpi.cli.commands import COMMANDS
 from refqd_mpi.cli.help import help_text
 from refqd_mpi.cluster.environment import prepare_environment
-from refqd_mpi.cluster.events import Events
+from refqd_mpi.cluster.events import Event, Events
 from refqd_mpi.cluster.launcher import exit_as_worker, launched_rank
 from refqd_mpi.cluster.leftovers import end_leftovers
 from refqd_mpi.cluster.reports import report_error
@@ -105,6 +105,8 @@ def _on_all_ranks(
         except SharedRefusal as refusal:
             status = _refuse(refusal, world.rank)
         sys.stdout.flush()
+        if world.rank == 0 and status == Exit.STOPPED:  # Under a cancelled srun, MPI may not end.
+            supervisor.ending.events.report(Event.STOPPED)
         world.leave()
     except BaseException as error:
         if supervisor.ending.status is not None:  # It has been reported.

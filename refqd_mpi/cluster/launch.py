@@ -69,6 +69,8 @@ class Launch:
             looked = now
             if should_stop() and not self._has_reported(*_SIGNALS):  # Some may be starting.
                 self._signal(signal.SIGUSR1)
+            if should_stop() and self._has_reported(Event.STOPPED):  # All is saved by now.
+                deadline = min(deadline, now + _TIME_TO_END)
             if self._has_reported(*_FATAL):
                 deadline = min(deadline, now + patience)
             if now > deadline:

@@ -209,6 +209,24 @@ def test_a_launcher_that_hangs_is_ended_but_a_lock_is_never_broken():
 
 
 @pytest.mark.slow
+def test_a_stop_does_not_wait_for_an_mpi_that_never_ends():
+    """As under an srun that was cancelled. SLURM would kill `retry` before it has tidied up."""
+    script = """
+import sys, time
+from refqd_mpi.cli.main import main
+from refqd_mpi.cluster import world
+world.World.leave = lambda _: time.sleep(999)
+sys.exit(main())
+"""
+    words = ("task=arm", "framework.grid_shape=[2,2]", "generations=1e6", "out=run")
+    with retrying("", job=(sys.executable, "-c", script, *words)) as job:
+        wait_until(lambda: count_rows(Path("run")) > 2)
+        job.send_signal(signal.SIGTERM)
+        result = finish(job)
+    assert result.returncode == 75 and "stopped and saved" in result.stdout, result.stderr
+
+
+@pytest.mark.slow
 def test_a_rank_that_cannot_report_is_not_taken_for_lost():
     """As on a node that does not share the folder. Its crash is then all silence."""
     job = ["sh", "-c", f'[ $PMI_RANK = 0 ] || export {FOLDER_VARIABLE}=absent/1; exec "$@"', "-"]

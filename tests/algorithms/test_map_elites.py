@@ -177,7 +177,7 @@ def test_an_unsupported_primitive_falls_back_with_one_line(train, tmp_path, caps
     output = capsys.readouterr()
     assert output.err == (
         "note: toy runs on engine=xla: simd does not support jax.numpy.sort "
-        f"({ROOT / 'tests/support/toy.py'}, line 43)\n"
+        f"({ROOT / 'tests/support/toy.py'}, line 50)\n"
     )
     assert " xla\n" in output.out
     assert train(*words, "generations=2") == 0

@@ -6,7 +6,6 @@ import random
 import numpy as np
 import pytest
 
-from refqd_mpi.algorithms.map_elites import settings
 from refqd_mpi.algorithms.precision import precision_note
 from refqd_mpi.archives.cell_table import offset_note
 from refqd_mpi.archives.cells import read_cells
@@ -50,7 +49,7 @@ def test_the_same_elites_fill_the_same_cells_in_any_units(run, capsys, cells):
 
 def test_a_run_that_began_with_unscaled_distance_keeps_it_and_says_so(run, capsys, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(settings, "is_import_path", lambda _: False)
+        patch.setattr("refqd_mpi.tasks.base.Task.cells_ignore_units", False)
         unbroken = run("millimetres", *CVT, "generations=4", out="unbroken")
         run("millimetres", *CVT)
     capsys.readouterr()

@@ -77,7 +77,7 @@ def test_the_forecast_of_disk_and_traffic_is_within_a_fifth(catalog, tmp_path):
         for emitter in ("ME", "Ref-PGA-ME")
     }
     jobs = [word for out, words in runs.items() for word in (*words, f"out={out}", "::")]
-    run_job(*jobs, ranks=3, env={"TEST_HASTY": "1", "TEST_GUESSED_COSTS": "1"}, forked=True)
+    run_job(*jobs, ranks=3, env={"TEST_HASTY": "1", "TEST_EQUAL_SHARES": "1"}, forked=True)
     for out, words in runs.items():
         plan = plan_run(run_of(configure(catalog, *words)[0]), [machine()] * 3)
         assert column(out, "coverage")[2] == 100

@@ -22,8 +22,9 @@ if __name__ == "__main__":
 
     if "TEST_HASTY" in os.environ:
         importlib.import_module("tests.support.hasty").unoptimised().start()
-    if "TEST_GUESSED_COSTS" in os.environ:  # No timing then decides which rank plays a child.
-        importlib.import_module("refqd_mpi.evaluator.costs").Costs.learn = lambda *_: None
+    if "TEST_EQUAL_SHARES" in os.environ:  # All children cost alike, whatever their timings.
+        costs = importlib.import_module("refqd_mpi.evaluator.costs").Costs
+        costs.learn, costs.costly_seconds = lambda *_: None, 0.0
     world = World()
     try:
         for separates, words in itertools.groupby(sys.argv[1:], lambda word: word == "::"):

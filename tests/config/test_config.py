@@ -165,8 +165,9 @@ def test_the_manual_lists_every_setting_and_no_other(page, framework):
         offered = {key for key in fields(f"framework={framework}") if key.startswith("framework.")}
     else:
         pairs = [
-            *itertools.product(("ant_uni", "Pong-v5", "arm"), Catalog().choices("emitter")),
-            ("arm_proj", "ME"),
+            *itertools.product(["ant_uni"], Catalog().choices("emitter")),
+            *itertools.product(["Pong-v5"], ["DQN-ME", "Ref-DQN-ME"]),
+            *itertools.product(["arm", "arm_proj"], ["ME"]),
         ]
         offered = {"framework", "task", "emitter", "network", "config"}.union(
             *(fields(f"task={task}", f"emitter={emitter}") for task, emitter in pairs)

@@ -1,0 +1,115 @@
+"""Writes single operations of a graph as LLVM IR, in which every scalar is a vector of lanes."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refqd_mpi.simd.graph import Graph, Node
+from refqd_mpi.simd.scalars import BOOL, F32, I32, LIBM
+
+# `contract` allows fused multiply-add and nothing else: no reordering, NaN stays NaN.
+_FLOAT = {
+    "add": "fadd contract",
+    "sub": "fsub contract",
+    "mul": "fmul contract",
+    "div": "fdiv",
+    "neg": "fneg contract",
+    "lt": "fcmp olt",
+    "le": "fcmp ole",
+    "eq": "fcmp oeq",
+}
+_SIGNED = {"div": "sdiv", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq"}
+_UNSIGNED = {"div": "udiv", "lt": "icmp ult", "le": "icmp ule", "eq": "icmp eq"}
+_INTRINSICS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "roundeven": "roundeven",
+}
+
+
+class Instructions:
+    """Spells nodes. `register` gives the name of a computed node at the place being written."""
+
+    def __init__(self, graph: Graph, lanes: int, register: Callable[[int], str]) -> None:
+        self._graph, self._lanes, self._register = graph, lanes, register
+        self.helpers: dict[str, str] = {}
+        """The declarations and definitions that the expressions so far need."""
+
+    def expression(self, node: Node) -> str:
+        """Return the right-hand side that computes a node from its arguments."""
+        op, args, result = node.op, node.args, self.type(node.dtype)
+        source = self._graph.dtype(args[0])
+        if op == "select":
+            return "select " + ", ".join(map(self.typed, args))
+        if op == "bitcast" or (op == "convert" and {source.kind, node.dtype.kind} == {"i", "u"}):
+            return f"bitcast {self.typed(args[0])} to {result}"
+        if op == "convert":
+            return self._conversion(args[0], node.dtype)
+        if op in _INTRINSICS:
+            return self._intrinsic(f"llvm.{_INTRINSICS[op]}.v{self._lanes}f32", result, args[0])
+        if op in LIBM:
+            return f"call {result} @{self._libm(op, len(args))}({', '.join(map(self.typed, args))})"
+        if op == "not":
+            return f"xor {self.typed(args[0])}, splat ({_element_type(source)} -1)"
+        if op == "neg" and source != F32:
+            return f"sub {result} zeroinitializer, {self.name(args[0])}"
+        instructions = _FLOAT if source == F32 else _SIGNED if source == I32 else _UNSIGNED
+        operands = ", ".join(map(self.name, args))
+        return f"{instructions.get(op, op)} {self.type(source)} {operands}"
+
+    def _conversion(self, node: int, dtype: np.dtype[Any]) -> str:
+        source, result = self._graph.dtype(node), self.type(dtype)
+        if source == F32:
+            kind, lanes = "fptosi" if dtype == I32 else "fptoui", self._lanes
+            return self._intrinsic(f"llvm.{kind}.sat.v{lanes}i32.v{lanes}f32", result, node)
+        instruction = "zext" if dtype != F32 else "sitofp" if source == I32 else "uitofp"
+        return f"{instruction} {self.typed(node)} to {result}"
+
+    def _intrinsic(self, name: str, result: str, node: int) -> str:
+        self.helpers[name] = f"declare {result} @{name}({self.type(self._graph.dtype(node))})"
+        return f"call {result} @{name}({self.typed(node)})"
+
+    def _libm(self, op: str, arity: int) -> str:
+        """Define a function that applies the C library's `op` to each lane; return its name."""
+        vector, name = self.type(F32), f"each.{op}"
+        parameters = ", ".join(f"{vector} %x{k}" for k in range(arity))
+        lines = [
+            # The loader reserves no room for the stubs that lazy binding would need.
+            f"declare float @{op}f({', '.join(['float'] * arity)}) nonlazybind",
+            f"define internal {vector} @{name}({parameters}) noinline #0 {{",
+        ]
+        built = "poison"
+        for lane in range(self._lanes):
+            lines += [
+                f"%x{k}.{lane} = extractelement {vector} %x{k}, i32 {lane}" for k in range(arity)
+            ]
+            scalars = ", ".join(f"float %x{k}.{lane}" for k in range(arity))
+            lines.append(f"%y{lane} = call float @{op}f({scalars})")
+            lines.append(f"%v{lane} = insertelement {vector} {built}, float %y{lane}, i32 {lane}")
+            built = f"%v{lane}"
+        self.helpers[name] = "\n".join([*lines, f"ret {vector} {built}\n}}"])
+        return name
+
+    def type(self, dtype: np.dtype[Any]) -> str:
+        """Return LLVM's name for a vector of `dtype`."""
+        return f"<{self._lanes} x {_element_type(dtype)}>"
+
+    def typed(self, node: int) -> str:
+        """Return a node as an operand with its type."""
+        return f"{self.type(self._graph.dtype(node))} {self.name(node)}"
+
+    def name(self, node: int) -> str:
+        """Return a node as an operand without its type."""
+        if (value := self._graph.value(node)) is None:
+            return self._register(node)
+        # LLVM spells a float as the bits of the equal double.
+        text = f"0x{struct.pack('>d', value).hex()}" if value.dtype == F32 else int(value)
+        return f"splat ({_element_type(value.dtype)} {text})"
+
+
+def _element_type(dtype: np.dtype[Any]) -> str:
+    return "float" if dtype == F32 else "i1" if dtype == BOOL else "i32"

@@ -1,4 +1,8 @@
-"""Writes a graph as LLVM IR in which every scalar is a vector of lanes."""
+"""Writes a graph as a function in LLVM IR, in which every scalar is a vector of lanes.
+
+Values pass from block to block through slots on the stack. So LLVM allocates registers within
+blocks only, and its time grows no faster than the kernel.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,21 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from refqd_mpi.simd.graph import Graph, Ids, Node
+from refqd_mpi.simd.graph import Graph, Ids
+from refqd_mpi.simd.guards import mask_guarded
 from refqd_mpi.simd.instructions import Instructions
 from refqd_mpi.simd.scalars import BOOL
+from refqd_mpi.simd.schedule import Block, reads_of, schedule
 
 ENTRY = "kernel"
+_V = ""
 
 
 def write_kernel(graph: Graph, n_inputs: int, outputs: Sequence[Ids], lanes: int) -> str:
-    """Return the IR of `void kernel(void **buffers, int64_t batch)`.
+    """Return the IR of `void kernel(void **buffers, int64_t batch)`. This alters the graph.
 
     `buffers` lists the inputs and then the outputs. Each is a row-major array of shape
     (elements, batch), so that one vector load fetches an element for `lanes` calls.
     `batch` must be a positive multiple of `lanes`.
     """
-    return _Writer(graph, lanes).write(n_inputs, outputs)
+    guarded = mask_guarded(graph, (node for ids in outputs for node in ids.ravel().tolist()))
+    places = [(n_inputs + k, i) for k, ids in enumerate(outputs) for i in range(ids.size)]
+    writer = _Writer(graph, lanes, schedule(graph, guarded))
+    return writer.write(n_inputs + len(outputs), dict(zip(places, guarded.outputs, strict=True)))
 
 
 def function_attributes(lanes: int) -> str:
@@ -28,103 +38,174 @@ def function_attributes(lanes: int) -> str:
     return f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * lanes}" }}'
 
 
-class _Writer:
-    def __init__(self, graph: Graph, lanes: int) -> None:
-        self._graph, self._lanes = graph, lanes
-        self._lines: list[str] = []
-        self._spell = Instructions(graph, lanes, self._register)
-        self._by_scope: dict[int, list[int]] = defaultdict(list)
-        self._block = ""
+def _allot_slots(graph: Graph, blocks: list[Block]) -> dict[int, int]:
+    """Give a slot to each value that a later block reads. The latest to be freed is used first."""
+    last = {value: at for at, block in enumerate(blocks) for value in reads_of(graph, block)}
+    ending: dict[int, list[int]] = defaultdict(list)
+    slots: dict[int, int] = {}
+    free, n_slots = list[int](), 0
+    for at, block in enumerate(blocks):
+        for value in (*block.nodes, *(target for target, _ in block.copies)):
+            if value in slots or last.get(value, at) <= at:
+                continue
+            op, _, args, _ = graph.nodes[value]
+            if op == "accumulate" and block.condition and args[1] in slots:
+                slots[value] = slots[args[1]]  # If the block is skipped, the old total stands.
+                last[args[1]] = -1
+            elif free:
+                slots[value] = free.pop()
+            else:
+                slots[value], n_slots = n_slots, n_slots + 1
+            ending[last[value]].append(value)
+        free += [slots[value] for value in ending.pop(at, ()) if last[value] == at]
+    return slots
 
-    def write(self, n_inputs: int, outputs: Sequence[Ids]) -> str:
-        for node in self._graph.live(int(node) for ids in outputs for node in ids.flat):
-            self._by_scope[self._graph.scopes[node]].append(node)
-        emit = self._lines.append
+
+class _Writer:
+    def __init__(self, graph: Graph, lanes: int, blocks: list[Block]) -> None:
+        self._graph, self._lanes, self._blocks = graph, lanes, blocks
+        self._slots = _allot_slots(graph, blocks)
+        self._spell = Instructions(graph, lanes, self._register)
+        self._lines: list[str] = []
+        self._registers: dict[int, str] = {}
+        """The values that the present block has computed or loaded."""
+
+    def write(self, n_buffers: int, outputs: dict[tuple[int, int], int]) -> str:
+        emit, lanes = self._lines.append, self._lanes
+        n_slots = max(self._slots.values(), default=0) + 1
         emit(f"define dso_local void @{ENTRY}(ptr %buffers, i64 %batch) #0 {{\nentry:")
-        for buffer in range(n_inputs + len(outputs)):
-            emit(f"%slot{buffer} = getelementptr ptr, ptr %buffers, i64 {buffer}")
-            emit(f"%buffer{buffer} = load ptr, ptr %slot{buffer}")
-        self._enter("group")
+        emit(f"%slots = alloca [{n_slots} x <{lanes} x i32>], align {4 * lanes}")
+        self._lines += [f"%loop{n}.count = alloca i32" for n in range(len(self._graph.loops))]
+        for buffer in range(n_buffers):
+            emit(f"%entry{buffer} = getelementptr ptr, ptr %buffers, i64 {buffer}")
+            emit(f"%buffer{buffer} = load ptr, ptr %entry{buffer}")
+        self._go_to("group")
         emit("%first = phi i64 [0, %entry], [%next, %stored]")
         # Opaque to LLVM, which would otherwise keep one pointer per element across groups.
         emit('%stride = call i64 asm sideeffect "", "=r,0"(i64 %batch)')
-        self._scope(-1)
-        for buffer, ids in enumerate(outputs, start=n_inputs):
-            for element, node in enumerate(ids.ravel().tolist()):
-                self._store(node, buffer, element)
-        self._enter("stored")
-        emit(f"%next = add i64 %first, {self._lanes}")
+        for number, block in enumerate(self._blocks):
+            self._block(f"block{number}", block)
+        for (buffer, element), node in outputs.items():
+            self._output(node, buffer, element)
+        self._go_to("stored")
+        emit(f"%next = add i64 %first, {lanes}")
         emit("%more = icmp slt i64 %next, %batch")
         emit("br i1 %more, label %group, label %end\nend:\nret void\n}")
-        emit(function_attributes(self._lanes))
+        emit(function_attributes(lanes))
         return "\n".join([*self._lines, *self._spell.helpers.values()])
 
-    def _enter(self, block: str) -> None:
-        self._lines.append(f"br label %{block}\n{block}:")
-        self._block = block
-
-    def _scope(self, scope: int) -> None:
-        for number in self._by_scope[scope]:
-            node = self._graph.nodes[number]
-            if node.op == "loop":
-                self._loop(node.detail)
-            elif node.op == "input":
-                self._load(number, node)
-            elif node.op not in ("constant", "carry", "result"):
-                self._lines.append(f"%n{number} = {self._spell.expression(node)}")
-
-    def _loop(self, number: int) -> None:
-        loop, name, emit = self._graph.loops[number], f"loop{number}", self._lines.append
-        before, live = self._block, set(self._by_scope[number])
-        self._enter(name)
-        emit(f"%{name}.i = phi i32 [1, %{before}], [%{name}.next, %{name}.test]")
-        for carry, initial, updated in zip(loop.carries, loop.initial, loop.updated, strict=True):
-            if carry in live:
-                emit(
-                    f"%n{carry} = phi {self._spell.type(self._graph.dtype(carry))} "
-                    f"[{self._spell.name(initial)}, %{before}], "
-                    f"[{self._spell.name(updated)}, %{name}.test]"
-                )
-        self._scope(number)
-        self._enter(f"{name}.test")
-        emit(f"%{name}.next = add i32 %{name}.i, 1")
-        if loop.again is None:
-            emit(f"%{name}.again = icmp ult i32 %{name}.i, {loop.count}")
+    def _block(self, label: str, block: Block) -> None:
+        self._registers = {}
+        if block.condition:
+            self._branch(self._any_lane(block.condition), label, f"{label}.end")
         else:
-            any_lane = f"llvm.vector.reduce.or.v{self._lanes}i1"
-            emit(f"%{name}.again = {self._spell._intrinsic(any_lane, 'i1', loop.again)}")
-        emit(f"br i1 %{name}.again, label %{name}, label %{name}.end\n{name}.end:")
-        self._block = f"{name}.end"
+            self._barrier(label)
+        for number in block.nodes:
+            self._registers[number] = self._compute(number)
+            if number in self._slots:
+                self._keep(number, number)
+        for _, value in block.copies:  # A carry may be both read and written.
+            if self._graph.nodes[value].op == "carry":
+                self._register(value)
+        for target, value in block.copies:
+            self._keep(target, value)
+        if block.condition:
+            self._go_to(f"{label}.end")
+        if block.edge:
+            self._turn(*block.edge)
 
-    def _address(self, buffer: int, element: int, dtype: np.dtype[Any]) -> str:
-        name = f"%at{buffer}.{element}"
-        self._lines += [
-            f"{name}.row = mul i64 %stride, {element}",
-            f"{name}.index = add i64 {name}.row, %first",
-            f"{name} = getelementptr i{8 * dtype.itemsize}, ptr %buffer{buffer}, i64 {name}.index",
-        ]
-        return f"ptr {name}, align {dtype.itemsize}"
+    def _barrier(self, label: str) -> None:
+        """LLVM would join two blocks that a plain jump connects."""
+        self._lines.append(f'callbr void asm sideeffect "", ""() to label %{label} []\n{label}:')
 
-    def _load(self, number: int, node: Node) -> None:
-        address = self._address(node.detail[0], node.detail[1], node.dtype)
-        if node.dtype == BOOL:
-            self._lines += [
-                f"%bytes{number} = load <{self._lanes} x i8>, {address}",
-                f"%n{number} = icmp ne <{self._lanes} x i8> %bytes{number}, zeroinitializer",
-            ]
+    def _turn(self, kind: str, number: int) -> None:
+        loop, name = self._graph.loops[number], f"loop{number}"
+        if kind == "enter":
+            self._lines.append(f"store i32 0, ptr %{name}.count")
+            enters = "true" if loop.enter is None else self._any_lane([loop.enter])
+            self._branch(enters, name, f"{name}.end")
+        elif kind == "test":
+            again = "true" if loop.again is None else self._any_lane([loop.again])
+            if loop.count is not None:
+                count = self._value(f"add i32 {self._value(f'load i32, ptr %{name}.count')}, 1")
+                self._lines.append(f"store i32 {count}, ptr %{name}.count")
+                more = self._value(f"icmp ult i32 {count}, {loop.count}")
+                again = self._value(f"and i1 {again}, {more}")
+            self._branch(again, f"{name}.again", f"{name}.end")
         else:
-            self._lines.append(f"%n{number} = load {self._spell.type(node.dtype)}, {address}")
+            self._lines.append(f"br label %{name}\n{name}.end:")
 
-    def _store(self, node: int, buffer: int, element: int) -> None:
-        dtype, value = self._graph.dtype(node), self._spell.typed(node)
-        if dtype == BOOL:
-            widened = f"%out{buffer}.{element}"
-            self._lines.append(f"{widened} = zext {value} to <{self._lanes} x i8>")
-            value = f"<{self._lanes} x i8> {widened}"
-        self._lines.append(f"store {value}, {self._address(buffer, element, dtype)}")
+    def _any_lane(self, conditions: Sequence[int]) -> str:
+        """Return whether all of the conditions hold in some lane."""
+        flags, all_hold = self._spell.type(BOOL), self._spell.name(conditions[0])
+        for condition in conditions[1:]:
+            all_hold = self._value(f"and {flags} {all_hold}, {self._spell.name(condition)}")
+        bits = self._value(f"bitcast {flags} {all_hold} to i{self._lanes}")
+        return self._value(f"icmp ne i{self._lanes} {bits}, 0")
+
+    def _compute(self, number: int) -> str:
+        node, spell = self._graph.nodes[number], self._spell
+        if node.op == "input":
+            return self._input(*node.detail, node.dtype)
+        if node.op == "copy":
+            return spell.name(node.args[0])
+        if node.op == "accumulate":
+            guard, total, term = node.args
+            more = self._value(f"fadd contract {spell.typed(total)}, {spell.name(term)}")
+            cases = f"{spell.type(node.dtype)} {more}, {spell.typed(total)}"
+            return self._value(f"select {spell.typed(guard)}, {cases}")
+        return self._value(spell.expression(node))
 
     def _register(self, number: int) -> str:
-        node = self._graph.nodes[number]
-        if node.op == "result":  # A loop runs at least once, so its last values are at hand.
-            return self._spell.name(self._graph.loops[node.detail[0]].updated[node.detail[1]])
-        return f"%n{number}"
+        if number not in self._registers:
+            kept, wanted = self._slot_type(number), self._spell.type(self._graph.dtype(number))
+            value = self._value(f"load {_V}{kept}, {self._slot(number)}")
+            if kept != wanted:
+                value = self._value(f"icmp slt {kept} {value}, zeroinitializer")
+            self._registers[number] = value
+        return self._registers[number]
+
+    def _keep(self, target: int, source: int) -> None:
+        kept, value = self._slot_type(target), self._spell.typed(source)
+        if kept != self._spell.type(self._graph.dtype(source)):
+            value = f"{kept} {self._value(f'sext {value} to {kept}')}"
+        self._lines.append(f"store {_V}{value}, {self._slot(target)}")
+
+    def _slot_type(self, number: int) -> str:
+        """Only AVX-512 has registers of flags. Elsewhere a flag fills its lane."""
+        dtype = self._graph.dtype(number)
+        is_widened = dtype == BOOL and self._lanes < 16
+        return f"<{self._lanes} x i32>" if is_widened else self._spell.type(dtype)
+
+    def _slot(self, number: int) -> str:
+        place = f"getelementptr <{self._lanes} x i32>, ptr %slots, i64 {self._slots[number]}"
+        return f"ptr {self._value(place)}, align {4 * self._lanes}"
+
+    def _address(self, buffer: int, element: int, dtype: np.dtype[Any]) -> str:
+        index = self._value(f"add i64 {self._value(f'mul i64 %stride, {element}')}, %first")
+        place = f"getelementptr i{8 * dtype.itemsize}, ptr %buffer{buffer}, i64 {index}"
+        return f"ptr {self._value(place)}, align {dtype.itemsize}"
+
+    def _input(self, buffer: int, element: int, dtype: np.dtype[Any]) -> str:
+        address, as_bytes = self._address(buffer, element, dtype), f"<{self._lanes} x i8>"
+        if dtype != BOOL:
+            return self._value(f"load {self._spell.type(dtype)}, {address}")
+        value = self._value(f"load {as_bytes}, {address}")
+        return self._value(f"icmp ne {as_bytes} {value}, zeroinitializer")
+
+    def _output(self, node: int, buffer: int, element: int) -> None:
+        dtype, value = self._graph.dtype(node), self._spell.typed(node)
+        if dtype == BOOL:
+            value = f"<{self._lanes} x i8> " + self._value(f"zext {value} to <{self._lanes} x i8>")
+        self._lines.append(f"store {value}, {self._address(buffer, element, dtype)}")
+
+    def _value(self, expression: str) -> str:
+        name = f"%v{len(self._lines)}"
+        self._lines.append(f"{name} = {expression}")
+        return name
+
+    def _branch(self, condition: str, taken: str, otherwise: str) -> None:
+        self._lines.append(f"br i1 {condition}, label %{taken}, label %{otherwise}\n{taken}:")
+
+    def _go_to(self, label: str) -> None:
+        self._lines.append(f"br label %{label}\n{label}:")

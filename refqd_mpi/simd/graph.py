@@ -1,7 +1,7 @@
 """A graph of scalar operations that folds constants and merges equal nodes as it grows."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,13 +33,19 @@ class Node(NamedTuple):
 
 @dataclass
 class Loop:
-    """A body that runs `count` times, or until `again` is false in every lane."""
+    """A body that runs at most `count` times, and no more once `again` is false in every lane."""
 
     initial: list[int]
     carries: list[int]
-    updated: list[int]
     count: int | None = None
+    enter: int | None = None
+    """If this is false in every lane, the body never runs."""
+    updated: list[int] = field(default_factory=list)
     again: int | None = None
+    going: tuple[int, ...] = ()
+    """Conditions without which a lane needs nothing of an iteration, but what reads the `flag`."""
+    flag: int | None = None
+    """The carry that is false in finished lanes. The nodes that read it keep their results."""
 
 
 class Graph:
@@ -56,28 +62,40 @@ class Graph:
         self.nodes: list[Node] = []
         self.scopes: list[int] = []
         self.loops: list[Loop] = []
+        self.exact_nodes: set[int] = set()
         self._values: dict[int, Any] = {}
         self._known: dict[Node, int] = {}
+        self._folded: dict[tuple[str, tuple[int, ...], bool], int] = {}
         self._open_loop = -1
 
     def add(self, node: Node, scope: int | None = None) -> int:
         """Return the id of `node`, appending it unless an equal one exists."""
-        if node not in self._known:
+        if (number := self._known.get(node)) is None:
             if len(self.nodes) >= MAX_NODES:
                 raise Unsupported(f"more than {MAX_NODES:,} scalar operations")
-            if node.op not in ("constant", "key") and node.dtype not in LANE_TYPES:
+            if node.dtype not in LANE_TYPES and node.op not in ("constant", "key"):
                 raise Unsupported(f"values of type {node.dtype}")
-            if scope is None:
-                scope = max((self.scopes[arg] for arg in node.args), default=-1)
-            self._known[node] = len(self.nodes)
-            self.nodes.append(node)
-            self.scopes.append(scope)
-        return self._known[node]
+            number = self._known[node] = self.append(node, scope)
+        if self.exact:
+            self.exact_nodes.add(number)
+        return number
+
+    def append(self, node: Node, scope: int | None = None) -> int:
+        """Return the id of a new node, which no equal one will be merged with."""
+        scopes = self.scopes
+        if scope is None:
+            scope = -1
+            for arg in node.args:
+                if scopes[arg] > scope:
+                    scope = scopes[arg]
+        self.nodes.append(node)
+        scopes.append(scope)
+        return len(scopes) - 1
 
     def constant(self, value: Any, dtype: np.dtype[Any]) -> int:
         """Return the node of a scalar `value`, converted to `dtype`."""
         scalar = np.asarray(value).astype(dtype)[()]
-        node = self.add(Node("constant", dtype, detail=scalar.tobytes()))
+        node = self.add(Node("constant", dtype, (), scalar.tobytes()))
         self._values[node] = scalar
         return node
 
@@ -91,12 +109,21 @@ class Graph:
 
     def apply(self, op: str, *args: int) -> int:
         """Return the node for an operation of `scalars.EVALUATE`."""
-        dtype = BOOL if op in _COMPARISONS else self.dtype(args[0])
+        values = self._values
+        dtype = BOOL if op in _COMPARISONS else self.nodes[args[0]].dtype
+        if values.keys().isdisjoint(args) and len(args) == 2 and args[0] != args[1]:
+            is_swapped = args[0] > args[1] and op in _COMMUTATIVE
+            return self.add(Node(op, dtype, args[::-1] if is_swapped else args))
+        if (folded := self._folded.get(key := (op, args, self.exact))) is None:
+            folded = self._folded[key] = self._fold(op, dtype, args)
+        return folded
+
+    def _fold(self, op: str, dtype: np.dtype[Any], args: tuple[int, ...]) -> int:
         if all(arg in self._values for arg in args):
             with np.errstate(all="ignore"):
                 return self.constant(EVALUATE[op](*map(self.value, args)), dtype)
-        if op in _COMMUTATIVE:  # One spelling for both orders, with any constant second.
-            args = tuple(sorted(args, key=lambda arg: (arg in self._values, arg)))
+        if op in _COMMUTATIVE and args[0] in self._values:  # One spelling for both orders.
+            args = args[::-1]
         simpler = self._simplify(op, args)
         return self.add(Node(op, dtype, args)) if simpler is None else simpler
 
@@ -124,20 +151,12 @@ class Graph:
             return self.constant(known.view(dtype), dtype)
         return self.add(Node("bitcast", dtype, (node,)))
 
-    def loop(
-        self,
-        initial: Sequence[int],
-        body: Callable[[list[int]], tuple[list[int], int | None]],
-        count: int | None,
-    ) -> list[int]:
-        """Add a loop that runs at least once, and return the last values of its carries.
+    def loop(self, initial: Sequence[int], body: Callable[[Loop], None]) -> list[int]:
+        """Add a loop, and return the last values of its carries.
 
-        `body` maps the carries to their next values and, where `count` is None, to
-        the condition for going round again.
+        `body` traces an iteration from the loop's `carries`, and fills in its other fields.
         """
         number, outer = len(self.loops), self._open_loop
-        loop = Loop(list(initial), [], [], count)
-        self.loops.append(loop)
 
         def placeholders(op: str, scope: int, args: tuple[int, ...]) -> list[int]:
             return [
@@ -145,11 +164,18 @@ class Graph:
                 for position, node in enumerate(initial)
             ]
 
-        loop.carries = placeholders("carry", number, ())
+        self.loops.append(loop := Loop(list(initial), placeholders("carry", number, ())))
         self._open_loop = number
-        loop.updated, loop.again = body(loop.carries)
+        body(loop)
         self._open_loop = outer
-        return placeholders("result", outer, (self.add(Node("loop", BOOL, (), number), outer),))
+        results = placeholders("result", outer, (self.add(Node("loop", BOOL, (), number), outer),))
+        # What every iteration gives alike stays in sight, above all a constant.
+        pairs = zip(loop.updated, results, strict=True)
+        return [x if self.scopes[x] < number and loop.enter is None else last for x, last in pairs]
+
+    def loop_flags(self) -> frozenset[int]:
+        """Return the carries that tell in which lanes their loops are still going."""
+        return frozenset(loop.flag for loop in self.loops if loop.flag is not None)
 
     def live(self, outputs: Iterable[int]) -> list[int]:
         """Return the nodes that `outputs` depend on, in order."""
@@ -158,18 +184,20 @@ class Graph:
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
-                pending.extend(self._dependencies(self.nodes[node]))
+                pending += self.dependencies(node)
         return sorted(seen)
 
-    def _dependencies(self, node: Node) -> tuple[int, ...]:
-        if node.op == "loop":
-            again = self.loops[node.detail].again
-            return () if again is None else (again,)
-        if node.op in ("carry", "result"):
-            loop, position = self.loops[node.detail[0]], node.detail[1]
-            source = node.args if node.op == "result" else (loop.initial[position],)
-            return (*source, loop.updated[position])
-        return node.args
+    def dependencies(self, number: int) -> tuple[int, ...]:
+        """Return the nodes that a node is computed from, in this iteration or an earlier one."""
+        op, _, args, detail = self.nodes[number]
+        if detail is None or op not in ("loop", "carry", "result"):
+            return args
+        if op == "loop":
+            loop = self.loops[detail]
+            return (*loop.going, *(test for test in (loop.enter, loop.again) if test is not None))
+        loop, position = self.loops[detail[0]], detail[1]
+        is_seen = op == "carry" or loop.enter is not None
+        return (*args, loop.updated[position], *[loop.initial[position]] * is_seen)
 
     def _simplify(self, op: str, args: tuple[int, ...]) -> int | None:
         """Return a cheaper node of equal value, if there is one.

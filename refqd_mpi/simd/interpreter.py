@@ -33,12 +33,19 @@ class Interpreter:
         self.graph = Graph(exact)
         self.in_effect = self.graph.constant(True, BOOL)
         """The lanes for which the code being traced counts. The others run it and discard it."""
+        self.factored: dict[bytes, Ids] = {}
+        """The matrix behind each Cholesky factor, and the vector behind each solve with one."""
         self._rules, self._inexact_files = rules, except_in
 
     @contextlib.contextmanager
-    def only_where(self, condition: int) -> Iterator[None]:
-        """Trace a block whose results count only in the lanes where `condition` holds."""
-        outer, self.in_effect = self.in_effect, self.graph.apply("and", self.in_effect, condition)
+    def only_where(self, condition: int, alone: bool = False) -> Iterator[None]:
+        """Trace a block whose results count only in the lanes where `condition` holds.
+
+        Args:
+            alone: whether the condition is known to be false wherever the code around is.
+        """
+        outer = self.in_effect
+        self.in_effect = condition if alone else self.graph.apply("and", outer, condition)
         yield
         self.in_effect = outer
 

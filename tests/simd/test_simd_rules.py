@@ -231,6 +231,20 @@ def control(x, i):
     }
 
 
+def triangles(x, y):
+    """Some of the matrices are not positive definite, and none is nearly singular."""
+    x, y = (jnp.where(jnp.isfinite(z), z, 1)[:, :3] for z in (x, y))
+    symmetric = jnp.stack([x @ x.T + jnp.eye(3), y @ y.T - 0.3 * jnp.eye(3)])
+    results = {"cholesky": jnp.round(lax.linalg.cholesky(symmetric) * 64) + 0.5}
+    a = jnp.where(jnp.eye(3) > 0, 2, x)
+    for flags in np.ndindex(2, 2, 2, 2):
+        names = ("left_side", "lower", "transpose_a", "unit_diagonal")
+        options = dict(zip(names, map(bool, flags), strict=True))
+        b = y[:, :2] if options["left_side"] else y[:2]
+        results[str(options)] = lax.linalg.triangular_solve(a, b, **options) + 0.3
+    return results
+
+
 def random_numbers(words):
     keys = jax.random.split(jax.random.wrap_key_data(words[:2]), 3)
     chosen = jax.random.clone(keys[words[2] % 4])
@@ -259,6 +273,7 @@ CASES = {
     },
     "movement": (movement, matrices("float32"), matrices("float32", 1)),
     "control": (control, matrices("float32"), indices("int32")),
+    "triangles": (triangles, matrices("float32"), matrices("float32", 1)),
     "random numbers": (random_numbers, matrices("uint32")[0]),
     "other types": (other_types, matrices("float32")[0]),
 }

@@ -5,7 +5,16 @@ from typing import Any
 
 from refqd_mpi.simd.graph import Ids
 from refqd_mpi.simd.interpreter import Interpreter, Rule, is_key
-from refqd_mpi.simd.rules import control, elementwise, indexing, movement, prng, reductions
+from refqd_mpi.simd.rules import (
+    cholesky,
+    control,
+    elementwise,
+    indexing,
+    movement,
+    prng,
+    products,
+    reductions,
+)
 from refqd_mpi.simd.scalars import LANE_TYPES
 
 
@@ -22,8 +31,12 @@ def _arithmetic(rule: Rule) -> Rule:
 
 
 RULES: Mapping[str, Rule] = {
+    **cholesky.RULES,
     **control.RULES,
-    **{name: _arithmetic(rule) for name, rule in {**elementwise.RULES, **reductions.RULES}.items()},
+    **{
+        name: _arithmetic(rule)
+        for name, rule in {**elementwise.RULES, **products.RULES, **reductions.RULES}.items()
+    },
     **indexing.RULES,
     **movement.RULES,
     **prng.RULES,

@@ -1,15 +1,19 @@
 """Calls, branches and loops."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
-from refqd_mpi.simd.graph import Ids
+from refqd_mpi.simd.graph import Ids, Loop
 from refqd_mpi.simd.interpreter import Interpreter, Rule, is_key
 from refqd_mpi.simd.rules.elementwise import choose
-from refqd_mpi.simd.scalars import BOOL
+from refqd_mpi.simd.scalars import BOOL, F32
+
+_MOST_TO_UNROLL = 2000
+"""Equations in a scan's body. The stages of MJX's Runge-Kutta integrator have more."""
 
 CALLS: Mapping[str, str] = {
     **dict.fromkeys(("jit", "remat2"), "jaxpr"),
@@ -27,46 +31,43 @@ def _cond(interpreter: Interpreter, equation: Any, which: Ids, *operands: Ids) -
     branches = equation.params["branches"]
     if (known := interpreter.graph.value(int(which))) is not None:
         return interpreter.run(branches[int(known)], *operands)
-    results = []
+    graph, results = interpreter.graph, []
+    op, _, args, _ = graph.nodes[int(which)]
+    is_flag = op == "convert" and graph.dtype(args[0]) == BOOL and len(branches) == 2
     for number, branch in enumerate(branches):
-        taken = interpreter.apply("eq", which, interpreter.constants(np.int32(number)))
-        with interpreter.only_where(int(taken)):
+        if is_flag:
+            taken = args[0] if number else graph.apply("not", args[0])
+        else:
+            taken = graph.apply("eq", int(which), graph.constant(number, graph.dtype(int(which))))
+        with interpreter.only_where(taken):
             results.append(interpreter.run(branch, *operands))
+    which = np.array(args[0]) if is_flag else which
     return [choose(interpreter, which, *cases) for cases in zip(*results, strict=True)]
 
 
-def _loop(
-    interpreter: Interpreter,
-    equation: Any,
-    initial: Sequence[Ids],
-    body: Callable[[list[Ids]], tuple[list[Ids], int | None]],
-    count: int | None,
-) -> list[Ids]:
-    """`Graph.loop` for carries that are arrays: the first outputs of `equation`."""
-    avals = [variable.aval for variable in equation.outvars[: len(initial)]]
+class _Carries:
+    """Turns arrays with these abstract values into the nodes that a loop carries, and back."""
 
-    def flatten(arrays: Sequence[Ids]) -> list[int]:
+    def __init__(self, interpreter: Interpreter, variables: Sequence[Any]) -> None:
+        self._interpreter, self._avals = interpreter, [variable.aval for variable in variables]
+
+    def flatten(self, arrays: Sequence[Ids]) -> list[int]:
         nodes: list[int] = []
-        for aval, ids in zip(avals, arrays, strict=True):
-            nodes += (interpreter.unwrap_keys(ids) if is_key(aval.dtype) else ids).ravel().tolist()
+        for aval, ids in zip(self._avals, arrays, strict=True):
+            words = self._interpreter.unwrap_keys(ids) if is_key(aval.dtype) else ids
+            nodes += words.ravel().tolist()
         return nodes
 
-    def unflatten(nodes: list[int]) -> list[Ids]:
+    def unflatten(self, nodes: list[int]) -> list[Ids]:
         arrays, rest = [], np.array(nodes, np.int64)
-        for aval in avals:
+        for aval in self._avals:
             if is_key(aval.dtype):
                 words, rest = np.split(rest, [2 * aval.size])
-                arrays.append(interpreter.wrap_keys(words.reshape(*aval.shape, 2)))
+                arrays.append(self._interpreter.wrap_keys(words.reshape(*aval.shape, 2)))
             else:
                 ids, rest = np.split(rest, [aval.size])
                 arrays.append(ids.reshape(aval.shape))
         return arrays
-
-    def flat_body(carries: list[int]) -> tuple[list[int], int | None]:
-        updated, again = body(unflatten(carries))
-        return flatten(updated), again
-
-    return unflatten(interpreter.graph.loop(flatten(initial), flat_body, count))
 
 
 def _stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -92,19 +93,29 @@ def _in_three(items: Sequence[Any], first: int, second: int) -> list[list[Any]]:
 
 
 def _scan(interpreter: Interpreter, equation: Any, *operands: Ids) -> list[Ids]:
-    """Keep a scan of carries alone as a loop, and unroll one with per-step arrays."""
+    """Keep a scan of carries alone as a loop, and unroll a small one with per-step arrays."""
     body, length = equation.params["jaxpr"], equation.params["length"]
     fixed, carries, inputs = scan_operands(equation, operands)
     n_carries = len(carries)
+    stepped = equation.invars[len(operands) - len(inputs) :]
+    # Integers may be indices, which are far cheaper as constants.
+    are_floats = all(variable.aval.dtype == F32 for variable in stepped)
+    can_loop = length > 1 and n_carries == len(equation.outvars)
+    if can_loop and (not inputs or (are_floats and _size(body) > _MOST_TO_UNROLL)):
+        order = slice(None, None, -1 if equation.params["reverse"] else 1)
+        layout = _Carries(interpreter, [*equation.outvars, *stepped])
+        first = layout.flatten([*carries, *(x[order] for x in inputs)])
 
-    if length > 1 and not inputs and n_carries == len(equation.outvars):
-        return _loop(
-            interpreter,
-            equation,
-            carries,
-            lambda current: (interpreter.run(body, *fixed, *current), None),
-            length,
-        )
+        def iterate(loop: Loop) -> None:
+            arrays = layout.unflatten(loop.carries)
+            rows = [x[0, ...] for x in arrays[n_carries:]]
+            updated = interpreter.run(body, *fixed, *arrays[:n_carries], *rows)
+            waiting = [np.roll(x, -1, axis=0) for x in arrays[n_carries:]]
+            loop.count, loop.updated = length, layout.flatten([*updated, *waiting])
+            loop.going = (interpreter.in_effect,)
+            _end_early(interpreter, loop)
+
+        return layout.unflatten(interpreter.graph.loop(first, iterate))[:n_carries]
     outputs = [np.zeros(variable.aval.shape, np.int64) for variable in equation.outvars[n_carries:]]
     for step in range(length)[:: -1 if equation.params["reverse"] else 1]:
         results = interpreter.run(body, *fixed, *carries, *(x[step, ...] for x in inputs))
@@ -114,26 +125,69 @@ def _scan(interpreter: Interpreter, equation: Any, *operands: Ids) -> list[Ids]:
     return [*carries, *outputs]
 
 
-def _while(interpreter: Interpreter, equation: Any, *operands: Ids) -> list[Ids]:
-    """Loop until every lane has finished; a finished lane keeps its values.
+def _size(jaxpr: Any) -> int:
+    return sum(1 + sum(map(_size, jaxprs_in_params(equation.params))) for equation in jaxpr.eqns)
 
-    Under `vmap` the test is an array, whose axes are the first of every carry.
+
+def _end_early(interpreter: Interpreter, loop: Loop) -> None:
+    """Stop a scan once it changes nothing: if all of its work hangs on a flag that stays false.
+
+    That is how a `while` is written where it must be differentiable, as in MJX's line search.
+    """
+    graph = interpreter.graph
+    pairs = [(old, new) for old, new in zip(loop.carries, loop.updated, strict=True) if old != new]
+    if not pairs or any(graph.nodes[new].op != "select" for _, new in pairs):
+        return
+    flag, never = graph.nodes[pairs[0][1]].args[0], graph.constant(False, BOOL)
+    kept = (
+        graph.nodes[new].args[::2] == (flag, never if old == flag else old) for old, new in pairs
+    )
+    if flag in loop.carries and all(kept):
+        position, counts = loop.carries.index(flag), interpreter.in_effect
+        loop.enter = graph.apply("and", loop.initial[position], counts)
+        loop.again = graph.apply("and", loop.updated[position], counts)
+        loop.going, loop.flag = (flag, counts), flag
+
+
+def _while(interpreter: Interpreter, equation: Any, *operands: Ids) -> list[Ids]:
+    """Loop until every lane has finished.
+
+    A finished lane's results are put aside in carries of their own, since few of a solver's are
+    wanted afterwards. Under `vmap` the test is an array, whose axes are the first of every carry.
     """
     params, graph = equation.params, interpreter.graph
-    never = graph.constant(False, BOOL)
     for_test, for_body, first = while_operands(equation, operands)
+    layout, never = _Carries(interpreter, equation.outvars), graph.constant(False, BOOL)
 
-    def body(carries: list[Ids]) -> tuple[list[Ids], int]:
-        (test,) = interpreter.run(params["cond_jaxpr"], *for_test, *carries)
+    def test(carries: list[Ids]) -> Ids:
+        return interpreter.run(params["cond_jaxpr"], *for_test, *carries)[0]
+
+    def any_holds(tests: Ids) -> int:
         # A lane that does not count may hold values from which this loop would never end.
-        moving = interpreter.apply("and", test, interpreter.in_effect)
-        running = reduce(partial(graph.apply, "or"), moving.ravel().tolist(), never)
-        with interpreter.only_where(running):
-            updated = interpreter.run(params["body_jaxpr"], *for_body, *carries)
-        pairs = zip(updated, carries, strict=True)
-        return [interpreter.select(moving.T, new.T, old.T).T for new, old in pairs], running
+        some = reduce(partial(graph.apply, "or"), tests.ravel().tolist(), never)
+        return graph.apply("and", some, interpreter.in_effect)
 
-    return _loop(interpreter, equation, first, body, None)
+    initial, enter = layout.flatten(first), any_holds(test(first))
+    n = len(initial)
+
+    def iterate(loop: Loop) -> None:
+        carries, put_aside, going = (
+            layout.unflatten(loop.carries[:n]),
+            loop.carries[n:-1],
+            loop.carries[-1],
+        )
+        with interpreter.only_where(going, alone=True):
+            updated = interpreter.run(params["body_jaxpr"], *for_body, *carries)
+            if params["cond_jaxpr"].out_avals[0].shape:
+                moving, pairs = test(carries).T, zip(updated, carries, strict=True)
+                updated = [interpreter.select(moving, new.T, old.T).T for new, old in pairs]
+            again = any_holds(test(updated))
+        nodes = layout.flatten(updated)
+        results = [graph.select(going, *pair) for pair in zip(nodes, put_aside, strict=True)]
+        loop.updated, loop.going, loop.flag = [*nodes, *results, again], (going,), going
+        loop.enter, loop.again = enter, again
+
+    return layout.unflatten(graph.loop([*initial, *initial, enter], iterate)[n:-1])
 
 
 RULES: Mapping[str, Rule] = {

@@ -1,4 +1,4 @@
-"""Primitives that combine elements along axes: sums, extremes, running totals and products."""
+"""Primitives that combine elements along axes: sums, extremes and running totals."""
 
 import itertools
 import math
@@ -12,7 +12,6 @@ from refqd_mpi.simd.graph import Graph, Ids
 from refqd_mpi.simd.interpreter import Interpreter, Rule
 from refqd_mpi.simd.rules.elementwise import (
     ScalarRule,
-    convert,
     is_number,
     less,
     maximum,
@@ -30,15 +29,15 @@ def _along(x: Ids, axes: Sequence[int], function: Callable[[list[int]], int]) ->
     return np.array([function(run) for run in runs.tolist()], np.int64).reshape(shape)
 
 
-def _combine(graph: Graph, rule: ScalarRule, run: list[int]) -> int:
+def combine_run(graph: Graph, rule: ScalarRule, run: list[int]) -> int:
     """Combine in short chains joined as a tree, so that the processor can overlap them."""
     if len(run) <= 8:
         return reduce(partial(rule, graph), run)
     half = len(run) // 2
-    return rule(graph, _combine(graph, rule, run[:half]), _combine(graph, rule, run[half:]))
+    return rule(graph, combine_run(graph, rule, run[:half]), combine_run(graph, rule, run[half:]))
 
 
-def _from_zero(interpreter: Interpreter, sums: Ids, n_terms: int) -> Ids:
+def from_zero(interpreter: Interpreter, sums: Ids, n_terms: int) -> Ids:
     """XLA's sums of several floats start from +0, and so never give -0."""
     graph = interpreter.graph
     if n_terms < 2 or not sums.size or graph.dtype(int(sums.flat[0])) != F32:
@@ -48,12 +47,12 @@ def _from_zero(interpreter: Interpreter, sums: Ids, n_terms: int) -> Ids:
 
 def _total(interpreter: Interpreter, equation: Any, x: Ids) -> Ids:
     sums = np.asarray(_reduction(operation("add"))(interpreter, equation, x))
-    return _from_zero(interpreter, sums, math.prod(x.shape[a] for a in equation.params["axes"]))
+    return from_zero(interpreter, sums, math.prod(x.shape[a] for a in equation.params["axes"]))
 
 
 def _running_total(interpreter: Interpreter, equation: Any, x: Ids) -> Ids:
     sums = np.asarray(_cumulative(operation("add"))(interpreter, equation, x))
-    return _from_zero(interpreter, sums, x.shape[equation.params["axis"]])
+    return from_zero(interpreter, sums, x.shape[equation.params["axis"]])
 
 
 def _reduction(rule: ScalarRule) -> Rule:
@@ -61,7 +60,7 @@ def _reduction(rule: ScalarRule) -> Rule:
         if x.size == 0:
             empty = np.zeros(x.shape, equation.invars[0].aval.dtype)
             return interpreter.constants(equation.primitive.bind(empty, **equation.params))
-        return _along(x, equation.params["axes"], partial(_combine, interpreter.graph, rule))
+        return _along(x, equation.params["axes"], partial(combine_run, interpreter.graph, rule))
 
     return reduce_axes
 
@@ -95,33 +94,6 @@ def _position_of_extreme(interpreter: Interpreter, equation: Any, x: Ids, larges
     return _along(x, equation.params["axes"], position)
 
 
-def _dot(interpreter: Interpreter, equation: Any, left: Ids, right: Ids) -> Ids:
-    graph, result = interpreter.graph, equation.outvars[0].aval
-    summed, batched = equation.params["dimension_numbers"]
-
-    def as_rows(x: Ids, side: int) -> list[list[list[int]]]:
-        """Return `x` as nested lists of shape (batch, free, summed)."""
-        free = [axis for axis in range(x.ndim) if axis not in (*summed[side], *batched[side])]
-        groups = (batched[side], free, summed[side])
-        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
-        x = convert(interpreter, x, result.dtype).transpose(*itertools.chain(*groups))
-        return x.reshape(sizes).tolist()
-
-    times, plus = ("and", "or") if result.dtype == bool else ("mul", "add")
-
-    def inner(row: list[int], column: list[int]) -> int:
-        terms = [graph.apply(times, *pair) for pair in zip(row, column, strict=True)]
-        return _combine(graph, operation(plus), terms or [graph.constant(0, result.dtype)])
-
-    products = [
-        inner(row, column)
-        for rows, columns in zip(as_rows(left, 0), as_rows(right, 1), strict=True)
-        for row, column in itertools.product(rows, columns)
-    ]
-    sums = np.array(products, np.int64).reshape(result.shape)
-    return _from_zero(interpreter, sums, math.prod(left.shape[axis] for axis in summed[0]))
-
-
 RULES: Mapping[str, Rule] = {
     "reduce_sum": _total,
     "reduce_prod": _reduction(operation("mul")),
@@ -136,5 +108,4 @@ RULES: Mapping[str, Rule] = {
     "cummin": _cumulative(minimum),
     "argmax": partial(_position_of_extreme, largest=True),
     "argmin": partial(_position_of_extreme, largest=False),
-    "dot_general": _dot,
 }

@@ -7,6 +7,7 @@ in `task=my_tasks:glider`. docs/own-task.md has examples.
 import math
 import numbers
 import operator
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -150,6 +151,50 @@ class BraxTask(_Task):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MujocoTask(_Task):
+    """A task given as a MuJoCo model, and pure JAX functions of its `data` after each step.
+
+    A genotype is a policy, whose actions in [-1, 1] are mapped to the actuators' `ctrlrange`. Its
+    fitness is the sum of an episode's rewards. docs/mujoco.md lists what `data` holds. Where a
+    function returns a list of arrays, they are flattened and joined.
+    """
+
+    model: str | os.PathLike[str]
+    """An MJCF file. A relative path begins at the folder of the module that `task=` names."""
+    reward: Callable[[Any], Any]
+    """Maps the data to a scalar or, with a `reference_point`, to (objectives,)."""
+    descriptor: Callable[[Any], Any] | None = None
+    """Maps the data to a (dimensions,) descriptor. Only MAP-Elites needs one."""
+    descriptor_bounds: Sequence[Bounds] = ()
+    average: bool = False
+    """Whether the episode's descriptor is the mean over its steps, and not the last."""
+    done: Callable[[Any], Any] | None = None
+    """Maps the data to whether the episode ends."""
+    observation: Callable[[Any], Any] | None = None
+    """Maps the data to an array. The default is qpos, qvel and act, without the robot's x and y."""
+    frame_skip: int | None = None
+    """The model's timesteps in one step. By default they add up to about 0.02 s."""
+    keyframe: str | None = None
+    """The name of the keyframe that episodes start from, in place of `qpos0`."""
+    start_noise: float = 0.01
+    """Each first qpos and qvel is moved by at most this, and quaternions are then normalised."""
+    start: Callable[[Any, Any], tuple[Any, Any]] | None = None
+    """Maps the `MjModel` and a JAX key to the first (nq,) qpos and (nv,) qvel, in place of that."""
+    episode_len: int = 250
+    """The most steps in an episode, unless `task.episode_len` is given."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_descriptor(self.descriptor, self.descriptor_bounds)
+        if not isinstance(self.model, str | os.PathLike) or "<mujoco" in str(self.model):
+            raise ValueError("model should be the path of an MJCF file")
+        if self.frame_skip is not None:
+            _check_count("frame_skip", self.frame_skip)
+        if not (isinstance(noise := self.start_noise, numbers.Real) and 0 <= noise <= _LARGEST):
+            raise ValueError(f"start_noise should be a finite number, 0 or more; got {noise!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
 class GymTask(_Task):
     """A task given as a Gymnasium environment whose spaces are Box or Discrete.
 
@@ -176,10 +221,14 @@ class GymTask(_Task):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.descriptor is None and len(self.descriptor_bounds):
-            raise ValueError("descriptor_bounds are given, but no descriptor")
-        if self.descriptor is not None and not len(self.descriptor_bounds):
-            raise ValueError("a descriptor needs descriptor_bounds")
+        _check_descriptor(self.descriptor, self.descriptor_bounds)
+
+
+def _check_descriptor(descriptor: Any, bounds: Sequence[Bounds]) -> None:
+    if descriptor is None and len(bounds):
+        raise ValueError("descriptor_bounds are given, but no descriptor")
+    if descriptor is not None and not len(bounds):
+        raise ValueError("a descriptor needs descriptor_bounds")
 
 
 def _check_bounds(what: str, bounds: Any, finite: bool = True) -> None:

@@ -17,7 +17,6 @@ from jax import Array
 from refqd_mpi.common import cache
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.paths import start_folder
-from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.rollout import episode, kernel_check
 from refqd_mpi.rollout.episode import EpisodeStats, PlainEpisode, Referee, no_step, step_is_due
 from refqd_mpi.rollout.loop_guard import guard_loops
@@ -35,8 +34,9 @@ log = logging.getLogger(__name__)
 
 EngineName = Literal["simd", "xla"]
 
-_BRAX_PHYSICS = tuple(
-    f"/brax/{backend}/pipeline.py" for backend in ("spring", "positional", "generalized", "mjx")
+_PHYSICS = (
+    *(f"/brax/{backend}/pipeline.py" for backend in ("spring", "positional", "generalized", "mjx")),
+    "/refqd_mpi/tasks/mujoco/mjx_physics.py",
 )
 """In a user's task too, these are compiled as for a built-in robot, whose speed they decide."""
 
@@ -131,7 +131,7 @@ def compile_kernels(task: JaxTask, processor: Processor | None = None) -> bytes:
             compile_function,
             processor=processor,
             exact=referee.is_users,
-            except_in=_BRAX_PHYSICS,
+            except_in=_PHYSICS,
         )
         second = build(plain.advance, plain.advance_arguments).to_bytes()
         first = build(plain.start, plain.start_arguments).to_bytes()
@@ -162,7 +162,7 @@ def cached_kernels(task: JaxTask) -> bytes:
             kernel_check.check(engine.start_kernel, engine.advance_kernel, plain, task.episode_len)
         return b""
 
-    if is_import_path(task.name):
+    if task.is_users:
         _cached_outcome(f"{label}-checked", [*identity, str(task.episode_len)], check)
     return kernels
 

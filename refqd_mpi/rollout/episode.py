@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.tasks.base import JaxTask, Step
 
 
@@ -34,7 +33,7 @@ class Referee:
 
     def __init__(self, task: JaxTask) -> None:
         self.dynamics, self.spec = task.dynamics(), task.spec
-        self.is_users = is_import_path(task.name)
+        self.is_users = task.is_users
 
     def start(self, key: Array) -> tuple[EpisodeStats, Any]:
         """Begin an episode from a (2,) uint32 key; return its statistics and the task's state."""

@@ -150,6 +150,11 @@ class Task(Settings):
         return self.name
 
     @property
+    def is_users(self) -> bool:
+        """Whether a user defined it, so that it needs the checks that built-in tasks have had."""
+        return is_import_path(self.name)
+
+    @property
     def compilable(self) -> "JaxTask | None":
         """The task itself if its steps are JAX functions, which an engine compiles; else None."""
         return None
@@ -172,7 +177,7 @@ class Task(Settings):
     @property
     def cells_ignore_units(self) -> bool:
         """Whether each dimension of the descriptor counts by its share of its bounds."""
-        return is_import_path(self.name)
+        return self.is_users
 
     @property
     def is_deterministic(self) -> bool:

@@ -1,0 +1,98 @@
+"""What the built-in MuJoCo tasks and those of users share."""
+
+import functools
+from abc import abstractmethod
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from refqd_mpi import definitions
+from refqd_mpi.common.settings import Count, NonNegative, Positive
+from refqd_mpi.tasks.base import JaxTask
+from refqd_mpi.tasks.mujoco import defaults
+from refqd_mpi.tasks.mujoco.dynamics import MujocoDynamics
+from refqd_mpi.tasks.mujoco.mjx_physics import MjxPhysics
+from refqd_mpi.tasks.mujoco.model import control_range, id_of, load_model, set_options
+from refqd_mpi.tasks.mujoco.physics import MakePhysics
+from refqd_mpi.tasks.mujoco.rules import Rules
+from refqd_mpi.tasks.numerics import fixed_numerics
+
+_OPTIONS = ("integrator", "solver", "iterations", "ls_iterations", "tolerance", "timestep")
+_SOURCES = ("data", "defaults", "dynamics", "mjx_physics", "model", "physics", "rules", "task")
+
+
+class MujocoTask(JaxTask):
+    """A task on a MuJoCo model. Each setting that is None leaves the model's own value."""
+
+    integrator: Literal["Euler", "RK4", "implicit", "implicitfast"] | None = None
+    solver: Literal["Newton", "CG", "PGS"] | None = None
+    """Unless PGS is asked for here, Newton replaces it on every engine, because MJX lacks it."""
+    iterations: Count | None = None
+    ls_iterations: Count | None = None
+    tolerance: NonNegative | None = None
+    timestep: Positive | None = None
+    frame_skip: Count | None = None
+
+    @abstractmethod
+    def definition(self) -> definitions.MujocoTask:
+        """Return its functions, and the absolute path of its model."""
+
+    def rules(self) -> Rules:
+        """Load the model and trace the task's own functions, once in each process."""
+        return _rules(self)
+
+    def model(self) -> Any:
+        """Return the `MjModel` as it is played. All callers share it, and must not change it."""
+        return self.rules().model
+
+    def dynamics(self, physics: MakePhysics = MjxPhysics) -> MujocoDynamics:
+        """Build the task's functions on MJX, or raise `BeyondMjx`; or else on other `physics`."""
+        return MujocoDynamics(self.rules(), physics)
+
+    def identity(self) -> list[str]:
+        """A subclass adds all that its model and its functions depend on."""
+        return [
+            repr([getattr(self, name) for name in (*_OPTIONS, "frame_skip")]),
+            *(f"{package} {version(package)}" for package in ("mujoco", "mujoco-mjx")),
+            *(Path(__file__).with_stem(name).read_text(encoding="utf-8") for name in _SOURCES),
+        ]
+
+    def control_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the (nu,) controls that the actions -1 and 1 stand for. This loads the model."""
+        return control_range(self.model())
+
+    def layout(self) -> dict[str, np.ndarray]:
+        low, high = self.control_range()
+        return super().layout() | {"action_low": np.float32(low), "action_high": np.float32(high)}
+
+    def load(self) -> Rules:
+        """Do what `rules` does, afresh."""
+        import mujoco
+
+        definition = self.definition()
+        model = load_model(Path(definition.model))
+        options = {
+            name: getattr(self, name) for name in _OPTIONS if getattr(self, name) is not None
+        }
+        if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
+            options.setdefault("solver", "Newton")
+        set_options(model, options)
+        if definition.keyframe is not None:
+            _place_mocap_bodies(model, id_of(model, "keyframe", definition.keyframe))
+        frame_skip = self.frame_skip or definition.frame_skip or defaults.frame_skip(model)
+        with fixed_numerics():
+            return Rules(definition, model, frame_skip)
+
+
+@functools.lru_cache(maxsize=8)
+def _rules(task: MujocoTask) -> Rules:
+    return task.load()
+
+
+def _place_mocap_bodies(model: Any, keyframe: int) -> None:
+    """Nothing moves them later, so their pose in the keyframe can be part of the model."""
+    bodies = model.body_mocapid >= 0
+    model.body_pos[bodies] = model.key_mpos[keyframe].reshape(-1, 3)
+    model.body_quat[bodies] = model.key_mquat[keyframe].reshape(-1, 4)

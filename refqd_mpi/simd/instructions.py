@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refqd_mpi.simd.graph import Graph, Node
-from refqd_mpi.simd.scalars import BOOL, F32, I32, LIBM
+from refqd_mpi.simd.scalars import BOOL, F32, I32, LARGEST_ANGLE, LIBM
 
 # `contract` allows fused multiply-add and nothing else: no reordering, NaN stays NaN.
 _FLOAT = {
@@ -53,6 +53,8 @@ class Instructions:
             return self._intrinsic(f"llvm.{_INTRINSICS[op]}.v{self._lanes}f32", result, args[0])
         if op in LIBM:
             return f"call {result} @{self._libm(op, len(args))}({', '.join(map(self.typed, args))})"
+        if op == "wrap_angle":
+            return f"call {result} @{self._wrap_angle()}({self.typed(args[0])})"
         if op == "not":
             return f"xor {self.typed(args[0])}, splat ({_element_type(source)} -1)"
         if op == "neg" and source != F32:
@@ -92,6 +94,29 @@ class Instructions:
             lines.append(f"%v{lane} = insertelement {vector} {built}, float %y{lane}, i32 {lane}")
             built = f"%v{lane}"
         self.helpers[name] = "\n".join([*lines, f"ret {vector} {built}\n}}"])
+        return name
+
+    def _wrap_angle(self) -> str:
+        """Define a function that goes the slow way only if some lane must; return its name."""
+        vector, flags, name = self.type(F32), self.type(BOOL), "wrap_angle"
+        fabs = f"llvm.fabs.v{self._lanes}f32"
+        self.helpers[fabs] = f"declare {vector} @{fabs}({vector})"
+        sin, cos, atan2 = self._libm("sin", 1), self._libm("cos", 1), self._libm("atan2", 2)
+        self.helpers[name] = f"""define internal {vector} @{name}({vector} %x) noinline #0 {{
+            %size = call {vector} @{fabs}({vector} %x)
+            %is_large = fcmp ogt {vector} %size, splat (float {LARGEST_ANGLE})
+            %bits = bitcast {flags} %is_large to i{self._lanes}
+            %any = icmp ne i{self._lanes} %bits, 0
+            br i1 %any, label %slow, label %fast
+        fast:
+            ret {vector} %x
+        slow:
+            %sin = call {vector} @{sin}({vector} %x)
+            %cos = call {vector} @{cos}({vector} %x)
+            %wrapped = call {vector} @{atan2}({vector} %sin, {vector} %cos)
+            %result = select {flags} %is_large, {vector} %wrapped, {vector} %x
+            ret {vector} %result
+        }}"""
         return name
 
     def type(self, dtype: np.dtype[Any]) -> str:

@@ -15,21 +15,25 @@ LANE_TYPES = (F32, I32, U32, BOOL)
 
 LIBM: Mapping[str, Callable[..., Any]] = {
     "cbrt": np.cbrt,
-    "cos": np.cos,
     "cosh": np.cosh,
     "erf": math.erf,
-    "exp": np.exp,
+    "erfc": math.erfc,
     "exp2": np.exp2,
     "expm1": np.expm1,
     "fmod": np.fmod,
-    "log": np.log,
     "log1p": np.log1p,
     "pow": np.power,
-    "sin": np.sin,
     "sinh": np.sinh,
     "tan": np.tan,
 }
 """Left to the C library, lane by lane: slow but right everywhere, and rare in physics."""
+
+LARGEST_ANGLE = 2.0**14
+"""`wrap_angle` replaces a larger one by its equal in [-pi, pi], which takes the C library."""
+
+
+def _wrap_angle(x: Any) -> Any:
+    return np.arctan2(np.sin(x), np.cos(x)) if abs(x) > LARGEST_ANGLE else x
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -47,6 +51,7 @@ EVALUATE: Mapping[str, Callable[..., Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "roundeven": np.rint,
+    "wrap_angle": _wrap_angle,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,

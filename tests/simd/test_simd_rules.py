@@ -56,9 +56,10 @@ UNARY = {
     "float32": {
         **NUMBER_UNARY,
         **named("sqrt rsqrt cbrt floor ceil round is_finite exp exp2 expm1 log log1p logistic"),
-        **named("sin cos tan sinh cosh tanh asin acos atan erf erf_inv"),
+        **named("sin cos tan sinh cosh tanh asin acos atan erf erfc erf_inv"),
         "rint": jnp.round,
         "power -3": partial(lax.integer_pow, y=-3),
+        "constant powers": lambda x: [x**power for power in (0.0, 1.0, 2.0, 3.0, -2.0, 0.5, -1.5)],
         "relu": jax.nn.relu,
         "plus 0": lambda x: (x + 0, 0 + x, x - 0, 0 - x, x * 0, 0 / x),
     },
@@ -322,6 +323,44 @@ def test_constants_fold_to_what_xla_computes(dtype):
     results = map(interpreter.known, nodes, (aval.dtype for aval in program.out_avals))
     expected = {label: values[chosen] for label, values in by_xla(f"{dtype} pairs").items()}
     assert_same(results, expected, (a, b))
+
+
+def test_sines_and_cosines_are_accurate_at_any_size():
+    turns = np.pi / 2 * np.arange(10_500)  # Here the results are tiny.
+    sizes = [*np.linspace(0, 7, 50_001), *np.geomspace(1e-30, 3e38, 20_001), *turns]
+    x = np.float32([*sizes, *np.negative(sizes)])
+    kernel = compile_function(lambda x: (jnp.sin(x), jnp.cos(x)), [x[0]])
+    got, exact = np.array(kernel(x)), np.array([np.sin(x, dtype=float), np.cos(x, dtype=float)])
+    usual = abs(x) <= 2**14
+    np.testing.assert_allclose(got, exact, rtol=0, atol=3e-7)
+    np.testing.assert_allclose(got[:, usual], exact[:, usual], rtol=0, atol=1e-7)
+    np.testing.assert_allclose(got[:, usual], exact[:, usual], rtol=3e-7, atol=1e-12)
+    assert abs(got).max() == 1
+
+    order = np.random.default_rng(0).permutation(len(x))  # Most then have a huge neighbour.
+    np.testing.assert_array_equal(kernel(x[order]), got[:, order])
+
+
+@pytest.mark.parametrize(
+    ("name", "x"),
+    [
+        ("exp", [np.linspace(-87.3, 88.72, 50_001), np.linspace(-1, 1, 50_001)]),
+        ("log", [np.geomspace(1.2e-38, 3.4e38, 50_001), np.linspace(0.5, 2, 50_001)]),
+    ],
+)
+def test_exponentials_and_logarithms_are_accurate_over_the_whole_range(name, x):
+    x = np.float32(x).ravel()
+    (got,) = compile_function(getattr(jnp, name), [x[0]])(x)
+    np.testing.assert_allclose(got, getattr(np, name)(x, dtype=float), rtol=1.5e-7)
+
+
+def test_what_physics_needs_is_not_left_to_the_c_library():
+    def function(x):
+        return jnp.exp(x), jnp.log(x), x ** np.float32([1, 2, 3, 0.5])
+
+    code = compile_function(function, [np.float32(0)]).code
+    assert not any(name in code for name in (b"expf", b"logf", b"powf"))
+    assert b"powf" in compile_function(lambda x: x**0.3, [np.float32(0)]).code
 
 
 def test_guarding_loops_for_xla_changes_no_result():

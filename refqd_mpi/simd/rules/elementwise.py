@@ -165,7 +165,23 @@ def _bitcast(interpreter: Interpreter, equation: Any, x: Ids) -> Ids:
 
 
 def _power(interpreter: Interpreter, _: Any, x: Ids, exponent: Ids) -> Ids:
-    return interpreter.apply("pow", x, convert(interpreter, exponent, F32))
+    """Only an exponent that varies, or is neither small nor in halves, needs the C library."""
+    x, exponent = np.broadcast_arrays(x, convert(interpreter, exponent, F32))
+    powers = np.empty(x.shape, np.int64)
+    for node in np.unique(exponent).tolist():
+        value, where = interpreter.graph.value(node), exponent == node
+        if value is not None and abs(value) <= 8 and value % 0.5 == 0:
+            power = partial(formulas.power_in_halves, halves=int(2 * value))
+            powers[where] = interpreter.call(power, x[where])[0]
+        else:
+            powers[where] = interpreter.apply("pow", x[where], node)
+    return powers
+
+
+def _of_angle(function: Callable[..., Any]) -> Rule:
+    return lambda interpreter, equation, x: _formula(function)(
+        interpreter, equation, interpreter.apply("wrap_angle", x)
+    )
 
 
 def _integer_power(interpreter: Interpreter, equation: Any, x: Ids) -> Any:
@@ -180,7 +196,7 @@ def _round(interpreter: Interpreter, equation: Any, x: Ids) -> Any:
 
 
 _DIRECT = ("mul", "neg", "sqrt", "floor", "ceil", "and", "or", "xor", "not", "eq")
-_FORMULAS = ("acos", "asin", "atan", "atan2", "erf_inv", "tanh", "sign")
+_FORMULAS = ("acos", "asin", "atan", "atan2", "erf_inv", "exp", "log", "tanh", "sign")
 _SCALAR_RULES: Mapping[str, ScalarRule] = {
     **{op: operation(op) for op in (*_DIRECT, *LIBM) if op not in ("fmod", "pow")},
     "abs": _absolute,
@@ -208,6 +224,8 @@ RULES: Mapping[str, Rule] = {
     "add_any": _sum("add"),
     "sub": _sum("sub"),
     **{name: _formula(getattr(formulas, name)) for name in _FORMULAS},
+    "sin": _of_angle(formulas.sin),
+    "cos": _of_angle(formulas.cos),
     "rsqrt": _formula(lambda x: 1 / jnp.sqrt(x)),
     "logistic": _formula(lambda x: 1 / (1 + jnp.exp(-x))),
     "pow": _power,

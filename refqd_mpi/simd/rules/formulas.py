@@ -1,5 +1,6 @@
 """Primitives written as JAX functions of simpler ones, which the compiler then traces."""
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -29,6 +30,39 @@ _ERF_INV_TAILS = (
 # tanh(x) / x as a ratio of polynomials in x squared on [0, 9]: a minimax fit (error 2e-8).
 _TANH_ABOVE = (1.341963120e-08, 2.066112622e-05, 3.498987837e-03, 1.338397335e-01, 1.0)
 _TANH_BELOW = (7.804651720e-07, 3.291024867e-04, 2.589017507e-02, 4.671729483e-01, 1.0)
+# Taylor's series, of which the next terms are below 1e-8 where these are used.
+_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(4, 0, -1))
+_COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(5, -1, -1))
+_EXP = tuple(1 / math.factorial(n) for n in range(7, -1, -1))
+_ATANH = tuple(2 / (2 * n + 1) for n in range(4, 0, -1))
+_ROUNDER = 1.5 * 2**23
+"""Adding this rounds a number to a whole one, which is then in the last bits of the sum."""
+
+
+def _in_parts(value: float, count: int) -> tuple[float, ...]:
+    """Split a number into terms. All but the last have 10 bits, so small multiples are exact.
+
+    The method is from Cody and Waite, "Software Manual for the Elementary Functions" (1980).
+    """
+    fraction, exponent = math.frexp(value)
+    first = math.ldexp(round(fraction * 2**10), exponent - 10)
+    return (first, *_in_parts(value - first, count - 1)) if count > 1 else (value,)
+
+
+def _reduced(x: Array, unit: float, n_parts: int) -> tuple[Array, Array]:
+    """Return the nearest whole number of units, which must be below 2**14, and the rest."""
+    shifted = x * (1 / unit) + _ROUNDER
+    for part in _in_parts(unit, n_parts):
+        x = x - (shifted - _ROUNDER) * part
+    return _bits(shifted) - np.float32(_ROUNDER).view(np.int32), x
+
+
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def _from_bits(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
@@ -39,7 +73,47 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 
 def _sign_bit(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, jnp.int32) < 0
+    return _bits(x) < 0
+
+
+def _sine(angle: Array, quarter_turns: int) -> Array:
+    """Return the sine of `abs(angle)` plus some quarter turns. Most of the work is shared."""
+    turns, rest = _reduced(lax.abs(angle), math.pi / 2, 4)
+    turns, square = turns + quarter_turns, rest * rest
+    near_zero = rest + rest * square * _polynomial(_SIN, square)
+    value = lax.select(turns & 1 == 0, near_zero, _polynomial(_COS, square))
+    return _from_bits(_bits(value) ^ (turns & 2) << 30)
+
+
+def sin(angle: Array) -> Array:
+    """Return the sine of an angle that is at most `scalars.LARGEST_ANGLE` in size."""
+    return _from_bits(_bits(_sine(angle, 0)) ^ _bits(angle) & np.int32(-(2**31)))
+
+
+def cos(angle: Array) -> Array:
+    """Return the cosine of an angle that is at most `scalars.LARGEST_ANGLE` in size."""
+    return _sine(angle, 1)
+
+
+def exp(x: Array) -> Array:
+    """Return the exponential, as a power of 2 times a polynomial."""
+    doublings, rest = _reduced(lax.clamp(-104.0, x, 89.0), math.log(2), 2)
+    value, half = _polynomial(_EXP, rest), doublings >> 1
+    # One factor could not reach the ends of the range.
+    return value * _from_bits(half + 127 << 23) * _from_bits(doublings - half + 127 << 23)
+
+
+def log(x: Array) -> Array:
+    """Return the logarithm, from the exponent and the series of 2 atanh((m - 1) / (m + 1))."""
+    doublings = _bits(x) - np.float32(0.5**0.5).view(np.int32) >> 23
+    excess = _from_bits(_bits(x) - (doublings << 23)) - 1
+    ratio = excess / (2 + excess)
+    square, count = ratio * ratio, doublings.astype(x.dtype)
+    most, rest = _in_parts(math.log(2), 2)
+    correction = ratio * (excess - square * _polynomial(_ATANH, square)) - count * rest
+    value = count * most + (excess - correction)
+    value = jnp.where(x < 0, np.nan, jnp.where(x < np.inf, value, x))
+    return jnp.where(lax.abs(x) < np.finfo(np.float32).tiny, -np.inf, value)
 
 
 def atan2(y: Array, x: Array) -> Array:
@@ -107,3 +181,12 @@ def integer_power(x: Array, exponent: int) -> Array:
         return x if exponent else jnp.ones_like(x)
     half = integer_power(x, exponent // 2)
     return half * half * x if exponent % 2 else half * half
+
+
+def power_in_halves(x: Array, halves: int) -> Array:
+    """Return `x ** (halves / 2)`, with IEEE's results for zeros and infinities."""
+    whole = integer_power(1 / x if halves < 0 else x, abs(halves) // 2)
+    if halves % 2 == 0:
+        return whole
+    root = jnp.where(x == -np.inf, np.inf, jnp.abs(jnp.sqrt(x)))
+    return jnp.abs(whole) / root if halves < 0 else jnp.abs(whole) * root

@@ -1,7 +1,6 @@
 """Brax's robots, with their contacts. No physics is rewritten here."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import inspect
 import io
@@ -9,20 +8,17 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from pydantic import Field, model_validator
 
-from refqd_mpi.common.settings import AS_TUPLE
-from refqd_mpi.tasks import objectives
-from refqd_mpi.tasks.base import JaxTask, TaskSpec, Video
+from refqd_mpi.tasks.base import Video
+from refqd_mpi.tasks.objectives import RobotName, StandardRobotTask
 from refqd_mpi.tasks.walls import Wall, with_walls
 
-RobotName = Literal["hopper", "walker2d", "halfcheetah", "ant", "humanoid"]
 Backend = Literal["spring", "positional", "generalized", "mjx"]
 
 
@@ -65,55 +61,20 @@ ROBOTS: Mapping[RobotName, RobotFacts] = {
 }
 
 
-class RobotTask(JaxTask):
+class RobotTask(StandardRobotTask):
     """A task on one of Brax's robots."""
 
     brax_options: ClassVar[Mapping[str, Any]] = {}
-    single_objective_reason: ClassVar[str | None] = None
-    """Why speed against energy has no meaning on it, if that is so."""
 
-    robot: RobotName = Field(frozen=True)
-    offset_per_step: float = Field(frozen=True)
     backend: Backend = "spring"
-    multi_objective: bool = False
-    reference_point: Annotated[tuple[float, ...], AS_TUPLE] = ()
-    """If it is empty, the robot's own applies, which grows with `episode_len`."""
-
-    @model_validator(mode="after")
-    def _objectives_have_a_meaning(self) -> Self:
-        if self.multi_objective and self.single_objective_reason:
-            raise ValueError(
-                f"task={self.name} {self.single_objective_reason}, so it cannot set speed against "
-                "energy, as emitter=MOME and task.multi_objective=true ask. Use one of the plain "
-                "*_uni tasks, antnotrap, anttrap or humanoidtrap"
-            )
-        if self.reference_point and not self.multi_objective:
-            raise ValueError("task.reference_point needs emitter=MOME or task.multi_objective=true")
-        if len(self.reference_point) not in (0, 2):
-            raise ValueError(
-                f"task.reference_point has {len(self.reference_point)} values, and "
-                f"task={self.name} has 2 objectives: {' and '.join(objectives.OBJECTIVE_NAMES)}"
-            )
-        return self
 
     @property
-    def label(self) -> str:
-        marks: list[str] = [self.backend] * (self.backend != "spring")
-        marks += ["multi-objective"] * self.multi_objective
-        return f"{self.name} ({', '.join(marks)})" if marks else self.name
+    def marks(self) -> list[str]:
+        return [self.backend] * (self.backend != "spring") + super().marks
 
-    def with_objectives(self, spec: TaskSpec) -> TaskSpec:
-        """Return the spec with speed and energy as its objectives, if the settings ask for them."""
-        if not self.multi_objective:
-            return spec
-        weight = self.brax_options.get("ctrl_cost_weight")
-        own = objectives.reference_point(self.robot, self.episode_len, weight)
-        return dataclasses.replace(
-            spec,
-            n_objectives=2,
-            reference_point=self.reference_point or own,
-            objective_names=objectives.OBJECTIVE_NAMES,
-        )
+    @property
+    def cost_weight(self) -> float | None:
+        return self.brax_options.get("ctrl_cost_weight")
 
     def identity(self) -> list[str]:
         parts: list[type] = [Wall, *(c for c in type(self).__mro__ if issubclass(c, RobotTask))]

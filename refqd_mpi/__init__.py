@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from refqd_mpi.common.version import __version__
 
 if TYPE_CHECKING:
-    from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask
+    from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask, MujocoTask
     from refqd_mpi.emitter_definitions import Emitter, Mixture, Preset, StatefulEmitter
     from refqd_mpi.library.evaluator import Evaluator, Scores
     from refqd_mpi.library.policy import Policy
@@ -24,6 +24,7 @@ __all__ = [
     "GymTask",
     "JaxTask",
     "Mixture",
+    "MujocoTask",
     "Policy",
     "Preset",
     "Run",
@@ -34,7 +35,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("BraxTask", "FunctionTask", "GymTask", "JaxTask"), "definitions"),
+    **dict.fromkeys(
+        ("BraxTask", "FunctionTask", "GymTask", "JaxTask", "MujocoTask"), "definitions"
+    ),
     **dict.fromkeys(("Emitter", "Mixture", "Preset", "StatefulEmitter"), "emitter_definitions"),
     **dict.fromkeys(("Evaluator", "Scores"), "library.evaluator"),
     **dict.fromkeys(("Run", "load"), "library.run"),

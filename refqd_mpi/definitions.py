@@ -166,8 +166,8 @@ class MujocoTask(_Task):
     descriptor: Callable[[Any], Any] | None = None
     """Maps the data to a (dimensions,) descriptor. Only MAP-Elites needs one."""
     descriptor_bounds: Sequence[Bounds] = ()
-    average: bool = False
-    """Whether the episode's descriptor is the mean over its steps, and not the last."""
+    average: bool | Sequence[bool] = False
+    """Whether the descriptor, or each dimension of it, is the mean over the steps, not the last."""
     done: Callable[[Any], Any] | None = None
     """Maps the data to whether the episode ends."""
     observation: Callable[[Any], Any] | None = None
@@ -186,6 +186,8 @@ class MujocoTask(_Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_descriptor(self.descriptor, self.descriptor_bounds)
+        if isinstance(self.average, Sequence) and len(self.average) != len(self.descriptor_bounds):
+            raise ValueError("average should be one flag, or one for each of descriptor_bounds")
         if not isinstance(self.model, str | os.PathLike) or "<mujoco" in str(self.model):
             raise ValueError("model should be the path of an MJCF file")
         if self.frame_skip is not None:

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.user_code import find, is_import_path
-from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask
+from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask, MujocoTask
 from refqd_mpi.emitter_definitions import Emitter, Mixture, StatefulEmitter
 
 GROUPS = ("framework", "task", "emitter", "network")
 _DEFINITIONS = {
-    "task": (FunctionTask, JaxTask, BraxTask, GymTask),
+    "task": (FunctionTask, JaxTask, BraxTask, GymTask, MujocoTask),
     "emitter": (Emitter, StatefulEmitter, Mixture),
 }
 
@@ -22,6 +23,8 @@ class Choice(NamedTuple):
     name: str
     file: str
     """The config file of that name, or else the template for parts of its kind."""
+    model: str | None = None
+    """The absolute path of an MJCF file."""
 
 
 class Catalog:
@@ -42,6 +45,10 @@ class Catalog:
         """Return the part that `name` means, in any letter case and with - for _, or None."""
         if spelt := spelling(name, self.choices(group)):
             return Choice(spelt, spelt)
+        if group == "task" and is_model_file(name):
+            # Many models are called scene.xml, so their folder is part of the name.
+            parts = [part for part in Path(name).parts if part not in ("/", "..", "~")]
+            return Choice("/".join(parts[-2:]), "own/MJCF", str(anchored(name)))
         if group in _DEFINITIONS and is_import_path(name):
             kinds = _DEFINITIONS[group]
             found = find(name, *kinds)
@@ -57,6 +64,11 @@ class Catalog:
         if not spelt and re.fullmatch(r"\w+[-_][vV]5", name):
             return Choice(spelling(name, game_names()) or name, "GAME-v5")
         return Choice(module + colon + (spelt or env_id), "GYMNASIUM-ID")
+
+
+def is_model_file(name: str) -> bool:
+    """Return whether a task's name is the path of a file for MuJoCo."""
+    return name.lower().endswith((".xml", ".mjcf", ".urdf"))
 
 
 def spelling(name: str, known: Iterable[str]) -> str | None:

@@ -161,6 +161,8 @@ def _read_file(name: str, typed: Mapping[str, str]) -> dict[str, Entry]:
                     f"{path} spells out every setting of {group}={entries[group].value}, which "
                     f"would override those of {group}={typed[group]}; leave out one or the other"
                 )
+        if "task" in typed:  # That path holds, and not the one that the run had.
+            entries.pop("task.file", None)
         if path.name == "cfg.yaml":  # The folder may have been copied or moved since.
             entries["out"] = Entry(f"{path.parent}", version.where)
     return entries
@@ -225,6 +227,8 @@ def _compose_parts(choices: Mapping[str, Choice], catalog: Catalog) -> Tree:
     tree = copy.deepcopy(_compose_files(catalog.folder, *files.values()))
     for group, choice in choices.items():
         tree[group]["name"] = choice.name  # Where the file is a template.
+        if choice.model:
+            tree[group]["file"] = choice.model
     if framework.has_emitter:
         implied, task = _class_of(tree, "emitter").task_defaults, _class_of(tree, "task")
         tree["task"] |= {key: value for key, value in implied.items() if key in task.model_fields}

@@ -8,6 +8,7 @@ from refqd_mpi.algorithms.config import Config
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.user_code import is_import_path, short_digest, source_digest
 from refqd_mpi.common.user_files import user_sources
+from refqd_mpi.config.catalog import is_model_file
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.identity import Fingerprint, differ
 
@@ -18,14 +19,16 @@ def user_versions(config: Config) -> dict[str, str]:
     """Return a digest of each file behind a user's task or emitter, and that task's sizes."""
     names = config.part_names.values()
     versions = {name: source_digest(name) for name in names if is_import_path(name)}
-    for name in (name for name in names if ":" in name):
+    for name in (name for name in names if ":" in name and not is_model_file(name)):
         module = name.partition(":")[0]
         versions |= {
             f"module {imported}": short_digest(source)
             for imported, source in user_sources(module).items()
             if imported != module or name not in versions
         }
-    if config.task.name in versions:
+    if files := config.task.digest_of_files():
+        versions["model files"] = files
+    if config.task.is_users:
         spec = config.task.spec
         bounds = list(zip(spec.descriptor_low, spec.descriptor_high, strict=True))
         versions["task sizes"] = (
@@ -48,6 +51,10 @@ def check_edits(config: Config, recorded: Mapping[str, str], folder: Path, toler
             f"{folder} was made when {config.task.name} had {recorded.get('task sizes')}, and it "
             f"now has {now['task sizes']}. Undo that, or start a new run with another out"
         )
+    if "model files" in edited:
+        edited.remove("model files")
+        model = f"the MJCF file of task={config.task.name}, an include or an asset"
+        _refuse_or_note(f"{model} was edited after {folder} stored its scores", tolerated)
     if edited:
         change = f"the file of {' and '.join(edited)} was edited after {folder} stored its scores"
         _refuse_or_note(change, tolerated)
@@ -64,7 +71,7 @@ def check_fingerprint(
     elif not then and (fault := task.correction()):
         note = "%s may hold wrong scores of %s, which do not compare with new ones: %s"
         log.warning(note, folder, task.name, fault, extra={"once": True})
-    elif differs is None and ":" in task.name:
+    elif differs is None and (task.is_users or ":" in task.name):
         why = "the run is from another release, processor or set of libraries"
         note = "whether %s still computes what it did for %s cannot be checked, since %s"
         why = why if now else "its trial did not repeat"

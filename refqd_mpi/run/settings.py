@@ -8,6 +8,7 @@ FREE_TO_CHANGE = frozenset(
     {
         "generations",
         "task.total_steps",
+        "task.file",  # What it holds is compared by its digest.
         "framework.total_num_gens",
         "framework.save_interval",
         "framework.save_first_gen",

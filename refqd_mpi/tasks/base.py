@@ -206,6 +206,10 @@ class Task(Settings):
         """
         return None
 
+    def digest_of_files(self) -> str | None:
+        """Return a digest of the files of a user's model, which is the same on any machine."""
+        return None
+
     def correction(self) -> str | None:
         """Return what was wrong with the scores that release 0.1.0 gave it, if anything."""
         return None

@@ -11,7 +11,8 @@ from refqd_mpi.tasks.numerics import fixed_numerics
 Fingerprint = dict[str, str]
 """The `digest` of what a user's task computes, and of the `conditions` under which it was taken.
 
-On another processor or with other libraries, an unchanged task may have another digest.
+On another processor or with other libraries, an unchanged task may have another digest. A model
+also has the digest of its `files`, which tells even there that they were edited.
 """
 
 
@@ -22,9 +23,10 @@ def fingerprint_of(task: Task) -> Fingerprint | None:
             return None
     libraries = ("jax", "jaxlib", "numpy", "brax", "mujoco", "mujoco-mjx", *task.libraries)
     conditions = hashlib.sha256(repr([*map(version, libraries), host_name_and_features()]).encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
         conditions.update(path.read_bytes())
-    return {"digest": digest, "conditions": conditions.hexdigest()[:16]}
+    files = {"files": of_files} if (of_files := task.digest_of_files()) else {}
+    return {"digest": digest, "conditions": conditions.hexdigest()[:16], **files}
 
 
 def differ(one: Fingerprint | None, other: Fingerprint | None) -> bool | None:
@@ -33,4 +35,5 @@ def differ(one: Fingerprint | None, other: Fingerprint | None) -> bool | None:
         return None
     if one["digest"].startswith(other["digest"]) or other["digest"].startswith(one["digest"]):
         return False
-    return True if one["conditions"] == other["conditions"] else None
+    is_sure = one["conditions"] == other["conditions"] or one.get("files") != other.get("files")
+    return True if is_sure else None

@@ -1,10 +1,12 @@
 """What a process remembers of users' definitions, so that it tries and traces each only once."""
 
 from refqd_mpi.tasks import functions, gym, numerics, user_jax
+from refqd_mpi.tasks.mujoco import model, user
 
 
 def forget_definitions() -> None:
     """Look at every definition afresh from here on: a notebook may have changed it."""
     for remembered in (gym._facts, gym._trial, functions._sampled, user_jax._load):
         remembered.cache_clear()
-    numerics._was_on.cache_clear()
+    for remembered in (numerics._was_on, user._load, model.load_model):
+        remembered.cache_clear()

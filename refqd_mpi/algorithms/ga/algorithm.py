@@ -18,7 +18,6 @@ from refqd_mpi.common import randomness
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.timing import Stopwatch
 from refqd_mpi.common.trees import Arrays, Rows, Storable
-from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.operators import seeded
 from refqd_mpi.evaluator.recipes import Offspring, OperatorTable
@@ -75,7 +74,7 @@ class GeneticAlgorithm(Algorithm[State]):
             settings.pop_merge,
         )
         self.generations = settings.total_num_gens
-        self._watches_precision = is_import_path(task.name) and not imitates
+        self._watches_precision = task.is_users and not imitates
 
         def mutant(parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
             noise = settings.mutation_std * rng.standard_normal(network.n_weights, np.float32)

@@ -9,7 +9,6 @@ import numpy as np
 from refqd_mpi.algorithms.precision import precision_note
 from refqd_mpi.archives.cells import Cells, Tessellation
 from refqd_mpi.archives.reporting import Reporting
-from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.numerics import narrow_bounds
@@ -22,7 +21,7 @@ class Notes:
     """Gives each note at most once after a start."""
 
     def __init__(self, task: Task, reporting: Reporting[Any]) -> None:
-        self._name, self._spec, self._is_users = task.name, task.spec, is_import_path(task.name)
+        self._name, self._spec, self._is_users = task.name, task.spec, task.is_users
         floors = {"qd_offset", "reference_point"} if self._spec.reference_point else {"qd_offset"}
         self._floor_is_chosen = self._is_users or not floors.isdisjoint(type(task).model_fields)
         self._reporting = reporting

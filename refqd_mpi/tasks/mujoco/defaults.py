@@ -10,7 +10,7 @@ from jax import Array
 from refqd_mpi.tasks.mujoco.data import Data
 from refqd_mpi.tasks.mujoco.model import main_body
 
-_FREE, _BALL, _SLIDE = range(3)  # The values of mjtJoint.
+FREE, BALL, SLIDE = range(3)  # The values of mjtJoint.
 _SECONDS_PER_STEP = 0.02
 
 
@@ -24,8 +24,8 @@ def noisy_start(model: Any, home: Any, noise: float, key: Array) -> tuple[Array,
     shifts = jax.random.uniform(key, (model.nq + model.nv,), minval=-noise, maxval=noise)
     qpos = np.float32(home.qpos) + shifts[: model.nq]
     for kind, address in zip(model.jnt_type, model.jnt_qposadr.tolist(), strict=True):
-        if kind in (_FREE, _BALL):
-            first = address + (3 if kind == _FREE else 0)
+        if kind in (FREE, BALL):
+            first = address + (3 if kind == FREE else 0)
             quaternion = qpos[first : first + 4]
             qpos = qpos.at[first : first + 4].set(quaternion / jnp.linalg.norm(quaternion))
     return qpos, np.float32(home.qvel) + shifts[model.nq :]
@@ -37,9 +37,9 @@ def observation(home: Any, data: Data) -> Array:
     seen = np.ones(model.nq, bool)
     for joint in np.flatnonzero(model.jnt_bodyid == main_body(model)):
         kind, address = model.jnt_type[joint], model.jnt_qposadr[joint]
-        if kind == _FREE:
+        if kind == FREE:
             seen[address : address + 2] = False
-        elif kind == _SLIDE and not model.jnt_limited[joint]:
+        elif kind == SLIDE and not model.jnt_limited[joint]:
             seen[address] = abs(home.xaxis[joint, 2]) > 1e-6
     activations = [data.act] if model.na else []
     return jnp.concatenate([data.qpos[np.flatnonzero(seen)], data.qvel, *activations])

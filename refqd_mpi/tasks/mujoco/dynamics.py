@@ -23,7 +23,7 @@ class MujocoState(NamedTuple):
     kept: list[Array]
     """The values that the next step reads through `data.before`."""
     total: Array
-    """The (dimensions,) sum of the steps' descriptors if they are averaged, and else (0,)."""
+    """The (dimensions,) sum of the steps' descriptors, where they are averaged."""
     steps: Array
 
     @property
@@ -47,7 +47,7 @@ class MujocoDynamics:
         simulation, values = self.physics.reset(*rules.start(key))
         now = dict(zip(self.physics.reads.at_reset, values, strict=True))
         now |= self._known(simulation, steps, idle, idle)
-        total = jnp.zeros(len(rules.definition.descriptor_bounds) * rules.definition.average)
+        total = jnp.zeros(len(rules.averaged))
         return MujocoState(simulation, self._keep(now), total, steps), rules.observe(now, now)
 
     def _step(self, state: MujocoState, action: Array) -> Step:
@@ -58,9 +58,9 @@ class MujocoDynamics:
         now |= self._known(simulation, steps, action, ctrl)
         before = dict(zip(rules.kept, state.kept, strict=True))
         reward, done, descriptor = rules.judge(now, before)
-        if rules.definition.average:
-            total += descriptor
-            descriptor = total / steps
+        if rules.averaged.any():
+            total += jnp.where(rules.averaged, descriptor, 0)
+            descriptor = jnp.where(rules.averaged, total / steps, descriptor)
         state = MujocoState(simulation, self._keep(now), total, steps)
         return Step(state, rules.observe(now, before), reward, done, descriptor)
 

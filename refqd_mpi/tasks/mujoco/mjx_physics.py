@@ -81,7 +81,7 @@ class MjxPhysics(Physics):
 
     def step(self, simulation: Simulation, ctrl: Array) -> tuple[Simulation, list[Array]]:
         mjx, wanted = self._mjx, self.reads.after_step
-        derived = [reading for reading in wanted if reading not in _CARRIED]
+        derived = [reading for reading in wanted if reading not in simulation.rest]
 
         def substep(carry: Any, _: None) -> tuple[Any, None]:
             (qpos, qvel, rest), is_sound, _values = carry
@@ -137,7 +137,8 @@ class MjxPhysics(Physics):
 
 
 def _simulation(data: Any) -> Simulation:
-    return Simulation(data.qpos, data.qvel, {name: getattr(data, name) for name in _CARRIED})
+    rest = {name: getattr(data, name) for name in _CARRIED if getattr(data, name).size}
+    return Simulation(data.qpos, data.qvel, rest)
 
 
 def _without_extras(model: Any, senses: bool) -> Any:

@@ -1,5 +1,6 @@
 """Loads an MJCF file, and looks things up in the model by name."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,9 @@ _COUNTS = {
 _MOST_NAMES = 100
 
 
+@functools.lru_cache(maxsize=8)
 def load_model(path: Path) -> Any:
-    """Return the `MjModel` of an MJCF file, or raise a `Refusal` that says what is wrong in it."""
+    """Return the shared `MjModel` of an MJCF file, or raise a `Refusal` that says what is wrong."""
     if not path.is_file():
         raise Refusal(f"there is no file {path}")
     with without_notices():

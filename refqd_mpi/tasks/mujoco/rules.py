@@ -25,6 +25,7 @@ class Rules:
 
     Attributes:
         home: the `MjData` of the pose that episodes start from, without noise.
+        averaged: (dimensions,) flags, for the descriptor.
         at_reset, after_step: all that is read then, sorted.
         kept: what is read through `data.before`, and so must outlast its step.
     """
@@ -32,6 +33,7 @@ class Rules:
     def __init__(self, definition: definitions.MujocoTask, model: Any, frame_skip: int) -> None:
         self.definition, self.model, self.frame_skip = definition, model, frame_skip
         self.dt = float(model.opt.timestep) * frame_skip
+        self.averaged = np.full(len(definition.descriptor_bounds), definition.average, bool)
         self.home = _home(model, definition.keyframe)
         observed, observed_before, observation = self._noting_reads(self._observe)
         judged, judged_before, _ = self._noting_reads(self._judge)

@@ -1,5 +1,6 @@
 """What the built-in MuJoCo tasks and those of users share."""
 
+import copy
 import functools
 from abc import abstractmethod
 from importlib.metadata import version
@@ -72,7 +73,7 @@ class MujocoTask(JaxTask):
         import mujoco
 
         definition = self.definition()
-        model = load_model(Path(definition.model))
+        model = copy.copy(load_model(Path(definition.model)))
         options = {
             name: getattr(self, name) for name in _OPTIONS if getattr(self, name) is not None
         }

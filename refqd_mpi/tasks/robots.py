@@ -217,12 +217,9 @@ class Robot:
 
 def video_of(env: Any, physics: Any) -> Video:
     """Show a Brax environment's states, whose arrays have the time first."""
-    from refqd_mpi.tasks.drawing import draw_robot
+    from refqd_mpi.tasks.drawing import video_of_links
 
-    model, links = env.sys.mj_model, physics.x
-    return Video(
-        len(links.pos), float(env.dt), lambda t: draw_robot(model, links.pos[t], links.rot[t])
-    )
+    return video_of_links(env.sys.mj_model, physics.x.pos, physics.x.rot, float(env.dt))
 
 
 def page_of(env: Any, physics: Any) -> str:

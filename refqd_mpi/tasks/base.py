@@ -14,6 +14,7 @@ from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.settings import Count, Integer, Settings
 from refqd_mpi.common.user_code import is_import_path
+from refqd_mpi.tasks.speeds import Speedometer
 
 
 @dataclass(frozen=True)
@@ -291,6 +292,10 @@ class JaxTask(Task):
     @abstractmethod
     def identity(self) -> list[str]:
         """Return all that `dynamics` depends on, without building it, to key a kernel with."""
+
+    def speedometer(self) -> Speedometer | None:
+        """Return what tells from a state that the physics blew up; None if there is no robot."""
+        return None
 
     def video(self, states: Any) -> Video | None:
         """Show an episode's states, whose arrays have the time first; None if it cannot."""

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.tasks import speeds
 from refqd_mpi.tasks.base import Video
 from refqd_mpi.tasks.objectives import RobotName, StandardRobotTask
 from refqd_mpi.tasks.walls import Wall, with_walls
@@ -92,6 +93,9 @@ class RobotTask(StandardRobotTask):
     def physics_of(self, state: Any) -> Any:
         """Return the part of the task's state that is Brax's."""
         return state
+
+    def speedometer(self) -> speeds.Speedometer:
+        return speeds.of_links(self.load_robot().env, self.physics_of)
 
     def video(self, states: Any) -> Video:
         return video_of(self.load_robot().env, self.physics_of(states))

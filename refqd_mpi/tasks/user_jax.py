@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from refqd_mpi import definitions
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.user_code import blaming, find
 from refqd_mpi.common.user_files import user_sources
-from refqd_mpi.tasks import user_brax
+from refqd_mpi.tasks import speeds, user_brax
 from refqd_mpi.tasks.base import (
     Dynamics,
     JaxTask,
@@ -109,6 +110,18 @@ def _layout(state: _State) -> dict[str, str]:
     named = {f"the state{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
     named["the observation"] = state.observation
     return {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in named.items()}
+
+
+class _FailingOnBlowUp:
+    """Dynamics whose reward is NaN once the physics has blown up, which fails the episode."""
+
+    def __init__(self, dynamics: Dynamics, speedometer: speeds.Speedometer) -> None:
+        self.reset, self._step, self._speedometer = dynamics.reset, dynamics.step, speedometer
+
+    def step(self, state: _State, action: Array) -> Step:
+        step = self._step(state, action)
+        is_sound = jnp.all(self._speedometer.read(step.state) <= self._speedometer.limit)
+        return step._replace(reward=jnp.where(is_sound, step.reward, jnp.nan))
 
 
 class _Loaded(NamedTuple):
@@ -220,11 +233,29 @@ class UserJax(JaxTask):
 class UserBrax(UserJax):
     """A user's `BraxTask`, whose wrappers are checked for resets and time limits."""
 
+    def dynamics(self) -> Dynamics:
+        dynamics, speedometer = super().dynamics(), self.speedometer()
+        return _FailingOnBlowUp(dynamics, speedometer) if speedometer else dynamics
+
+    def identity(self) -> list[str]:
+        speedometer, source = self.speedometer(), Path(speeds.__file__).read_text(encoding="utf-8")
+        return super().identity() + ([repr(speedometer.limit), source] if speedometer else [])
+
+    def speedometer(self) -> speeds.Speedometer | None:
+        env = _load(self.name).brax
+        if not (hasattr(env, "sys") and hasattr(self._first().pipeline_state, "xd")):
+            return None
+        return speeds.of_links(env, lambda state: state.inner[0].pipeline_state)
+
+    def _first(self) -> Any:
+        """Return the shapes of Brax's first state."""
+        with fixed_numerics():
+            key = jax.eval_shape(jax.random.key, 0)
+            return jax.eval_shape(_load(self.name).dynamics.reset, key)[0].inner[0]
+
     def check_new_run(self) -> None:
         super().check_new_run()
-        with fixed_numerics():
-            first, _ = jax.eval_shape(self.dynamics().reset, jax.eval_shape(jax.random.key, 0))
-        if any("first_obs" in name for name in first.inner[0].info):
+        if any("first_obs" in name for name in self._first().info):
             raise Refusal(
                 f"task={self.name} resets by itself in an AutoResetWrapper that cannot be taken "
                 "off, so the descriptor would see the first state. Make it with auto_reset=False"

@@ -44,7 +44,7 @@ def follow(model: Any, poses: Iterable[Any], seconds_per_step: float) -> list[Ca
     places, weights = np.array(centres), np.linalg.norm(halves, axis=1)
     foci = np.average(places, axis=1, weights=weights)
     outermost = np.abs((places - foci[:, None]) @ AXES[:2].T) + extents
-    radii = (outermost * [HEIGHT / WIDTH, 1]).max(axis=(1, 2))
+    radii = (outermost * [0.8, 1]).max(axis=(1, 2))  # The picture is wider than high.
     radius = min(radii.max(), 3 * radii[0])  # A robot may fly apart.
     # The camera rises slowly, so that a jump shows as one.
     steady = gaussian_filter1d(foci[:, 2], min(1 / seconds_per_step, len(foci)))

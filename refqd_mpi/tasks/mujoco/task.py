@@ -11,7 +11,8 @@ import numpy as np
 
 from refqd_mpi import definitions
 from refqd_mpi.common.settings import Count, NonNegative, Positive
-from refqd_mpi.tasks.base import JaxTask
+from refqd_mpi.tasks import speeds
+from refqd_mpi.tasks.base import JaxTask, Video
 from refqd_mpi.tasks.mujoco import defaults
 from refqd_mpi.tasks.mujoco.dynamics import MujocoDynamics
 from refqd_mpi.tasks.mujoco.mjx_physics import MjxPhysics
@@ -67,6 +68,14 @@ class MujocoTask(JaxTask):
     def layout(self) -> dict[str, np.ndarray]:
         low, high = self.control_range()
         return super().layout() | {"action_low": np.float32(low), "action_high": np.float32(high)}
+
+    def speedometer(self) -> speeds.Speedometer:
+        return speeds.of_joints(self.model())
+
+    def video(self, states: Any) -> Video:
+        from refqd_mpi.tasks.drawing import video_of_joints
+
+        return video_of_joints(self.model(), states.qpos, self.rules().dt)
 
     def load(self) -> Rules:
         """Do what `rules` does, afresh."""

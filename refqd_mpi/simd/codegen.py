@@ -65,7 +65,7 @@ class _Writer:
     def __init__(self, graph: Graph, lanes: int, blocks: list[Block]) -> None:
         self._graph, self._lanes, self._blocks = graph, lanes, blocks
         self._slots = _allot_slots(graph, blocks)
-        self._spell = Instructions(graph, lanes, self._register)
+        self._spell = Instructions(graph, lanes, self._register, self._value)
         self._lines: list[str] = []
         self._registers: dict[int, str] = {}
         """The values that the present block has computed or loaded."""

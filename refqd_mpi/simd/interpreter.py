@@ -12,13 +12,16 @@ from jax.extend.core import Literal
 
 from refqd_mpi.simd.graph import MAX_NODES, Graph, Ids, Node, each
 from refqd_mpi.simd.scalars import BOOL, U32
+from refqd_mpi.simd.table import MAX_TABLE, MOST_AS_NODES, Table
 from refqd_mpi.simd.unsupported import Crash, MissingRule, Unsupported, frames
 
-Rule = Callable[..., Ids | Sequence[Ids]]
+Rule = Callable[..., Ids | Table | Sequence[Ids | Table]]
 """`rule(interpreter, equation, *operands)` gives the result or results of one primitive."""
 
 KEY = np.dtype("V8")
 """A random key is one node made of two words, so that arrays of keys move like any other."""
+_INNER_JAXPRS = frozenset({"jaxpr", "call_jaxpr", "body_jaxpr", "branches"})
+"""A primitive with such a parameter is a call, loop or branch, and hands tables on."""
 
 
 def is_key(dtype: Any) -> bool:
@@ -49,16 +52,20 @@ class Interpreter:
         yield
         self.in_effect = outer
 
-    def run(self, jaxpr: Any, *operands: Ids) -> list[Ids]:
+    def run(self, jaxpr: Any, *operands: Ids | Table) -> list[Ids]:
         """Return the outputs of an open or closed jaxpr."""
-        constants = [self.constants(value) for value in getattr(jaxpr, "consts", ())]
+        return [self.nodes_of(x) for x in self.run_keeping_tables(jaxpr, *operands)]
+
+    def run_keeping_tables(self, jaxpr: Any, *operands: Ids | Table) -> list[Ids | Table]:
+        """Like `run`, but a large constant output stays a table."""
+        constants = [self._load(value) for value in getattr(jaxpr, "consts", ())]
         jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
         variables = [*jaxpr.constvars, *jaxpr.invars]
         values = dict(zip(variables, [*constants, *operands], strict=True))
 
-        def read(atom: Any) -> Ids:
+        def read(atom: Any) -> Ids | Table:
             if isinstance(atom, Literal):
-                return self.constants(np.asarray(atom.val).astype(cast(Any, atom.aval).dtype))
+                return self._load(np.asarray(atom.val).astype(cast(Any, atom.aval).dtype))
             return values[atom]
 
         exact = self.graph.exact
@@ -73,7 +80,8 @@ class Interpreter:
                 failure = Crash(error)
                 failure.add_context(equation)
                 raise failure from error
-            values.update(zip(equation.outvars, map(np.asarray, results), strict=True))
+            for variable, x in zip(equation.outvars, results, strict=True):
+                values[variable] = x if isinstance(x, Table) else np.asarray(x)
         self.graph.exact = exact
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -90,25 +98,37 @@ class Interpreter:
             return self.wrap_keys(self.constants(jax.random.key_data(array)))
         values = np.asarray(array)
         values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
-        _check_size(values.shape)
+        _check_size(values.size, MAX_NODES)
         ids = [self.graph.constant(value, values.dtype) for value in values.flat]
         return np.array(ids, np.int64).reshape(values.shape)
 
-    def known(self, ids: Ids, dtype: Any) -> np.ndarray | None:
+    def nodes_of(self, array: Ids | Table) -> Ids:
+        """Return an array's ids, after making a node for each distinct value if it is a table."""
+        if not isinstance(array, Table):
+            return array
+        _check_size((values := array.values).size, MAX_NODES)
+        distinct, places = np.unique(
+            values.ravel().view(f"V{values.itemsize}"), return_inverse=True
+        )
+        return self.constants(distinct.view(values.dtype))[places].reshape(values.shape)
+
+    def known(self, ids: Ids | Table, dtype: Any) -> np.ndarray | None:
         """Return the array's values if every element is a constant."""
+        if isinstance(ids, Table):
+            return ids.values
         values = [self.graph.value(node) for node in ids.ravel().tolist()]
         if is_key(dtype) or any(value is None for value in values):
             return None
         return np.array(values, dtype).reshape(ids.shape)
 
-    def evaluate(self, equation: Any, operands: Sequence[Ids]) -> list[Ids] | None:
+    def evaluate(self, equation: Any, operands: Sequence[Ids | Table]) -> list[Ids | Table] | None:
         """Let JAX itself apply the primitive, if all of its operands are constants."""
         atoms, primitive = zip(operands, equation.invars, strict=True), equation.primitive
         values = [self.known(ids, atom.aval.dtype) for ids, atom in atoms]
         if equation.effects or any(value is None for value in values):
             return None
         results = primitive.bind(*values, **equation.params)
-        return [self.constants(x) for x in (results if primitive.multiple_results else [results])]
+        return [self._load(x) for x in (results if primitive.multiple_results else [results])]
 
     def apply(self, op: str, *operands: Ids | int) -> Ids:
         """Apply a scalar operation to each element, with NumPy's broadcasting."""
@@ -129,6 +149,11 @@ class Interpreter:
         words = [self.graph.nodes[key].args for key in keys.ravel().tolist()]
         return np.array(words, np.int64).reshape(*keys.shape, 2)
 
+    def _load(self, array: Any) -> Ids | Table:
+        if np.size(array) <= MOST_AS_NODES or is_key(array.dtype):
+            return self.constants(array)
+        return Table(np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype)))
+
     def _key(self, high: int, low: int) -> int:
         assert self.graph.dtype(high) == U32
         return self.graph.add(Node("key", KEY, (high, low)))
@@ -139,10 +164,18 @@ class Interpreter:
         pairs = zip(self.graph.nodes[if_true].args, self.graph.nodes[if_false].args, strict=True)
         return self._key(*(self.graph.select(condition, *pair) for pair in pairs))
 
-    def _step(self, equation: Any, operands: list[Ids]) -> Sequence[Any]:
-        primitive = equation.primitive
+    def _step(self, equation: Any, operands: list[Ids | Table]) -> Sequence[Any]:
+        primitive, size = equation.primitive, 0
         for variable in equation.outvars:
-            _check_size(getattr(variable.aval, "shape", ()))
+            size = max(size, math.prod(getattr(variable.aval, "shape", ())))
+        if size > MOST_AS_NODES or Table in map(type, operands):
+            _check_size(size, MAX_TABLE)
+            if _INNER_JAXPRS.isdisjoint(equation.params):
+                if (constants := self.evaluate(equation, operands)) is not None:
+                    return constants
+                _check_size(size, MAX_NODES)
+                n_read = int(primitive.name in ("gather", "dynamic_slice"))
+                operands[n_read:] = map(self.nodes_of, operands[n_read:])
         if rule := self._rules.get(primitive.name):
             results = rule(self, equation, *operands)
             return results if primitive.multiple_results else [results]  # type: ignore[return-value]
@@ -154,6 +187,6 @@ class Interpreter:
         return any(frame.file_name.endswith(self._inexact_files) for frame in frames(equation))
 
 
-def _check_size(shape: tuple[int, ...]) -> None:
-    if math.prod(shape) > MAX_NODES:
-        raise Unsupported(f"an array of more than {MAX_NODES:,} elements")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Unsupported(f"an array of more than {limit:,} elements")

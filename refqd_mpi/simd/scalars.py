@@ -11,7 +11,8 @@ F32 = np.dtype(np.float32)
 I32 = np.dtype(np.int32)
 U32 = np.dtype(np.uint32)
 BOOL = np.dtype(np.bool_)
-LANE_TYPES = (F32, I32, U32, BOOL)
+NARROW_INTEGERS = tuple(map(np.dtype, ("int8", "uint8", "int16", "uint16")))
+LANE_TYPES = (F32, I32, U32, BOOL, *NARROW_INTEGERS)
 
 LIBM: Mapping[str, Callable[..., Any]] = {
     "cbrt": np.cbrt,
@@ -57,8 +58,8 @@ EVALUATE: Mapping[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "not": np.invert,
     "shl": np.left_shift,
-    "lshr": lambda a, b: a.view(U32) >> b.view(U32),
-    "ashr": lambda a, b: a.view(I32) >> b.view(I32),
+    "lshr": lambda a, b: a.view(f"u{a.itemsize}") >> b.view(f"u{a.itemsize}"),
+    "ashr": lambda a, b: a.view(f"i{a.itemsize}") >> b.view(f"i{a.itemsize}"),
     "lt": operator.lt,
     "le": operator.le,
     "eq": operator.eq,

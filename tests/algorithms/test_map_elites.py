@@ -172,11 +172,11 @@ def test_a_run_in_which_every_child_fails_goes_on_and_says_so(run, capsys):
 
 @pytest.mark.parametrize("engine", ["auto", "simd"])
 def test_an_unsupported_primitive_falls_back_with_one_line(train, tmp_path, capsys, engine):
-    words = [*small("ME"), "task.sorts=true", f"engine={engine}", f"out={tmp_path}"]
+    words = [*small("ME"), "task.bessel=true", f"engine={engine}", f"out={tmp_path}"]
     assert train(*words, "generations=1") == 0
     output = capsys.readouterr()
     assert output.err == (
-        "note: toy runs on engine=xla: simd does not support jax.numpy.sort "
+        "note: toy runs on engine=xla: simd does not support jax.numpy.i0 "
         f"({ROOT / 'tests/support/toy.py'}, line 50)\n"
     )
     assert " xla\n" in output.out

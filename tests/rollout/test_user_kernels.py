@@ -161,9 +161,9 @@ def test_a_failure_in_a_rule_names_the_users_line(monkeypatch):
         engines.compile_kernels(own("compass"))
 
 
-SORTER = """import jax.numpy as jnp
+BESSEL = """import jax.numpy as jnp
 from tests.support.awkward import task
-sorter = task(lambda key: 0, lambda t, a: (t, jnp.ones(1), jnp.median(a), False, a))
+bessel = task(lambda key: 0, lambda t, a: (t, jnp.ones(1), jnp.i0(a[0]), False, a))
 """
 
 
@@ -171,12 +171,12 @@ def test_a_refusal_is_kept_until_its_line_may_have_moved(compiles, tmp_path, mon
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     for blank_lines, compiled in ((0, 1), (0, 1), (2, 2)):
-        (tmp_path / "sorting.py").write_text("\n" * blank_lines + SORTER)
+        (tmp_path / "special.py").write_text("\n" * blank_lines + BESSEL)
         with pytest.raises(Unsupported) as refusal:
-            cached_kernels(UserJax(name="sorting:sorter"))
-        place = f"{tmp_path / 'sorting.py'}, line {3 + blank_lines}"
-        assert (str(refusal.value), len(compiles)) == (f"jax.numpy.median ({place})", compiled)
-        del sys.modules["sorting"]
+            cached_kernels(UserJax(name="special:bessel"))
+        place = f"{tmp_path / 'special.py'}, line {3 + blank_lines}"
+        assert (str(refusal.value), len(compiles)) == (f"jax.numpy.i0 ({place})", compiled)
+        del sys.modules["special"]
         _load.cache_clear()
 
 

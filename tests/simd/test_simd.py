@@ -127,11 +127,15 @@ ON_MATRICES = {
         lax.scan(lambda c, row: (c * 0.5 + row, c), jnp.ones(4), x, reverse=True),
         lax.scan(lambda c, _: (c + 1, None), x, length=0)[0],
     ),
+    "table and bytes": lambda x: (
+        jnp.arange(40.0)[index(9 * x)],
+        (index(x).astype(jnp.int8) * 50 + (90 * x).astype(jnp.int8)).astype(jnp.uint16),
+    ),
     "while": countdown,
     "nested loops": nested_loops,
     "while in a loop": lambda x: lax.fori_loop(0, 2, lambda _, y: 9 * countdown(y)[0] + x, x),
     "gradient": jax.grad(lambda x: jnp.tanh(x @ x.T).sum()),
-    "any primitive on constants": lambda x: x * jnp.sort(jnp.array([3.0, 1, 2, 0])),
+    "any primitive on constants": lambda x: x * lax.lgamma(jnp.array([3.0, 1, 2, 0.5])),
     "untouched and constant outputs": lambda x: (x, jnp.ones(2), jnp.array(True)),
 }
 
@@ -296,7 +300,7 @@ def test_a_call_depends_neither_on_its_lane_nor_on_its_neighbours():
 def test_narrower_processors(name, features, lanes):
     processor = Processor(Processor.host().triple, name, features)
     assert processor.lanes == lanes
-    for function in (countdown, ON_MATRICES["reductions"], ON_MATRICES["branches"]):
+    for function in map(ON_MATRICES.get, ("while", "reductions", "branches", "table and bytes")):
         assert_like_jax(function, normal(3, 4), processor=processor)
 
 
@@ -318,16 +322,16 @@ def test_a_dense_layer_equals_numpys(sizes, shared):
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (lambda x: jnp.sort(x), r"^jax\.numpy\.sort \(.*test_simd\.py, line \d+\)$"),
-        (lambda x: x.argsort(), r"^jax\.numpy\.argsort "),
-        (lambda x: jnp.linalg.inv(x.reshape(2, 2)), r"^jax\.numpy\.linalg\.inv "),
+        (lambda x: jnp.i0(x), r"^jax\.numpy\.i0 \(.*test_simd\.py, line \d+\)$"),
+        (lambda x: jnp.linalg.eigh(x.reshape(2, 2)), r"^jax\.numpy\.linalg\.eigh "),
         (lambda x: jax.scipy.special.gammaln(x), r"^jax\.scipy\.special\.gammaln "),
-        (lambda x: lax.cond(x[0] > 0, lambda: lax.top_k(x, 4)[0], lambda: x), r"^jax\.lax\.top_k "),
+        (lambda x: lax.cond(x[0] > 0, lambda: lax.digamma(x), lambda: x), r"^jax\.lax\.digamma "),
         (lambda x: jax.random.gamma(jax.random.key(0), x), r"^jax\.random\.gamma "),
         (lambda x: x.astype(jnp.float16).astype(float), "float16"),
         (lambda x: jax.debug.print("{}", x) or x, r"^jax\.debug\.print "),
-        (lambda x: jnp.zeros(10**7) + x[0], "more than 400,000"),
-        (lambda x: jnp.arange(5000.0)[index(x[0])], "more than 1,024"),
+        (lambda x: jnp.zeros(10**6) + x[0], "more than 400,000"),
+        (lambda x: jnp.zeros(10**9)[index(x[0])], "more than 5,000,000"),
+        (lambda x: (jnp.arange(5000.0) * x[1])[index(x[0])], "more than 1,024"),
         (lambda x: x.at[0].apply(jnp.sin), r"\.at\[\]\.apply"),
     ],
 )

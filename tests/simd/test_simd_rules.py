@@ -1,6 +1,8 @@
 """Every rule of the compiler against XLA, on edge values, as a user's task is compiled."""
 
+import ctypes
 import functools
+import struct
 from functools import partial
 
 import jax
@@ -12,9 +14,12 @@ from jax.extend import core
 from jax.extend.random import threefry_2x32
 
 from refqd_mpi.rollout.loop_guard import guard_loops
-from refqd_mpi.simd import compile_function
+from refqd_mpi.simd import Processor, compile_function, machine
+from refqd_mpi.simd.codegen import ENTRY, write_kernel
+from refqd_mpi.simd.graph import Graph, Node
 from refqd_mpi.simd.interpreter import Interpreter
 from refqd_mpi.simd.rules import RULES
+from refqd_mpi.simd.table import Table
 from tests.support.jobs import UNOPTIMISED
 
 CALLS = 300
@@ -27,11 +32,16 @@ EDGES = {
     "int32": INTEGERS.astype(np.int32),
     "uint32": INTEGERS.astype(np.uint32),
     "bool": np.array([False, True]),
+    "int8": np.int8([0, 1, -1, 2, 3, 7, 8, -7, 100, 127, -127, -128]),
+    "uint16": np.uint16([0, 1, 2, 3, 15, 16, 255, 256, 2**15 - 1, 2**15, 2**16 - 2, 2**16 - 1]),
 }
+WIDE = ("float32", "int32", "uint32", "bool")
 FOLDED = {
     "float32": np.float32([0, -0.0, 1, -1, 3, -0.5, np.inf, -np.inf, np.nan]),
     **{dtype: EDGES[dtype][[0, 1, 2, 4, 8, 12]] for dtype in ("int32", "uint32")},
     "bool": EDGES["bool"],
+    "int8": np.int8([0, -1, 8, -128]),
+    "uint16": np.uint16([1, 16, 2**16 - 1]),
 }
 """Constants, which the compiler folds."""
 
@@ -44,13 +54,13 @@ def to(dtype):
     return lambda x: x.astype(dtype)
 
 
-ANY_UNARY = {f"to {dtype}": to(dtype) for dtype in EDGES}
+ANY_UNARY = {f"to {dtype}": to(dtype) for dtype in (*EDGES, "uint8", "int16")}
 NUMBER_UNARY = {
     **ANY_UNARY,
     **named("neg sign square"),
     "abs": jnp.abs,
     **{f"power {n}": partial(lax.integer_pow, y=n) for n in (0, 1, 2, 3, 6)},
-    "view": lambda x: lax.bitcast_convert_type(jnp.where(x == x, x, 1), jnp.uint32),
+    "view": lambda x: lax.bitcast_convert_type(jnp.where(x == x, x, 1), f"u{x.itemsize}"),
 }
 UNARY = {
     "float32": {
@@ -65,6 +75,7 @@ UNARY = {
     },
     "int32": {**NUMBER_UNARY, "not": jnp.invert, "exponent": lambda n: lax.pow(-1.5, n % 7 - 3)},
     "uint32": {**NUMBER_UNARY, "not": jnp.invert, "as float": lambda x: (x >> 9 << 23).view("f")},
+    **{dtype: {**NUMBER_UNARY, "not": jnp.invert} for dtype in ("int8", "uint16")},
     "bool": {**ANY_UNARY, "not": jnp.invert},
 }
 
@@ -93,8 +104,7 @@ INTEGER_BINARY = {
 }
 BINARY = {
     "float32": {**NUMBER_BINARY, **named("pow atan2")},
-    "int32": INTEGER_BINARY,
-    "uint32": INTEGER_BINARY,
+    **dict.fromkeys(("int32", "uint32", "int8", "uint16"), INTEGER_BINARY),
     "bool": {**ANY_BINARY, **BITWISE},
 }
 
@@ -192,6 +202,80 @@ def indices(dtype):
     return np.random.default_rng(0).choice(choices, (4, CALLS))
 
 
+def sorting(x, y):
+    """`x` and `y` are full of ties."""
+    flat, flags = x.ravel(), y > 0
+    return {
+        "sort": [jnp.sort(x, 0), jnp.sort(x, 1, descending=True), jnp.sort(x[:1], 0)],
+        "lengths": [jnp.argsort(flat[:n]) for n in (0, 2, 5, 7, 12)],
+        "keys": lax.sort((flags, x, y), num_keys=2),
+        "integers": lax.sort((y, y.astype(jnp.uint8), x), 0),
+        "top": [lax.top_k(flat, k) for k in (0, 1, 3, 12)],
+        "top of others": [lax.top_k(z, 2, axis=0) for z in (x, y, y.astype(jnp.uint32))],
+        "constants": [lax.top_k(jnp.array([3.0, 1, 3]), 2), jnp.argsort(x[0].at[1:].set(0.5))],
+        "searchsorted": [
+            jnp.searchsorted(jnp.sort(x[0]), x[1, :2], side, method=method)
+            for method in ("scan", "scan_unrolled", "sort", "compare_all")
+            for side in ("left", "right")
+        ],
+    }
+
+
+def factoring(x, y):
+    """Many of these matrices are singular, and their pivots tie. LAPACK's zeros have any sign."""
+    results = [lax.linalg.lu(z) for z in (x, y.T, y.reshape(3, 2, 2))]
+    order = lax.linalg.lu_pivots_to_permutation(results[0][1], 4)
+    return jax.tree.map(lambda z: jnp.where(z == 0, 0, z), results), order
+
+
+def solving(x):
+    """Each matrix is far from singular, and has its pivots in other rows."""
+    order = jnp.argsort(x[0])
+    a, b = (x / 8 + 4 * jnp.eye(4))[order], x[1:3].T
+    results = {
+        "solve": [jnp.linalg.solve(a, b), jnp.linalg.solve(a, b[:, 0]), jnp.linalg.inv(a)],
+        "transposed": jax.scipy.linalg.lu_solve(jax.scipy.linalg.lu_factor(a), b, trans=1),
+        "gradient": jax.grad(lambda b: jnp.linalg.solve(a, b).sum())(b),
+        "singular": jnp.linalg.det(a.at[:, 1].set(0)),
+    }
+    # Results near 0 have no relative accuracy.
+    return jax.tree.map(lambda z: z + 4, results) | {"det": jnp.linalg.det(a)}
+
+
+HEIGHTS = RNG.normal(size=(512, 512)).astype(np.float32)
+TILES = RNG.integers(-128, 128, (3, 130, 50), np.int8)
+ROWS = np.float32([[0, n, -0.0, np.nan if n % 7 else np.inf] for n in range(20)])
+
+
+def look_ups(i):
+    """`i` has four indices, in range or far outside it."""
+    heights, tiles, rows = map(jnp.asarray, (HEIGHTS, TILES, ROWS))
+    far, line = 101 * i, jnp.linspace(-1, 1, 20_000)
+    results = {
+        "item": [heights[far[0], far[1]], heights[7, far[2]], rows[5 * i[0]], rows[5 * i, 1]],
+        "window": lax.dynamic_slice(heights, far[2:], (2, 3)),
+        "unsigned": [heights[far[0].astype(t), 3] for t in (jnp.uint8, jnp.uint32)],
+        "computed": [
+            jnp.pad(2 * heights.T, 1)[far[0], far[1]],
+            (tiles > 0)[i[0], far[1], 9 * i[2]],
+        ],
+        "batched": jax.vmap(lambda plane, k: plane[k, 3:5])(tiles, 30 * i[:3]),
+        "in a loop": lax.fori_loop(
+            0, i[0] % 3, lambda k, top: jnp.maximum(top, heights[k, far[1]]), 0.0
+        ),
+        "in a branch": lax.cond(i[0] > 0, lambda: heights[far[1], 3], lambda: heights[3, far[1]]),
+        "interp": jnp.interp(i[:2] / 4.5, line, jnp.asarray(2 + HEIGHTS.ravel()[:20_000] / 10**4)),
+        "as nodes": (tiles + i[0].astype(jnp.int8))[1, 5:7, 9],
+    }
+    for mode in ("clip", "fill"):
+        results[mode] = [
+            heights.at[far[:2], far[2:]].get(mode=mode),
+            tiles.at[:, 30 * i[:2], 9 * i[2:]].get(mode=mode),
+            jnp.take(rows.T, 5 * i.reshape(2, 2), 1, mode=mode),
+        ]
+    return results
+
+
 @jax.custom_vjp
 def doubled(x):
     return 2 * x
@@ -254,24 +338,34 @@ def random_numbers(words):
         "seed": jax.random.key_data(jax.random.key(words[3].astype(int))),
         "bits": jax.random.bits(jax.random.fold_in(chosen, words[3]), (3,)),
         "choice": jax.random.key_data(keys[words[2:] % 3]),
+        "weighted": [
+            jax.random.choice(keys[0], 4, (2,), replace, (words % 5 + 1).astype(float))
+            for replace in (True, False)
+        ],
+        "permutation": jax.random.permutation(keys[1], 5),
+        "bytes": jax.random.randint(keys[2], (), -9, 9, jnp.int8),
     }
 
 
 def other_types(x):
     """Constants may have types that no lane has."""
-    half, small = jnp.float16([7.5, -1, 0.1, 0]), jnp.int8([-128, 100, -7, 3])
-    folded = [half % 2, half / half[::-1], half.sum(), small // 3, small >> 1, small * small]
+    half = jnp.float16([7.5, -1, 0.1, 0])
+    folded = [half % 2, half / half[::-1], half.sum()]
     return {str(number): x + value.astype(float) for number, value in enumerate(folded)}
 
 
 CASES = {
     **{f"{t} pairs": (elementwise, *pairs(t)) for t in EDGES},
     **{f"{t} beside constants": (beside_constants, EDGES[t]) for t in EDGES},
-    **{f"reductions of {t}": (reductions, matrices(t), matrices(t, 1)) for t in EDGES},
+    **{f"reductions of {t}": (reductions, matrices(t), matrices(t, 1)) for t in WIDE},
     **{
         f"{t} at {index} indices": (indexing, matrices(t), matrices(t, 1), indices(index))
         for t, index in (("float32", "int32"), ("int32", "uint32"))
     },
+    "tables": (look_ups, indices("int32")),
+    "sorting": (sorting, matrices("float32"), matrices("int32")),
+    "lu": (factoring, *(RNG.choice(np.float32([0, 1, -1]), (3, 4, CALLS)) for _ in "xy")),
+    "solving": (solving, RNG.normal(size=(4, 4, CALLS)).astype(np.float32)),
     "movement": (movement, matrices("float32"), matrices("float32", 1)),
     "control": (control, matrices("float32"), indices("int32")),
     "triangles": (triangles, matrices("float32"), matrices("float32", 1)),
@@ -361,6 +455,35 @@ def test_what_physics_needs_is_not_left_to_the_c_library():
     code = compile_function(function, [np.float32(0)]).code
     assert not any(name in code for name in (b"expf", b"logf", b"powf"))
     assert b"powf" in compile_function(lambda x: x**0.3, [np.float32(0)]).code
+
+
+def test_a_table_takes_no_node_for_each_element():
+    interpreter = Interpreter(RULES, True, ())
+    program = jax.make_jaxpr(lambda i: (jnp.asarray(HEIGHTS)[i, i], jnp.asarray(ROWS)[i]))(0)
+    index = interpreter.graph.add(Node("input", np.dtype("int32"), (), (0, 0)))
+    _, row = interpreter.run(program, np.array(index))
+    assert len(interpreter.graph.nodes) < 100
+    assert [interpreter.graph.value(node) for node in row.tolist()] == [0, None, 0, None]
+
+
+def test_a_kernel_never_reads_outside_a_table():
+    """A lane of a skipped block may hold any position, whatever the rules have clipped."""
+    graph, i = Graph(True), np.resize(np.int32([0, 19, 20, -1, 2**31 - 1, -(2**31)]), 16)
+    start = graph.add(Node("input", i.dtype, (), (0, 0)))
+    window = Table(ROWS[:, 1]).window(graph, [start], [1])
+    host, got = Processor.host(), np.empty(16, np.float32)
+    code = machine.assemble(write_kernel(graph, 1, [window], host.lanes), host)
+    kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(machine.load(code, ENTRY))
+    kernel(struct.pack("2q", i.ctypes.data, got.ctypes.data), 16)
+    assert got.tolist() == np.where(i == 0, 0, 19).tolist()
+
+
+def test_a_network_sorts_any_length():
+    """One that sorts all rows of flags sorts everything (Knuth's zero-one principle)."""
+    flags = np.indices([2] * 14, bool).reshape(14, -1)
+    kernel = compile_function(lambda x: [lax.sort(x[:n]) for n in range(1, 15)], [flags[:, 0]])
+    for got in kernel(flags):
+        np.testing.assert_array_equal(got, np.sort(flags[: len(got)], axis=0))
 
 
 def test_guarding_loops_for_xla_changes_no_result():

@@ -18,7 +18,7 @@ class Toy(JaxTask):
     """Where y is higher, the chosen value is not finite."""
     clips: bool = False
     """Whether rewards are clipped at 0."""
-    sorts: bool = False
+    bessel: bool = False
     """Uses a primitive that simd lacks."""
     multi_objective: bool = False
     """Adds a second objective, which wants the second action high."""
@@ -36,7 +36,7 @@ class Toy(JaxTask):
     def identity(self):
         return [
             Path(__file__).read_text(),
-            repr((self.poison, self.poisoned_above, self.sorts, self.clips)),
+            repr((self.poison, self.poisoned_above, self.bessel, self.clips)),
         ]
 
     def dynamics(self):
@@ -47,7 +47,7 @@ class Toy(JaxTask):
         return (point, jnp.float32(0), jnp.float32(0)), jnp.append(point, 0.0)
 
     def step(self, state, action):
-        point, time = state[0] + 0.1 * (jnp.sort(action) if self.sorts else action), state[1] + 0.25
+        point, time = state[0] + 0.1 * (jnp.i0(action) if self.bessel else action), state[1] + 0.25
 
         reward = 1 - jnp.square(action - 0.1).sum()
 

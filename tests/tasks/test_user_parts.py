@@ -192,7 +192,7 @@ def test_gradients_train_on_a_gymnasium_task(train, write):
 @pytest.mark.parametrize(
     ("name", "old", "new", "status", "expected"),
     [
-        ("glider", "0.05 * action", "0.05 * jnp.sort(action)", 0, "my_tasks.py, line 24) is not"),
+        ("glider", "0.05 * action", "0.05 * jnp.i0(action)", 0, "my_tasks.py, line 24) is not"),
         ("glider", "0.05 * action", "np.random.rand() * action", 1, "each time that JAX traces"),
         ("glider", "1 - jnp.square(", "1 - jnp.log(", 1, "met a NaN"),
         ("glider", "done, position  #", "done, 99 * position  #", 1, "leaves its bounds"),

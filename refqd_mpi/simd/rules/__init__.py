@@ -10,10 +10,12 @@ from refqd_mpi.simd.rules import (
     control,
     elementwise,
     indexing,
+    lu,
     movement,
     prng,
     products,
     reductions,
+    sorting,
 )
 from refqd_mpi.simd.scalars import LANE_TYPES
 
@@ -38,6 +40,8 @@ RULES: Mapping[str, Rule] = {
         for name, rule in {**elementwise.RULES, **products.RULES, **reductions.RULES}.items()
     },
     **indexing.RULES,
+    **lu.RULES,
     **movement.RULES,
     **prng.RULES,
+    **sorting.RULES,
 }

@@ -23,7 +23,9 @@ CALLS: Mapping[str, str] = {
 
 
 def _call(parameter: str) -> Rule:
-    return lambda interpreter, equation, *xs: interpreter.run(equation.params[parameter], *xs)
+    return lambda interpreter, equation, *xs: interpreter.run_keeping_tables(
+        equation.params[parameter], *xs
+    )
 
 
 def _cond(interpreter: Interpreter, equation: Any, which: Ids, *operands: Ids) -> list[Ids]:
@@ -95,7 +97,8 @@ def _in_three(items: Sequence[Any], first: int, second: int) -> list[list[Any]]:
 def _scan(interpreter: Interpreter, equation: Any, *operands: Ids) -> list[Ids]:
     """Keep a scan of carries alone as a loop, and unroll a small one with per-step arrays."""
     body, length = equation.params["jaxpr"], equation.params["length"]
-    fixed, carries, inputs = scan_operands(equation, operands)
+    fixed, *changing = scan_operands(equation, operands)
+    carries, inputs = (list(map(interpreter.nodes_of, arrays)) for arrays in changing)
     n_carries = len(carries)
     stepped = equation.invars[len(operands) - len(inputs) :]
     # Integers may be indices, which are far cheaper as constants.
@@ -157,6 +160,7 @@ def _while(interpreter: Interpreter, equation: Any, *operands: Ids) -> list[Ids]
     """
     params, graph = equation.params, interpreter.graph
     for_test, for_body, first = while_operands(equation, operands)
+    first = list(map(interpreter.nodes_of, first))
     layout, never = _Carries(interpreter, equation.outvars), graph.constant(False, BOOL)
 
     def test(carries: list[Ids]) -> Ids:

@@ -70,7 +70,7 @@ def _divide(graph: Graph, a: int, b: int) -> int:
     # The processor traps on x / 0 and on INT_MIN / -1. XLA gives -1 and INT_MIN.
     zero, one, minus_one = (graph.constant(value, dtype) for value in (0, 1, -1))
     by_zero = graph.apply("eq", b, zero)
-    negates = graph.apply("eq", b, minus_one) if dtype == I32 else graph.constant(0, BOOL)
+    negates = graph.apply("eq", b, minus_one) if dtype.kind == "i" else graph.constant(0, BOOL)
     quotient = graph.apply("div", a, graph.select(graph.apply("or", by_zero, negates), one, b))
     return graph.select(by_zero, minus_one, graph.select(negates, graph.apply("neg", a), quotient))
 
@@ -83,10 +83,11 @@ def _remainder(graph: Graph, a: int, b: int) -> int:
 
 def _shift(op: str) -> ScalarRule:
     def rule(graph: Graph, x: int, bits: int) -> int:
-        # Shifts of 32 or more are undefined in LLVM. In XLA they shift everything out.
+        # Shifts by the width or more are undefined in LLVM. In XLA they shift everything out.
         dtype = graph.dtype(x)
-        fits = graph.apply("lt", graph.convert(bits, U32), graph.constant(32, U32))
-        shifted = graph.apply(op, x, graph.select(fits, bits, graph.constant(31, dtype)))
+        width = 8 * dtype.itemsize
+        fits = graph.apply("lt", graph.convert(bits, U32), graph.constant(width, U32))
+        shifted = graph.apply(op, x, graph.select(fits, bits, graph.constant(width - 1, dtype)))
         return shifted if op == "ashr" else graph.select(fits, shifted, graph.constant(0, dtype))
 
     return rule
@@ -96,17 +97,19 @@ def _is_finite(graph: Graph, x: int) -> int:
     return graph.apply("lt", graph.apply("abs", x), graph.constant(np.inf, F32))
 
 
+def total_order_rank(graph: Graph, x: int) -> int:
+    """Return an integer node by which -NaN < -inf < -0 < +0 < inf < NaN."""
+    if graph.dtype(x) != F32:
+        return x
+    bits = graph.bitcast(x, I32)
+    reflected = graph.apply("xor", bits, graph.constant(2**31 - 1, I32))
+    return graph.select(less(graph, bits, graph.constant(0, I32)), reflected, bits)
+
+
 def _in_total_order(op: str) -> ScalarRule:
-    """Compare as sorting does: -NaN < -inf < -0 < +0 < inf < NaN."""
-
-    def rank(graph: Graph, x: int) -> int:
-        if graph.dtype(x) != F32:
-            return x
-        bits = graph.bitcast(x, I32)
-        reflected = graph.apply("xor", bits, graph.constant(2**31 - 1, I32))
-        return graph.select(less(graph, bits, graph.constant(0, I32)), reflected, bits)
-
-    return lambda graph, a, b: less(graph, rank(graph, a), rank(graph, b), op)
+    return lambda graph, a, b: less(
+        graph, total_order_rank(graph, a), total_order_rank(graph, b), op
+    )
 
 
 def _sum(op: str) -> Rule:

@@ -1,13 +1,14 @@
 """Reading and writing at indices.
 
 Constant indices only permute node ids. An index that depends on the data is compared
-with every value it can take, and the matching case is selected.
+with every value it can take, and the matching case is selected. But where the array is constant
+and the cases are many, the kernel reads it from memory.
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,12 @@ from refqd_mpi.simd.graph import Graph, Ids, each
 from refqd_mpi.simd.interpreter import Interpreter, Rule
 from refqd_mpi.simd.rules.elementwise import ScalarRule, clamp, maximum, minimum, operation
 from refqd_mpi.simd.scalars import BOOL, I32, U32
+from refqd_mpi.simd.table import Table
 from refqd_mpi.simd.unsupported import Unsupported
 
 MAX_CASES = 1024
+_MOST_TO_COMPARE = 16
+"""Reading a vector from scattered places costs about as much as selecting among so many."""
 _CLIP, _DROP = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP
 
 
@@ -66,8 +70,45 @@ def _windows(
         yield tuple(map(slice, start, start + sizes)), matches
 
 
-def _dynamic_slice(interpreter: Interpreter, equation: Any, x: Ids, *starts: Ids) -> Ids:
+def _table_if_cheaper(
+    interpreter: Interpreter, equation: Any, x: Ids | Table, indices: Ids, axes: Sequence[int]
+) -> Ids | Table:
+    """Return the array that is read, as a table if it can and should be one.
+
+    The (..., n) `indices` are for its n `axes`.
+    """
+    if isinstance(x, Table):
+        return x
     sizes = equation.params["slice_sizes"]
+    n_cases = math.prod(x.shape[axis] - sizes[axis] + 1 for axis in axes)
+    if n_cases <= _MOST_TO_COMPARE or interpreter.known(indices, np.int64) is not None:
+        return x
+    values = interpreter.known(x, equation.invars[0].aval.dtype)
+    return x if values is None else Table(values)
+
+
+def _look_up(
+    graph: Graph, table: Table, starts: Ids, sizes: Sequence[int], fill: int | None = None
+) -> Ids:
+    """Return the (..., *sizes) windows at (..., axes) starts, clipped unless there is a `fill`."""
+    windows = np.empty((*starts.shape[:-1], *sizes), np.int64)
+    limits = [graph.constant(last, I32) for last in np.subtract(table.values.shape, sizes)]
+    for index in np.ndindex(starts.shape[:-1]):
+        wanted = [_signed(graph, start) for start in starts[index].tolist()]
+        clipped = list(map(partial(clamp, graph, graph.constant(0, I32)), wanted, limits))
+        windows[index] = table.window(graph, clipped, sizes)
+        if fill is not None:
+            unmoved = map(partial(graph.apply, "eq"), wanted, clipped)
+            fits = reduce(partial(graph.apply, "and"), unmoved)
+            windows[index] = each(graph.select, fits, windows[index], fill)
+    return windows
+
+
+def _dynamic_slice(interpreter: Interpreter, equation: Any, x: Ids | Table, *starts: Ids) -> Ids:
+    sizes, corner = equation.params["slice_sizes"], np.array(starts, np.int64)
+    x = _table_if_cheaper(interpreter, equation, x, corner, range(len(starts)))
+    if isinstance(x, Table):
+        return _look_up(interpreter.graph, x, corner, sizes)
     result = x[tuple(map(slice, sizes))]
     for window, matches in _windows(interpreter, x.shape, sizes, starts):
         result = interpreter.select(matches, x[window], result)
@@ -109,10 +150,28 @@ def _positions(
         yield positions, np.broadcast_to(matches, positions.shape)
 
 
-def _gather(interpreter: Interpreter, equation: Any, x: Ids, indices: Ids) -> Ids:
+def _gather_from_table(
+    interpreter: Interpreter, equation: Any, table: Table, indices: Ids, fill: int | None
+) -> Ids:
+    window_axes, dropped, indexed, batched, batched_by = equation.params["dimension_numbers"]
+    graph, sizes, batch = interpreter.graph, equation.params["slice_sizes"], indices.shape[:-1]
+    starts = np.full((*batch, len(sizes)), graph.constant(0, I32))
+    starts[..., list(indexed)] = indices
+    for axis, by in zip(batched, batched_by, strict=True):
+        starts[..., axis] = interpreter.constants(np.indices(batch, I32)[by])
+    kept = [size for axis, size in enumerate(sizes) if axis not in (*dropped, *batched)]
+    windows = _look_up(graph, table, starts, sizes, fill).reshape((*batch, *kept))
+    return np.moveaxis(windows, range(len(batch), windows.ndim), window_axes)
+
+
+def _gather(interpreter: Interpreter, equation: Any, x: Ids | Table, indices: Ids) -> Ids:
     params, aval = equation.params, equation.outvars[0].aval
     fills = params["mode"] == _DROP
     fill = interpreter.graph.constant(params["fill_value"], aval.dtype) if fills else -1
+    indexed = params["dimension_numbers"].start_index_map
+    x = _table_if_cheaper(interpreter, equation, x, indices, indexed)
+    if isinstance(x, Table):
+        return _gather_from_table(interpreter, equation, x, indices, fill if fills else None)
     elements, result = np.append(x, fill), np.full(aval.shape, fill) if fills else None
     for at, matches in _positions(interpreter, equation, indices, params["slice_sizes"], not fills):
         case = elements[at]

@@ -16,6 +16,7 @@ from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.frameworks import ReevalSettings
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.stored_tests import StoredTests, TestResults
+from refqd_mpi.analysis.study_files import IN_C, IN_C_ENDING
 from refqd_mpi.analysis.tables import Cell, Table
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.trees import Arrays
@@ -70,6 +71,7 @@ class AgentTests(StoredTests):
     def __init__(self, runs: Sequence[SavedRun], folder: Path, asked: ReevalSettings) -> None:
         asked.require_only(("episodes", "test_num_steps"), runs[0])
         self._n_steps, self._episodes = asked.test_num_steps, asked.episodes or _EPISODES
+        self._in_c = asked.in_c
         self._sources = {run: list(run.save_points(POPULATION).values()) for run in runs}
         if not any(self._sources.values()):
             raise Refusal(
@@ -118,16 +120,16 @@ class AgentTests(StoredTests):
             for tested in of_run
         ]
         titles = ["run", "generation", "training steps", "tested", "best", "mean", "failed"]
-        name = self._all[0].path.name
+        name, where = self._all[0].path.name, f" on {IN_C}" * self._in_c
         return (
-            f"mean return over {self._episodes} tests: of the agent that was fittest in training "
-            "(tested), and the best and the mean of the better half\n"
+            f"mean return over {self._episodes} tests{where}: of the agent that was fittest in "
+            "training (tested), and the best and the mean of the better half\n"
             f"{Table(titles, rows).text()}\nin each run's generations/*/{name}"
         )
 
     def _unplayed(self, run: SavedRun, source: Path, numerics: str) -> TestResults:
         cap = f"-{self._n_steps}steps" if self._n_steps else ""
-        path = source.with_name(f"test-{self._episodes}{cap}.npz")
+        path = source.with_name(f"test-{self._episodes}{cap}{IN_C_ENDING * self._in_c}.npz")
         arrays = run.arrays(source, ["generation", "total_num_env_steps", "fitnesses"])
         order = ranking(arrays.pop("fitnesses")[:, 0])
         slots = np.sort(order[len(order) // 2 :])

@@ -15,7 +15,7 @@ from refqd_mpi.analysis.archives import FILES, archive_file, point_to_the_other
 from refqd_mpi.analysis.frameworks import ReevalSettings, Reevaluation, qualified
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.study import FrontTrials, Study, Trials, fingerprint
-from refqd_mpi.analysis.study_files import require_same_task, save_played, unfinished
+from refqd_mpi.analysis.study_files import IN_C_ENDING, require_same_task, save_played, unfinished
 from refqd_mpi.analysis.tables import Cell, Table
 from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Refusal
@@ -107,8 +107,9 @@ class ArchiveStudy(Reevaluation):
                 )
             point_to_the_other(run, which)
         self._runs, self._archive = runs, FILES[which]
-        self._study = Study(mode, starts, asked.episodes or _EPISODES, [], which)
+        self._study = Study(mode, starts, asked.episodes or _EPISODES, [], which, asked.in_c)
         marks = "-measured" * (which == "measured") + "-scored" * (starts == "scored")
+        marks += IN_C_ENDING * asked.in_c
         name = f"study-{self._subject}-{self._study.repetitions}{marks}.npz"
         self._path = anchored(asked.out) if asked.out else folder / name
         self._lock = WriterLock(self._path.with_name(f".{self._path.name}.lock"))
@@ -194,9 +195,10 @@ class ArchiveStudy(Reevaluation):
         old, study = Study.read(path), self._study
         row_of = {run.name: row for row, run in enumerate(self._runs)}
         if (old.label, old.repetitions) != (study.label, study.repetitions):
+            engine = "engine=mujoco" if old.in_c else "the runs' own engines"
             raise Refusal(
                 f"{path} holds a study with mode={old.mode} archive={old.archive} "
-                f"starts={old.starts} episodes={old.repetitions}; choose another out"
+                f"starts={old.starts} episodes={old.repetitions} on {engine}; choose another out"
             )
         for trials in old.trials:
             if trials.name not in row_of:

@@ -58,11 +58,17 @@ class ReevalSettings(Settings):
     starts: Literal["random", "scored"] = "random"
     test_num_steps: Natural = 0
     out: str | None = None
+    engine: Literal["auto", "simd", "xla", "mujoco"] = "auto"
+
+    @property
+    def in_c(self) -> bool:
+        """Whether it checks the runs on MuJoCo in C, which is kept apart from their own study."""
+        return self.engine == "mujoco"
 
     def require_only(self, names: Sequence[str], run: SavedRun) -> None:
         """Refuse any other question, as meaningless to the run's framework."""
         for name, field in ReevalSettings.model_fields.items():
-            if name not in names and getattr(self, name) != field.default:
+            if name not in (*names, "engine") and getattr(self, name) != field.default:
                 framework = run.config["framework.name"]
                 raise Refusal(f"{name} means nothing to a {framework} run, such as {run.path}")
 

@@ -17,7 +17,7 @@ from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.samples import shared_episodes
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.stored_tests import tests_in
-from refqd_mpi.analysis.study_files import is_of_own_task
+from refqd_mpi.analysis.study_files import IN_C, IN_C_ENDING, is_of_own_task
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.text import plural
 from refqd_mpi.policies.recurrent import RecurrentAgent
@@ -59,21 +59,23 @@ def _terms(run: SavedRun, column: str) -> str:
 
 def study_scores(run: SavedRun, metric: str, studies: Any) -> Iterator[StudyScore]:
     """Yield the fittest agent's mean return in each test of the last generation."""
-    if metric == METRIC:
-        for episodes, scores in tested(run).items():
+    if metric != METRIC:
+        return
+    for study, ending in (("", ""), (IN_C, IN_C_ENDING)):
+        for episodes, scores in tested(run, ending).items():
             if run.generation in scores:
-                yield StudyScore("tested", scores[run.generation], episodes)
+                yield StudyScore("tested", scores[run.generation], episodes, study)
 
 
 def remark(groups: Sequence[Group], metric: str) -> None:
     """Its scores need no warning."""
 
 
-def tested(run: SavedRun) -> dict[int, dict[int, float]]:
+def tested(run: SavedRun, ending: str = "") -> dict[int, dict[int, float]]:
     """Return the fittest agent's mean return in whole episodes, by their number and generation."""
     scores: dict[int, dict[int, float]] = {}
     for generation, population in run.save_points(POPULATION).items():
-        for count, path in tests_in(population.parent).items():
+        for count, path in tests_in(population.parent, ending).items():
             arrays = run.arrays(path, None, "delete it")
             score = mean_returns(arrays)["fittest"]
             if score is not None and is_of_own_task(path, arrays["numerics"]):

@@ -14,6 +14,7 @@ from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.studies import Studies
+from refqd_mpi.analysis.study_files import IN_C
 from refqd_mpi.archives.cell_table import offset_note
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.results.stored import Result
@@ -48,7 +49,7 @@ def study_scores(run: SavedRun, metric: str, studies: Studies) -> Iterator[Study
             for title, value in trials.expected(with_offset=bool(trials.qd_offset)).items():
                 if metric == METRIC or title.endswith("max fitness"):
                     yield StudyScore(title, value, *kind, is_headline=False)
-        yield StudyScore("corrected", trials.corrected()[metric], *kind, not study.label)
+        yield StudyScore("corrected", trials.corrected()[metric], *kind, study.label in ("", IN_C))
 
 
 def remark(groups: Sequence[Group], metric: str) -> None:

@@ -12,9 +12,10 @@ from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.study_files import require_same_task, save_played, unfinished
 
 
-def tests_in(folder: Path) -> dict[int, Path]:
+def tests_in(folder: Path, ending: str = "") -> dict[int, Path]:
     """Return a folder's finished tests of whole episodes, by the number of those."""
-    paths = {path.stem.removeprefix("test-"): path for path in folder.glob("test-*.npz")}
+    found = folder.glob(f"test-*{ending}.npz")
+    paths = {path.stem.removeprefix("test-").removesuffix(ending): path for path in found}
     return dict(sorted((int(count), path) for count, path in paths.items() if count.isdecimal()))
 
 

@@ -45,7 +45,9 @@ class Studies:
                 self._found.get((which, fingerprint(saved)), []),
                 key=lambda hit: run.path in (hit[0].parent, hit[0].parent / hit[2].name),
             )
-            kinds = {(study.mode, study.repetitions): (study, trials) for _, study, trials in found}
+            kinds = {
+                (study.label, study.repetitions): (study, trials) for _, study, trials in found
+            }
             for study, trials in kinds.values():
                 yield study, _on_the_scale_of(run, saved, trials)
 

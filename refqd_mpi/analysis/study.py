@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.analysis.study_files import IN_C
 from refqd_mpi.archives.base import Entries
 from refqd_mpi.archives.cell_table import CellTable
 from refqd_mpi.archives.cells import Cells, cells_of, read_cells
@@ -261,12 +262,15 @@ class Study:
     repetitions: int
     trials: list[Trials]
     archive: str = "stored"
+    in_c: bool = False
+    """Whether it was played on MuJoCo in C, whichever engines trained its runs."""
 
     @property
     def label(self) -> str:
         """The words that tell its scores from those of the default study."""
         marks = {"actor": "actor", "measured": "measured", "scored": "scored starts"}
-        return ", ".join(marks[x] for x in (self.mode, self.archive, self.starts) if x in marks)
+        words = [marks[x] for x in (self.mode, self.archive, self.starts) if x in marks]
+        return ", ".join(words + [IN_C] * self.in_c)
 
     def arrays(self) -> Arrays:
         """Return the contents of its file, padding runs that have fewer cells or dimensions."""

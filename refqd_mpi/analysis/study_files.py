@@ -12,6 +12,8 @@ from refqd_mpi.common.storage import write_arrays
 from refqd_mpi.common.trees import Arrays
 
 log = logging.getLogger(__name__)
+IN_C, IN_C_ENDING = "MuJoCo in C", "-mujoco"
+"""What marks the scores and the files of `reeval engine=mujoco`."""
 _MARK = " task="
 
 

@@ -17,7 +17,7 @@ from refqd_mpi.analysis.saved import SavedRun, find_runs
 from refqd_mpi.analysis.study_files import marked
 from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.launcher import terminal_width
-from refqd_mpi.cluster.placement import Placement, place
+from refqd_mpi.cluster.placement import Placement, automatic_device, place
 from refqd_mpi.cluster.resources import Resources, check_memory
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit, Refusal
@@ -34,6 +34,7 @@ from refqd_mpi.job.start import agree_on_engine, agree_on_task, start_evaluator
 from refqd_mpi.run.progress import Progress
 from refqd_mpi.run.save_schedule import SaveSchedule
 from refqd_mpi.tasks.identity import Fingerprint
+from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 _CHUNKS_PER_THREAD = 32  # In a batch: seconds of work, between which the study can stop.
 
@@ -41,7 +42,6 @@ _CHUNKS_PER_THREAD = 32  # In a batch: seconds of work, between which the study 
 class StudySettings(ReevalSettings):
     """The settings of `reeval`: what to play, and where and for how long."""
 
-    engine: Literal["auto", "simd", "xla"] = "auto"
     device: Literal["auto", DeviceChoice] = "auto"
     chunk_size: Count | None = None
     max_time: Duration | None = None
@@ -176,10 +176,22 @@ class _Root:
         """On the kind of device that it trained on, a run keeps its engine and chunk size."""
         settings, tree, trained = self._settings, tree_of(run, catalog), run.runtime["numerics"]
         workload = _workload(tree, options := reevaluation.options(run))
+        was_on_gpu = trained["device"] == "gpu"
         wanted = {key: getattr(settings, key) for key in ("engine", "chunk_size", "device")}
         wanted = {key: None if value == "auto" else value for key, value in wanted.items()}
+        if trained["engine"] == "mujoco":
+            if wanted["engine"] not in (None, "mujoco"):
+                raise Refusal(
+                    f"{run.path} was trained on MuJoCo in C, and a study on engine="
+                    f"{settings.engine} would pass for its own; leave out engine"
+                )
+            wanted["engine"] = "mujoco"
+        elif isinstance(workload.task, MujocoTask) and not wanted["engine"]:
+            # Its own study stays on MJX, also where a new run would choose C.
+            on_gpu = (wanted["device"] or automatic_device(self._resources)) == "gpu"
+            wanted["engine"] = "xla" if on_gpu else "simd" if was_on_gpu else trained["engine"]
         numerics = settle_numerics(workload.task, self._resources, True, **wanted)
-        if (numerics["device"] == "gpu") == (trained["device"] == "gpu"):
+        if (numerics["device"] == "gpu") == was_on_gpu:
             numerics |= {key: wanted[key] or trained[key] for key in ("engine", "chunk_size")}
         needs = workload.memory_needs(numerics["chunk_size"], self._world.size)
         needs.append(Need("the results", reevaluation.result_bytes(run), "root", "episodes"))

@@ -15,7 +15,6 @@ from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.run_settings import DEFAULT_TIMEOUT
-from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import Tree, compose_runs, validate
 from refqd_mpi.config.edits import check_fingerprint
@@ -27,6 +26,7 @@ from refqd_mpi.job.plan import Plan, plan_run, run_of
 from refqd_mpi.job.ranks import stop_check, survey_all, validate_on_this_rank
 from refqd_mpi.job.start import agree_on_engine, agree_on_task, start_evaluator
 from refqd_mpi.job.stored_length import with_stored_length
+from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.run import wandb_sync
 from refqd_mpi.run.loop import drive
 from refqd_mpi.tasks.identity import Fingerprint
@@ -82,7 +82,7 @@ def _train(world: World, root: "_Root", tree: Tree) -> Exit:
     engine, chunk_size = decided["engine"], decided["chunk_size"]
     factory = agree_on_engine(world, workload.task, engine, chunk_size, placement)
     rollout = workload.make_rollout(factory)
-    world.decide(lambda: root.settle_engine(factory.engine_name))
+    world.decide(lambda: root.settle_engine(factory))
     evaluator = start_evaluator(world, workload, rollout, devices, config.timeout)
     if evaluator is None:
         world.watch.timeout += wandb_sync.PATIENCE
@@ -134,13 +134,8 @@ class _Root:
         if fingerprint:
             self._plan.numerics["fingerprint"] = fingerprint
 
-    def settle_engine(self, name: str) -> None:
-        plan = self._plan
-        fell_back = plan.numerics["engine"] != name and is_import_path(
-            plan.run.algorithm.workload.task.name
-        )
-        plan.numerics["engine"] = name
-        plan.check_numerics(fell_back)
+    def settle_engine(self, factory: RolloutFactory) -> None:
+        self._plan.settle_engine(factory)
 
     def lead(self, evaluator: Evaluator) -> Exit:
         plan, run = self._plan, self._plan.run

@@ -26,7 +26,7 @@ class RunSettings(Settings):
     seed: Integer = Field(default=1, ge=0, lt=2**63)
     typ: Literal["main", "dry", "time"] = "main"
     overlap: bool = False
-    engine: Literal["auto", "simd", "xla"] = "auto"
+    engine: Literal["auto", "simd", "xla", "mujoco"] = "auto"
     chunk_size: Count | None = None
     device: Literal["auto", DeviceChoice] = "auto"
     learner_ranks: Count | None = None

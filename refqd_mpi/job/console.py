@@ -13,7 +13,7 @@ from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.common.memory import format_bytes
 from refqd_mpi.common.text import format_table, plural
 from refqd_mpi.evaluator.dealing import count_chunks
-from refqd_mpi.job.plan import Plan
+from refqd_mpi.job.plan import Plan, explain_engine
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +56,7 @@ def introduce(
     print(f"{workload.batch_size} {workload.batch_noun}{chunks}{extra}\n")
     print(_table(numerics["engine"], placements, resources), end="\n\n", flush=True)
 
+    explain_engine(workload.task, numerics)
     if (spare := len(resources) - n_chunks) > 0:
         log.warning(
             "%d ranks but %s, so %s no children; to use more ranks, raise %s%s in a new run",

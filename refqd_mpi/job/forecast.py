@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from refqd_mpi.cluster.resources import needs_on_node
 from refqd_mpi.common.memory import format_bytes
 from refqd_mpi.common.text import format_table, plural
-from refqd_mpi.job.plan import Plan
+from refqd_mpi.job.plan import Plan, explain_engine
 
 
 def expected_bytes(plan: Plan, nodes: Sequence[Sequence[int]]) -> dict[str, int]:
@@ -45,3 +45,4 @@ def print_forecast(plan: Plan, nodes: Sequence[Sequence[int]]) -> None:
         "episodes reach their time limit:"
     )
     print(format_table(rows), flush=True)
+    explain_engine(run.algorithm.workload.task, plan.numerics)

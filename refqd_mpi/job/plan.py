@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -17,9 +17,13 @@ from refqd_mpi.common.memory import Need
 from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.version import __version__
 from refqd_mpi.config.edits import check_edits, user_versions
+from refqd_mpi.rollout.choice import choose_engine
+from refqd_mpi.rollout.engines import note_engine
+from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.run.folder import RunFolder
 from refqd_mpi.run.loop import Run
 from refqd_mpi.tasks.base import Task
+from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +38,8 @@ LIBRARIES = (
     "scipy",
     "scikit-learn",
 )
+REASON = "engine_reason"
+"""The key under which the numerics of a MuJoCo task say why it has its engine."""
 _CHUNK, _LARGE_CHUNK = 16, 128  # One AVX-512 register of floats; the paper's whole batch.
 _MUST_STAY = ("engine", "chunk_size", "device")
 
@@ -46,6 +52,16 @@ class Plan:
     numerics: dict[str, Any]
     """What the bits depend on, besides the settings that mean the same on every machine."""
 
+    def settle_engine(self, factory: RolloutFactory) -> None:
+        """Record the engine that compiling has left, unless the run began on another."""
+        task, name = factory.task, factory.engine_name
+        may_change = task.is_users or isinstance(task, MujocoTask)
+        fell_back = self.numerics["engine"] != name and may_change
+        self.numerics["engine"] = name
+        if factory.obstacle and isinstance(task, MujocoTask):
+            self.numerics[REASON] = factory.obstacle
+        self.check_numerics(fell_back)
+
     def check_numerics(self, fell_back: bool = False) -> None:
         """Refuse to go on with another engine, chunk size or kind of device.
 
@@ -55,9 +71,10 @@ class Plan:
         pairs = {key: (old[key], self.numerics[key]) for key in _MUST_STAY}
         if fell_back and pairs.pop("engine")[0] == "simd" and self.run.checkpoint:
             log.warning(
-                "%s began on engine=simd and goes on with engine=xla; the scores that it holds "
+                "%s began on engine=simd and goes on with engine=%s; the scores that it holds "
                 "are simd's",
                 self.run.folder.path,
+                self.numerics["engine"],
             )
         self.run.folder.refuse_changes({key: p for key, p in pairs.items() if p[0] != p[1]})
 
@@ -95,19 +112,32 @@ def settle_numerics(
     task: Task,
     resources: Sequence[Resources],
     is_new: bool,
-    engine: str | None,
+    engine: Any,
     chunk_size: int | None,
     device: str | None,
 ) -> dict[str, Any]:
     """Return the engine, the chunk size and the device, choosing those that are None."""
-    device = device or ("cpu" if engine == "simd" else automatic_device(resources))
-    engine = engine or ("xla" if device == "gpu" or not task.compilable else "simd")
-    if engine == "simd" and device == "gpu" and is_new:
-        raise Refusal("engine=simd runs on CPUs: use engine=xla, or a device other than gpu")
+    if is_new and engine in ("simd", "mujoco") and device == "gpu":
+        raise Refusal(f"engine={engine} runs on CPUs: use engine=xla, or a device other than gpu")
+    offered = device or ("cpu" if engine in ("simd", "mujoco") else automatic_device(resources))
+    engine, reason = choose_engine(task, engine, offered == "gpu")
+    if is_new and engine == "mujoco" and device == "gpu":
+        raise Refusal(
+            f"task={task.name} needs engine=mujoco, which runs on CPUs: {reason}. Use a device "
+            "other than gpu"
+        )
+    device = device or ("cpu" if engine == "mujoco" else offered)
     chunk_size = chunk_size or (
         _LARGE_CHUNK if device == "gpu" or task.wants_large_chunks else _CHUNK
     )
-    return {"engine": engine, "chunk_size": chunk_size, "device": device}
+    numerics = {"engine": engine, "chunk_size": chunk_size, "device": device}
+    return numerics | ({REASON: reason} if reason else {})
+
+
+def explain_engine(task: Task, numerics: Mapping[str, Any]) -> None:
+    """Tell the user why a MuJoCo task has its engine, unless they chose it."""
+    if REASON in numerics:
+        note_engine(task, numerics["engine"], numerics[REASON])
 
 
 def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
@@ -137,6 +167,7 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
     plan = Plan(run, numerics)
     plan.check_numerics()
     if checkpoint:
+        numerics |= {key: text for key, text in checkpoint.numerics.items() if key == REASON}
         is_forced = run.settings.resume.startswith("force")
         check_edits(run.settings, checkpoint.numerics["versions"], run.folder.path, is_forced)
         # So that cfg.yaml still reruns the run if this start left them out.

@@ -19,9 +19,9 @@ from refqd_mpi.rollout.engines import (
     Engine,
     EngineName,
     SimdEngine,
-    XlaEngine,
     cached_kernels,
-    note_fallback,
+    note_engine,
+    uncompiled_engine,
 )
 from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.simd import Unsupported
@@ -82,17 +82,18 @@ def agree_on_task(world: World, task: Task) -> Fingerprint | None:
 def agree_on_engine(
     world: World, task: Task, wanted: EngineName, chunk_size: int, placement: Placement
 ) -> RolloutFactory:
-    """Return a factory for the wanted engine, or for XLA if any node cannot compile the task."""
+    """Return a factory for the wanted engine, or another if any node cannot compile the task."""
     engine: Engine | None = None
     obstacle: str | None = "games that run outside JAX, or functions of a vector"
     if steps := task.compilable:
         kernels, obstacle = _compile_on_each_node(world, steps) if wanted == "simd" else (b"", None)
-        engine = SimdEngine(kernels) if kernels else XlaEngine(steps)
-    if obstacle and wanted == "simd" and world.rank == 0:
-        note_fallback(task, obstacle)
+        engine = SimdEngine(kernels) if kernels else uncompiled_engine(steps, wanted)
+    obstacle = f"simd does not support {obstacle}" if obstacle and wanted == "simd" else None
+    if obstacle and world.rank == 0:
+        note_engine(task, engine.name if engine else "xla", obstacle)
     # On a CPU, each of a rank's cores plays a separate chunk.
     threads = max(1, placement.threads // len(placement.gpus)) if placement.evaluates_on_gpu else 1
-    return RolloutFactory(task, engine, chunk_size, placement.evaluates_on_gpu, threads)
+    return RolloutFactory(task, engine, chunk_size, placement.evaluates_on_gpu, threads, obstacle)
 
 
 def _start_team(world: World, learner: Training, store: np.ndarray, devices: Devices) -> Team:

@@ -77,8 +77,7 @@ class Runner:
         folder.claim()
         numerics, workload = plan.numerics, search.workload
         factory = self._factory_of(workload.task, numerics["engine"], numerics["chunk_size"])
-        numerics["engine"] = factory.engine_name
-        plan.check_numerics()
+        plan.settle_engine(factory)
         numerics |= {"fingerprint": fingerprint} if fingerprint else {}
         runtime = {
             "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),

@@ -15,7 +15,7 @@ from refqd_mpi.config.composition import Tree, compose, validate
 from refqd_mpi.config.words import split_words
 from refqd_mpi.evaluator.dealing import count_chunks
 from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations, Rollout
-from refqd_mpi.job.plan import settle_numerics
+from refqd_mpi.job.plan import explain_engine, settle_numerics
 from refqd_mpi.job.start import agree_on_engine, agree_on_task
 from refqd_mpi.library.genotypes import flat_weights, pack, unpack
 from refqd_mpi.tasks.loaded import forget_definitions
@@ -65,9 +65,11 @@ class TaskSubject(Rollout):
             self._start_key = task.start_key(config.seed)
             given = None if config.engine == "auto" else config.engine
             device = "gpu" if on_gpu else "cpu"
-            engine = settle_numerics(task, (), True, given, chunk_size, device)["engine"]
+            numerics = settle_numerics(task, (), True, given, chunk_size, device)
             placement = Placement(1, ["0"] * on_gpu, on_gpu)
-            factory = agree_on_engine(world, task, engine, chunk_size, placement)
+            factory = agree_on_engine(world, task, numerics["engine"], chunk_size, placement)
+            if world.rank == 0 and not factory.obstacle:
+                explain_engine(task, numerics)
             self._rollout = factory.rollout(policy, records=False)
         self._network, self._spec, self.fitness_shape = policy.head, spec, spec.reward_shape
         self.descriptor_size, self.separate_starts = spec.descriptor_size, task.separate_starts

@@ -1,4 +1,4 @@
-"""The two ways to step many episodes at once: XLA's `vmap`, and kernels from `simd`."""
+"""The ways to step many episodes at once: XLA's `vmap`, kernels from `simd`, and MuJoCo in C."""
 
 import contextlib
 import hashlib
@@ -28,11 +28,13 @@ from refqd_mpi.simd import (
     compile_function,
     compiler_identity,
 )
-from refqd_mpi.tasks.base import JaxTask, Step, Task
+from refqd_mpi.tasks.base import Dynamics, JaxTask, Step, Task
+from refqd_mpi.tasks.mujoco.c_physics import CPhysics
+from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 log = logging.getLogger(__name__)
 
-EngineName = Literal["simd", "xla"]
+EngineName = Literal["simd", "xla", "mujoco"]
 
 _PHYSICS = (
     *(f"/brax/{backend}/pipeline.py" for backend in ("spring", "positional", "generalized", "mjx")),
@@ -66,15 +68,16 @@ class XlaEngine(Engine):
     name: EngineName = "xla"
     lanes, batch_axis = 1, 0
 
-    def __init__(self, task: JaxTask) -> None:
-        self._referee = Referee(task)
+    def __init__(self, task: JaxTask, dynamics: Dynamics | None = None) -> None:
+        self._referee = Referee(task, dynamics)
+        self.dynamics = self._referee.dynamics
 
     def start(self, keys: Array) -> tuple[EpisodeStats, Any]:
         start = self._referee.start
         return jax.vmap(guard_loops(start) if self._referee.is_users else start)(keys)
 
     def advance(self, stats: EpisodeStats, state: Any, actions: Array) -> tuple[EpisodeStats, Any]:
-        if not self._referee.is_users:
+        if not self._referee.skips:
             return jax.vmap(self._referee.advance)(stats, state, actions)
         return jax.vmap(self._referee.record)(
             stats, actions, self._due_steps(stats, state, actions)
@@ -93,6 +96,16 @@ class XlaEngine(Engine):
             return jax.tree.map(where_due, steps, blank)
 
         return jax.lax.cond(due.any(), step, lambda: blank)
+
+
+class MujocoEngine(XlaEngine):
+    """Steps a MuJoCo task's physics in C, on a CPU. XLA computes the rest of the task."""
+
+    name: EngineName = "mujoco"
+
+    def __init__(self, task: JaxTask) -> None:
+        assert isinstance(task, MujocoTask)
+        super().__init__(task, task.dynamics(CPhysics))
 
 
 class SimdEngine(Engine):
@@ -142,7 +155,7 @@ def cached_kernels(task: JaxTask) -> bytes:
     """`compile_kernels` for this host through the disk cache, with a user's checked against XLA.
 
     Raises:
-        Unsupported: if the task must run on XLA.
+        Unsupported: if the task must run on another engine.
     """
     spec, label = task.spec, re.sub(r"\W", "_", task.name)
     sources = (__file__, episode.__file__, kernel_check.__file__)
@@ -168,18 +181,27 @@ def cached_kernels(task: JaxTask) -> bytes:
 
 
 def engine_alone(task: JaxTask, wanted: EngineName) -> Engine:
-    """Return the wanted engine, or else XLA, for a process that need agree with no other."""
+    """Return the wanted engine or its stand-in, for a process that need agree with no other."""
     if wanted == "simd":
         try:
             return SimdEngine(cached_kernels(task))
         except Unsupported as error:
-            note_fallback(task, str(error))
-    return XlaEngine(task)
+            engine = uncompiled_engine(task, wanted)
+            note_engine(task, engine.name, f"simd does not support {error}")
+            return engine
+    return uncompiled_engine(task, wanted)
 
 
-def note_fallback(task: Task, obstacle: str) -> None:
-    """Tell the user which `obstacle` keeps the task from the SIMD engine."""
-    log.warning("%s runs on engine=xla: simd does not support %s", task.label, obstacle)
+def uncompiled_engine(task: JaxTask, wanted: EngineName) -> XlaEngine:
+    """Return the wanted engine, or the one that stands in for simd. On MJX, XLA would crawl."""
+    return (
+        MujocoEngine(task) if isinstance(task, MujocoTask) and wanted != "xla" else XlaEngine(task)
+    )
+
+
+def note_engine(task: Task, name: str, reason: str) -> None:
+    """Tell the user why the task has an engine that they did not name."""
+    log.warning("%s runs on engine=%s: %s", task.label, name, reason, extra={"once": True})
 
 
 @contextlib.contextmanager

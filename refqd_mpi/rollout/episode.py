@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from refqd_mpi.tasks.base import JaxTask, Step
+from refqd_mpi.tasks.base import Dynamics, JaxTask, Step
+from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 
 class EpisodeStats(NamedTuple):
@@ -31,9 +32,11 @@ class Referee:
     loop for ever on a state that no episode reaches, and its state may hold an infinity.
     """
 
-    def __init__(self, task: JaxTask) -> None:
-        self.dynamics, self.spec = task.dynamics(), task.spec
+    def __init__(self, task: JaxTask, dynamics: Dynamics | None = None) -> None:
+        self.dynamics, self.spec = dynamics or task.dynamics(), task.spec
         self.is_users = task.is_users
+        self.skips = task.is_users or isinstance(task, MujocoTask)
+        """Whether it takes only steps that are due. In MuJoCo, others would prolong the solver."""
 
     def start(self, key: Array) -> tuple[EpisodeStats, Any]:
         """Begin an episode from a (2,) uint32 key; return its statistics and the task's state."""
@@ -51,7 +54,7 @@ class Referee:
 
     def advance(self, stats: EpisodeStats, state: Any, action: Array) -> tuple[EpisodeStats, Any]:
         """Take one step. Under `vmap` this calls the task's `step` even where none is due."""
-        if not self.is_users:
+        if not self.skips:
             return self.record(stats, action, self.dynamics.step(state, action))
         step = jax.lax.cond(
             step_is_due(stats, action),

@@ -11,7 +11,7 @@ from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.policies.agent import Agent
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.base import TaskRollout
-from refqd_mpi.rollout.engines import Engine, SimdEngine
+from refqd_mpi.rollout.engines import Engine, SimdEngine, XlaEngine
 from refqd_mpi.rollout.function import FunctionRollout
 from refqd_mpi.rollout.host import HostRollout
 from refqd_mpi.rollout.host_stepper import HostStepper, StepLog
@@ -38,6 +38,8 @@ class RolloutFactory:
     on_gpu: bool = False
     threads: int = 1
     """The threads that step a host task's environments."""
+    obstacle: str | None = None
+    """Why it has not got the engine that was wanted."""
 
     def __new__(cls, task: Task, *_: Any, **__: Any) -> "RolloutFactory":
         kinds = {JaxTask: _JaxFactory, HostTask: _HostFactory, VectorTask: _FunctionFactory}
@@ -135,6 +137,9 @@ class _JaxFactory(RolloutFactory):
         return played, self._draw(leaves, as_page)
 
     def _draw(self, leaves: list[np.ndarray], as_page: bool) -> Shown:
-        like, _ = jax.eval_shape(self.task.dynamics().reset, jax.random.key(0))
+        dynamics = (
+            self.engine.dynamics if isinstance(self.engine, XlaEngine) else self.task.dynamics()
+        )
+        like, _ = jax.eval_shape(dynamics.reset, jax.random.key(0))
         states = jax.tree.unflatten(jax.tree.structure(like), leaves)
         return self.task.page(states) if as_page else self.task.video(states)

@@ -92,7 +92,7 @@ class Referee:
 class PlainEpisode:
     """A referee's functions as kernels have them: on the leaves of statistics and state.
 
-    Random keys enter and leave as their words.
+    Random keys enter and leave as their words, and narrow integers as a word each.
     """
 
     def __init__(self, referee: Referee) -> None:
@@ -100,7 +100,7 @@ class PlainEpisode:
         self.start_arguments = [jax.ShapeDtypeStruct((2,), jnp.uint32)]
         like = jax.eval_shape(self._start, *self.start_arguments)
         leaves, self._structure = jax.tree.flatten(like)
-        self._keys = [jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in leaves]
+        self._dtypes = [leaf.dtype for leaf in leaves]
         action = jax.ShapeDtypeStruct((referee.spec.action_size,), jnp.float32)
         self.advance_arguments = [*jax.eval_shape(self._to_plain, leaves), action]
 
@@ -110,14 +110,26 @@ class PlainEpisode:
 
     def advance(self, *arrays: Array) -> list[Array]:
         """Return the next leaves, given the present ones and then the action."""
-        pairs = zip(arrays[:-1], self._keys, strict=True)
-        typed = [jax.random.wrap_key_data(x) if is_key else x for x, is_key in pairs]
+        typed = [
+            jax.random.wrap_key_data(x) if _is_key(dtype) else x.astype(dtype)
+            for x, dtype in zip(arrays[:-1], self._dtypes, strict=True)
+        ]
         stats, state = jax.tree.unflatten(self._structure, typed)
         return self._to_plain(self._referee.advance(stats, state, arrays[-1]))
 
     def _to_plain(self, tree: Any) -> list[Array]:
-        pairs = zip(jax.tree.leaves(tree), self._keys, strict=True)
-        return [jax.random.key_data(x) if is_key else x for x, is_key in pairs]
+        pairs = zip(jax.tree.leaves(tree), self._dtypes, strict=True)
+        return [
+            jax.random.key_data(x) if _is_key(dtype) else _widened(x, dtype) for x, dtype in pairs
+        ]
+
+
+def _is_key(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def _widened(x: Array, dtype: Any) -> Array:
+    return x.astype(jnp.int32) if dtype.kind in "iu" and dtype.itemsize < 4 else x
 
 
 def step_is_due(stats: EpisodeStats, action: Array) -> Array:

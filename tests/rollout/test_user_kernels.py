@@ -16,7 +16,7 @@ from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions
 from refqd_mpi.simd import Unsupported, compile_function, kernel
 from refqd_mpi.tasks.user_jax import UserJax, _load
-from tests.support.awkward import LENGTH
+from tests.support.awkward import HILLS, LENGTH
 from tests.support.jobs import rows
 
 # No signal can interrupt machine code that loops for ever.
@@ -90,6 +90,15 @@ def test_a_state_may_hold_an_infinity_that_reaches_nothing_scored(engine):
         factory("distance", engine).rollout(POLICY, False), [[0, use] for use in range(5)]
     )
     assert played.fitness.tolist() == [2 * LENGTH, 0, -np.inf, -np.inf, -np.inf]
+
+
+@on_both_engines
+def test_a_state_may_hold_narrow_integers_that_index_a_large_table(engine):
+    starts = np.array([0, 100, 250])
+    played = play(factory("hills", engine).rollout(POLICY, False), [[0, n] for n in starts])
+    times = np.arange(1, LENGTH + 1)
+    across, along = (starts[:, None] + 7 * times) % 256, (-3 * times).astype(np.int8)
+    assert played.fitness.tolist() == (HILLS[across, along] + along).sum(axis=1).tolist()
 
 
 def test_a_users_kernel_keeps_the_sign_of_a_masked_value():

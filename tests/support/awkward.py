@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import refqd_mpi
@@ -37,6 +38,18 @@ def burn(state, action):
 
 
 fuse = task(light, burn)
+
+HILLS = np.random.default_rng(0).integers(100, size=(512, 512)).astype(np.float32)
+
+
+def roam(state, action):
+    """Both coordinates wrap around."""
+    across, along = state[0] + 7, state[1] - 3
+    height = jnp.asarray(HILLS)[across.astype(int), along.astype(int)]
+    return (across, along), jnp.ones(1), height + along, False, action
+
+
+hills = task(lambda key: (jax.random.key_data(key)[1].astype(jnp.uint8), jnp.int8(0)), roam)
 
 
 def strides(stride):

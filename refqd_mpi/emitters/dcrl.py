@@ -66,10 +66,12 @@ class DCRLSettings(FaldorPGASettings):
         super().check_task(task)
         if task.spec.rewards_can_be_negative:
             variants = [VARIANTS[task.name]] if task.name in VARIANTS else VARIANTS.values()
+            remedy = "use " + " or ".join(f"task={name}" for name in variants)
+            if "clip_rewards" in type(task).model_fields:
+                remedy = "set task.clip_rewards=true, for its baselines too"
             raise Refusal(
                 f"emitter={self.name} scales rewards by how near an episode came to its aim, so "
-                f"task={task.name}'s negative rewards would pay for missing it; use "
-                + " or ".join(f"task={name}" for name in variants)
+                f"task={task.name}'s negative rewards would pay for missing it; {remedy}"
             )
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:

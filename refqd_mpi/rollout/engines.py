@@ -172,7 +172,11 @@ def cached_kernels(task: JaxTask) -> bytes:
     def check() -> bytes:
         with _failing_as_unsupported():
             engine, plain = SimdEngine(kernels), PlainEpisode(Referee(task))
-            kernel_check.check(engine.start_kernel, engine.advance_kernel, plain, task.episode_len)
+            # MuJoCo adds each qpos to its body's place, in metres, and its solver magnifies that.
+            scale = float(isinstance(task, MujocoTask))
+            kernel_check.check(
+                engine.start_kernel, engine.advance_kernel, plain, task.episode_len, scale
+            )
         return b""
 
     if task.is_users:

@@ -34,15 +34,22 @@ _NAMES = {
 }
 
 
-def check(start: Kernel, advance: Kernel, plain: PlainEpisode, episode_len: int) -> None:
-    """Raise `Unsupported` if the kernels do not give XLA's results."""
+def check(
+    start: Kernel, advance: Kernel, plain: PlainEpisode, episode_len: int, scale: float = 0.0
+) -> None:
+    """Raise `Unsupported` if the kernels do not give XLA's results.
+
+    Args:
+        scale: the size of the numbers that the task adds its state to, which rounds it as coarsely.
+    """
     rng = np.random.default_rng(0)
+    compare = partial(_compare, rng=rng, scale=scale)
     keys = rng.integers(0, 2**32, (_EPISODES, 2), np.uint32)
     with jax.default_device(jax.devices("cpu")[0]):
         first = _by_kernel(start)([keys])
-        _compare("reset", plain.start, [keys], first, rng)
+        compare("reset", plain.start, [keys], first)
         if first[_FIELDS.running].any():
-            _compare("step", plain.advance, *_real_steps(advance, first, episode_len, rng), rng)
+            compare("step", plain.advance, *_real_steps(advance, first, episode_len, rng))
 
 
 def _real_steps(
@@ -71,18 +78,23 @@ def _real_steps(
 
 
 def _compare(
-    name: str, function: Callable[..., Any], given: Rows, ours: Rows, rng: np.random.Generator
+    name: str,
+    function: Callable[..., Any],
+    given: Rows,
+    ours: Rows,
+    rng: np.random.Generator,
+    scale: float,
 ) -> None:
     """Unoptimised code compiles sooner, but only the optimised may condemn a kernel."""
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA's options come and go.
-        if not _fault(_by_xla(function, _UNOPTIMISED), given, ours, rng):
+        if not _fault(_by_xla(function, _UNOPTIMISED), given, ours, rng, scale):
             return
-    if fault := _fault(_by_xla(function, {}), given, ours, rng):
+    if fault := _fault(_by_xla(function, {}), given, ours, rng, scale):
         raise Unsupported(f"this {name} (its kernel gives {fault})")
 
 
 def _fault(
-    xla: Callable[[Rows], Rows], given: Rows, ours: Rows, rng: np.random.Generator
+    xla: Callable[[Rows], Rows], given: Rows, ours: Rows, rng: np.random.Generator, scale: float
 ) -> str | None:
     """Describe a difference from XLA, if there are several that rounding cannot explain.
 
@@ -94,7 +106,7 @@ def _fault(
     for row in rng.permutation(suspects)[:_MOST_SUSPECTS]:
         suspect, low, high = ([x[[row]] for x in rows] for rows in (ours, theirs, theirs))
         for _ in range(_ROUNDS_OF_NUDGES):
-            nearby = xla([_nudged(x[[row] * _EPISODES], rng) for x in given])
+            nearby = xla([_nudged(x[[row] * _EPISODES], rng, scale) for x in given])
             low = list(map(partial(_widened, np.fmin), low, nearby))
             high = list(map(partial(_widened, np.fmax), high, nearby))
             if not (wrong := _outside(suspect, low, high)).any():
@@ -130,12 +142,14 @@ def _widened(extreme: np.ufunc, bound: np.ndarray, values: np.ndarray) -> np.nda
     return extreme(bound, extreme.reduce(values))
 
 
-def _nudged(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _nudged(x: np.ndarray, rng: np.random.Generator, scale: float) -> np.ndarray:
     """Change floats' last bits. Round numbers stay, since a task's loop may count on them."""
     if x.dtype.kind != "f":
         return x
-    bits = x.view(np.int32)
-    return np.where(bits & 0xFF, bits + rng.integers(-4, 5, x.shape, np.int32), bits).view(x.dtype)
+    bits, steps = x.view(np.int32), rng.integers(-4, 5, x.shape, np.int32)
+    coarsely = x + steps.astype(x.dtype) * np.spacing(x.dtype.type(scale))
+    nudged = np.where(np.abs(x) < scale, coarsely, (bits + steps).view(x.dtype))
+    return np.where(bits & 0xFF, nudged, x)
 
 
 def _describe(leaf: int, ours: np.ndarray, theirs: np.ndarray) -> str:

@@ -1,7 +1,7 @@
 """Digests of a model, by which an edit is noticed and no kernel of another model is used."""
 
+import codecs
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,13 @@ def digest_of_files(path: Path) -> str:
     with without_notices():
         import mujoco
 
-        files = {os.path.realpath(file) for file in mujoco.mju_getXMLDependencies(str(path))}
-    contents = (Path(file).read_bytes() for file in files if os.path.isfile(file))
-    plain = (b"\n".join(data.removeprefix(b"\xef\xbb\xbf").splitlines()) for data in contents)
-    return short_digest("".join(sorted(map(short_digest, plain))).encode())
+        files = {path, *map(Path, mujoco.mju_getXMLDependencies(str(path)))}
+
+    def digest(file: Path) -> str:
+        lines = file.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+        return ("" if file.samefile(path) else file.name) + short_digest(b"\n".join(lines))
+
+    return short_digest(repr(sorted({digest(file) for file in files if file.is_file()})).encode())
 
 
 def digest_of_model(model: Any) -> str:

@@ -1,5 +1,6 @@
 """Loads an MJCF file, and looks things up in the model by name."""
 
+import codecs
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ _COUNTS = {
     "tendon": "ntendon",
 }
 _MOST_NAMES = 100
+_UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 @functools.lru_cache(maxsize=8)
@@ -34,11 +36,17 @@ def load_model(path: Path) -> Any:
 
         try:
             model = mujoco.MjModel.from_xml_path(str(path))
+            model.names.decode()
         except (ValueError, mujoco.FatalError) as error:
+            if isinstance(error, UnicodeError) or path.read_bytes().startswith(_UTF_16):
+                raise Refusal(f"MuJoCo reads UTF-8, so save {path} as that") from None
             lines = (line.strip().removeprefix("Error: ") for line in str(error).splitlines())
-            raise Refusal(f"MuJoCo cannot load {path}: {'; '.join(filter(None, lines))}") from None
+            cause = "; ".join(line.rstrip(":") for line in lines if line)
+            raise Refusal(f"MuJoCo cannot load {path}: {cause}") from None
     if not model.nu:
         raise Refusal(f"{path} has no actuators, so a policy could not move it; add an <actuator>")
+    if not 0 < model.opt.timestep < np.inf:
+        raise Refusal(f"{path} has the timestep {model.opt.timestep}, which must be above 0")
     return model
 
 

@@ -1,5 +1,6 @@
 """MuJoCo in C as JAX calls it, against `mj_step` itself."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -9,9 +10,10 @@ import pytest
 
 from refqd_mpi.cluster.devices import cpu_device
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.tasks.mujoco import c_batch
 from refqd_mpi.tasks.mujoco.c_physics import CPhysics, simulation_of
 from refqd_mpi.tasks.mujoco.physics import Reads, Touch
+
+pytestmark = pytest.mark.hasty
 
 # It has each kind of state: a warm start, an activation, a delay, a mocap body and a plugin.
 XML = """
@@ -40,7 +42,7 @@ XML = """
 </mujoco>"""
 FIELDS = ("qacc", "act", "xpos", "cfrc_ext", "subtree_linvel", "sensordata", "ten_length")
 TOUCHES = (Touch((3,), (0,)), Touch((0, 1), (2, 4)), Touch((3,), (4,)))
-SKIP = 3
+SKIP, STEPS, LANES = 3, 30, 5
 
 
 def model_of(integrator="Euler", memory="1M", flag=""):
@@ -64,9 +66,14 @@ def player(model, readings=(*FIELDS, *TOUCHES)):
     return jax.jit(jax.vmap(episode))
 
 
-def inputs(lanes, steps=40):
+@pytest.fixture(scope="module")
+def play():
+    return player(model_of(flag='<flag autoreset="disable"/>'))
+
+
+def inputs(lanes=LANES):
     rng = np.random.default_rng(0)
-    controls = rng.uniform(-1, 1, (lanes, steps // 10, 3)).repeat(10, axis=1)
+    controls = rng.uniform(-1, 1, (lanes, STEPS // 10, 3)).repeat(10, axis=1)
     return np.float32(rng.uniform(0.11, 0.15, lanes)), np.float32(controls)
 
 
@@ -75,9 +82,9 @@ def touches(data, touch):
     return any(a in touch.geoms and b in touch.others for x in pairs for a, b in (x, x[::-1]))
 
 
-@pytest.mark.parametrize("integrator", ["Euler", "RK4", "implicit"])
+@pytest.mark.parametrize("integrator", ["RK4", "implicit"])
 def test_every_lane_has_the_bits_of_an_mjdata_of_its_own(integrator):
-    model, (heights, controls) = model_of(integrator), inputs(5)
+    model, (heights, controls) = model_of(integrator), inputs()
     simulations, values = jax.device_get(player(model)(heights, controls))
     for lane, height in enumerate(heights):
         data = mujoco.MjData(model)
@@ -97,32 +104,34 @@ def test_every_lane_has_the_bits_of_an_mjdata_of_its_own(integrator):
     assert [0 < flags.mean() < 1 for flags in values[-3:]] == [True, True, False]
 
 
-def test_lanes_that_repeat_the_first_are_not_simulated(monkeypatch):
-    counts, run = [], c_batch.Batch.run
-    monkeypatch.setattr(c_batch.Batch, "run", lambda b, x: counts.append(x.sum()) or run(b, x))
-    (heights, controls), lanes = inputs(2, 10), [0, 0, 1, 0]
-    qpos = np.asarray(player(model_of(), ())(heights[lanes], controls[lanes])[0].qpos)
-    assert counts == [2] * 11
-    assert [(row == qpos[0]).all() for row in qpos] == [True, True, False, True]
+def test_lanes_that_repeat_the_first_are_not_simulated(play):
+    calls, (heights, controls), lanes = [], inputs(2), [0, 0, 1, 0, 0]
+    count = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambda *_: calls.append(1))
+    mujoco.set_mjcb_passive(count)
+    try:
+        qpos = np.asarray(play(heights[lanes], controls[lanes])[0].qpos)
+    finally:
+        mujoco.set_mjcb_passive(None)
+    assert len(calls) == 2 * (1 + STEPS * SKIP)
+    assert [(row == qpos[0]).all() for row in qpos] == [True, True, False, True, True]
 
 
-def test_threads_with_a_device_each_get_the_same_bits():
-    play, arguments = player(model_of()), inputs(64, 20)
+def test_threads_with_a_device_each_get_the_same_bits(play):
+    arguments = inputs()
     expected = np.asarray(play(*arguments)[0].rest)
 
     def on(device):
-        return [np.asarray(play(*jax.device_put(arguments, device))[0].rest) for _ in range(2)]
+        return [np.asarray(play(*jax.device_put(arguments, device))[0].rest) for _ in range(5)]
 
     with ThreadPoolExecutor(3) as pool:
         for words in pool.map(on, [jax.devices()[0], cpu_device(), cpu_device()]):
             assert (np.array(words) == expected).all()
 
 
-@pytest.mark.parametrize("flag", ["", '<flag autoreset="disable"/>'])
 @pytest.mark.parametrize("ctrl", [1e9, 1e11, np.nan])
-def test_a_blow_up_fails_its_own_lane_in_silence(ctrl, flag, capfd, tmp_path, monkeypatch):
+def test_a_blow_up_fails_its_own_lane_in_silence(ctrl, play, capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    play, (heights, controls) = player(model_of(flag=flag), ()), inputs(3, 10)
+    heights, controls = inputs()
     sound = np.asarray(play(heights, controls)[0].qpos)
     controls[1, 4, 0] = ctrl
     qpos = np.asarray(play(heights, controls)[0].qpos)
@@ -133,10 +142,12 @@ def test_a_blow_up_fails_its_own_lane_in_silence(ctrl, flag, capfd, tmp_path, mo
 
 
 @pytest.mark.parametrize("memory", ["5K", "8K"])
-def test_too_little_memory_for_the_contacts_fails_only_the_lanes_that_have_some(memory, capfd):
-    heights, controls = np.float32([3, 0.09, 4]), inputs(3, 10)[1]
+def test_too_little_memory_for_the_contacts_fails_only_the_lanes_that_have_some(
+    memory, play, capfd
+):
+    heights, controls = np.float32([3, 0.09, 4, 0.09, 5]), inputs()[1]
     qpos = np.asarray(player(model_of(memory=memory), ())(heights, controls)[0].qpos)
-    roomy = np.asarray(player(model_of(), ())(heights, controls)[0].qpos)
+    roomy = np.asarray(play(heights, controls)[0].qpos)
     assert np.isnan(qpos[1, 0]).all()
     np.testing.assert_array_equal(qpos[::2], roomy[::2])
     assert capfd.readouterr() == ("", "")

@@ -2,18 +2,18 @@
 
 import copy
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.buffer_callback import buffer_callback
+from jax.custom_batching import custom_vmap
 
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.tasks.mujoco.c_batch import Batch, columns_of, state_of
+from refqd_mpi.tasks.mujoco.c_handler import Job, register
+from refqd_mpi.tasks.mujoco.digests import digest_of_model
 from refqd_mpi.tasks.mujoco.physics import (
     AFTER_CONSTRAINTS,
     SUBTREE_VELOCITIES,
@@ -37,85 +37,78 @@ class CPhysics(Physics):
 
         super().__init__(model, frame_skip, reads)
         model = _for_batches(model, senses="sensordata" in (*reads.at_reset, *reads.after_step))
-        self._blank = simulation_of(model, mujoco.MjData(model)).rest
-        self._reset = _Call(model, ["mj_forward"], ("qpos", "qvel", "act"), reads.at_reset)
+        data, digest = mujoco.MjData(model), digest_of_model(model)
+        self._data, self._largest = data, mujoco.mjMAXVAL
+        self._blank = simulation_of(model, data).rest
+
+        def job(written: Sequence[str], functions: list[str], readings: Sequence[Reading]) -> Job:
+            read = ("qpos", "qvel", *(x for x in readings if isinstance(x, str)))
+            inputs, outputs = (
+                tuple((x, getattr(data, x).size) for x in f) for f in (written, read)
+            )
+            functions += ["mj_subtreeVel"] * (not set(read).isdisjoint(SUBTREE_VELOCITIES))
+            touches = tuple(x for x in readings if isinstance(x, Touch))
+            return Job(
+                model, digest, self._blank.nbytes, inputs, tuple(functions), outputs, touches
+            )
+
         steps = ["mj_step"] * frame_skip
-        steps += ["mj_rnePostConstraint"] * (
-            not set(reads.after_step).isdisjoint(AFTER_CONSTRAINTS)
-        )
-        self._step = _Call(model, steps, ("ctrl",), reads.after_step)
+        if not set(reads.after_step).isdisjoint(AFTER_CONSTRAINTS):
+            steps.append("mj_rnePostConstraint")
+        self._reset = job(("qpos", "qvel", "act"), ["mj_forward"], reads.at_reset)
+        self._step = job(("ctrl",), steps, reads.after_step)
+        self._advance = {x: _advance(x) for x in (self._reset, self._step)}
 
     def reset(self, qpos: Array, qvel: Array, act: Array) -> tuple[Simulation, list[Array]]:
-        simulation, values = self._reset(self._blank, jnp.concatenate([qpos, qvel, act]))
-        pairs = zip(self.reads.at_reset, values, strict=True)
-        return simulation, [jnp.zeros_like(x) if r in AFTER_CONSTRAINTS else x for r, x in pairs]
+        simulation, known = self._run(self._reset, self._blank, jnp.concatenate([qpos, qvel, act]))
+        known |= {name: jnp.zeros_like(known[name]) for name in AFTER_CONSTRAINTS if name in known}
+        return simulation, [known[reading] for reading in self.reads.at_reset]
 
     def step(self, simulation: Simulation, ctrl: Array) -> tuple[Simulation, list[Array]]:
-        return self._step(simulation.rest, ctrl)
+        simulation, known = self._run(self._step, simulation.rest, ctrl)
+        return simulation, [known[reading] for reading in self.reads.after_step]
+
+    def _run(self, job: Job, words: Any, values: Array) -> tuple[Simulation, dict[Reading, Array]]:
+        words, results = self._advance[job](jnp.asarray(words), jnp.asarray(values, jnp.float32))
+        ends = np.cumsum([size for _, size in job.read])
+        *parts, flags = jnp.split(results, ends)
+        known: dict[Reading, Array] = dict(zip(job.touches, flags > 0, strict=True))
+        for (name, _), part in zip(job.read, parts, strict=True):
+            known[name] = part.reshape(getattr(self._data, name).shape)
+        # MuJoCo checks qpos and qvel only as its next step begins.
+        is_sound = jnp.all(jnp.abs(results[: ends[1]]) <= self._largest)
+        return Simulation(jnp.where(is_sound, known["qpos"], jnp.nan), known["qvel"], words), known
 
 
 def simulation_of(model: Any, data: Any) -> Simulation:
     """Return the state from which `CPhysics` goes on as `mj_step` would from this `MjData`."""
-    motion: Any = (data.qpos.astype(np.float32), data.qvel.astype(np.float32))
-    return Simulation(motion[0], motion[1], state_of(model, data).view(np.uint32))
+    import mujoco
+
+    everything = int(mujoco.mjtState.mjSTATE_INTEGRATION)
+    state = np.zeros(mujoco.mj_stateSize(model, everything))
+    mujoco.mj_getState(model, data, state, everything)
+    qpos, qvel = data.qpos.astype(np.float32), data.qvel.astype(np.float32)
+    return Simulation(qpos, qvel, state.view(np.uint32))
 
 
-class _Call:
-    """Writes some fields of a state, runs MuJoCo's `functions` on it, and reads the results."""
+def _advance(job: Job) -> Callable[[Array, Array], list[Array]]:
+    """Return the job as a function of states and values, with any batch axes first."""
+    target = register(job)
 
-    def __init__(
-        self, model: Any, functions: list[str], written: Sequence[str], readings: Sequence[Reading]
-    ) -> None:
-        import mujoco
+    @custom_vmap
+    def advance(words: Array, values: Array) -> list[Array]:
+        n = math.prod(batch := words.shape[:-1])
+        results = jax.ShapeDtypeStruct((*batch, job.n_values), jnp.float32)
+        call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(words.shape, words.dtype), results])
+        return list(call(jnp.zeros(n, bool), words, values))
 
-        data, self._readings = mujoco.MjData(model), readings
-        self._touches = [reading for reading in readings if isinstance(reading, Touch)]
-        fields = ("qpos", "qvel", *(reading for reading in readings if isinstance(reading, str)))
-        self._shapes = {name: getattr(data, name).shape for name in fields}
-        self._counts = {name: math.prod(shape) for name, shape in self._shapes.items()}
-        functions = functions + ["mj_subtreeVel"] * bool({*readings} & {*SUBTREE_VELOCITIES})
-        self._make_batch = partial(Batch, model, functions, self._counts, self._touches)
-        self._written = np.r_[tuple(columns_of(model, name) for name in written)]
-        self._largest = mujoco.mjMAXVAL
-        self._idle: dict[int, list[Batch]] = {}
-        """By their sizes. A thread takes one for the length of a call."""
+    @advance.def_vmap
+    def _(size: int, is_batched: list[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
+        pairs = zip(arrays, is_batched, strict=True)
+        whole = (x if has_axis else jnp.broadcast_to(x, (size, *x.shape)) for x, has_axis in pairs)
+        return advance(*whole), [True, True]
 
-    def __call__(self, words: Array, values: Array) -> tuple[Simulation, list[Array]]:
-        given = jnp.concatenate([words, jax.lax.bitcast_convert_type(values, jnp.uint32)])
-        ends = np.cumsum(list(self._counts.values()))
-        like = (
-            jax.ShapeDtypeStruct(words.shape, jnp.uint32),
-            jax.ShapeDtypeStruct((int(ends[-1]) + len(self._touches),), jnp.float32),
-        )
-        # Unlike `pure_callback`, this starts no work in XLA, whose only thread is waiting for it.
-        words, flat = buffer_callback(self._run, like, vmap_method="broadcast_all")(given)
-        # MuJoCo checks a state only as its next step begins.
-        motion = flat[: ends[1]]
-        flat = jnp.where(jnp.all(jnp.abs(motion) <= self._largest), flat, jnp.nan)
-        *parts, flags = jnp.split(flat, ends)
-        known: dict[Reading, Array] = dict(zip(self._touches, flags > 0, strict=True))
-        known |= {
-            name: x.reshape(self._shapes[name]) for name, x in zip(self._shapes, parts, strict=True)
-        }
-        return Simulation(known["qpos"], known["qvel"], words), [known[x] for x in self._readings]
-
-    def _run(self, _: Any, results: Any, buffer: Any) -> None:
-        given, words, flat = (np.asarray(x).reshape(-1, x.shape[-1]) for x in (buffer, *results))
-        repeats = (given == given[0]).all(axis=1)
-        repeats[0] = False
-        idle = self._idle.setdefault(len(given), [])
-        try:
-            batch = idle.pop()
-        except IndexError:
-            batch = self._make_batch(len(given))
-        states, n_words = batch.states, words.shape[1]
-        states.view(np.uint32)[:] = given[:, :n_words]
-        states[:, self._written] = given[:, n_words:].view(np.float32)
-        failed = batch.run(~repeats)
-        words[:], flat[:] = states.view(np.uint32), batch.values
-        idle.append(batch)
-        flat[failed] = np.nan
-        words[repeats], flat[repeats] = words[0], flat[0]
+    return advance
 
 
 def _for_batches(model: Any, senses: bool) -> Any:

@@ -18,6 +18,7 @@ from refqd_mpi.archives.cell_table import CellTable
 from refqd_mpi.archives.cells import Cells, cells_of, read_cells
 from refqd_mpi.archives.front_table import FrontRule, FrontTable
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.common.storage import Damaged, pack_json, read_arrays, unpack_json
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.recipes import digest
@@ -111,7 +112,7 @@ class Trials:
         """Take in the next episodes."""
         repetitions, positions = self.upcoming(len(episodes.fitness))
         cells = self.filled[positions]
-        sound = np.isfinite(episodes.fitness).reshape(len(cells), -1).all(axis=1)
+        sound = finite_rows(episodes.fitness)
         at, descriptors = (repetitions[sound], cells[sound]), episodes.descriptors[sound]
         self.fitnesses[at] = episodes.fitness[sound]
         self.distances[at] = np.linalg.norm(descriptors - self._aims(at[1]), axis=1)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.trees import Arrays
 
@@ -24,10 +25,7 @@ class Entries(NamedTuple):
     @property
     def finite(self) -> np.ndarray:
         """The (n,) mask of those whose evaluation did not fail."""
-        finite, values = np.isfinite(self.fitness), np.isfinite(self.descriptors)
-        if finite.ndim > 1:
-            finite = finite.all(axis=1)
-        return finite if values.all() else finite & values.all(axis=1)  # Short rows are slow.
+        return finite_rows(self.fitness) & finite_rows(self.descriptors)
 
     def take(self, which: np.ndarray) -> "Entries":
         """Return those that a mask or an array of indices selects."""

@@ -62,8 +62,9 @@ class CellArchive(Archive):
     def extract(self, ends_period: bool, streams: Streams) -> tuple[Self, np.ndarray]:
         if not (ends_period and self.n_refreshed):
             return super().extract(ends_period, streams)
-        rest = replace(self, table=self.table.without_top(self.n_refreshed))
-        return rest, self.table.top_slots(self.n_refreshed)
+        depths, cells = np.nonzero(self.table.slots[:, : self.n_refreshed].T != EMPTY)
+        rest = replace(self, table=self.table.without(cells, depths))
+        return rest, self.table.slots[cells, depths]
 
     def save(self) -> dict[str, np.ndarray]:
         return to_arrays("archive", self.table)

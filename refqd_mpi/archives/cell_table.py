@@ -52,14 +52,6 @@ class CellTable(NamedTuple):
         slots = self.slots[:, :depth].T.ravel()
         return slots.compress(slots != EMPTY)
 
-    def without_top(self, depth: int) -> "CellTable":
-        """Return the table in which each cell's top `depth` are gone and the rest move up."""
-        vacant = CellTable.empty(
-            len(self.slots), depth, self.descriptors.shape[2], self.fitness.dtype
-        )
-        pairs = zip(self, vacant, strict=True)
-        return CellTable(*(np.concatenate([old[:, depth:], fill], axis=1) for old, fill in pairs))
-
     def without(self, cells: np.ndarray, depths: np.ndarray) -> "CellTable":
         """Return the table in which those (n,) places are vacated and the rest move up."""
         rest = CellTable(*(field.copy() for field in self))
@@ -83,9 +75,10 @@ class CellTable(NamedTuple):
         """Like `insert`, for finite candidates whose (n,) cells are known."""
         # Most beat nobody, and need no sorting.
         hopeful = np.flatnonzero(candidates.fitness > self.fitness[targets, -1])
-        if self.depth == 1:  # The best is written last, and of equals the earliest.
-            order = hopeful[np.argsort(-candidates.fitness[hopeful], kind="stable")[::-1]]
-            return self._with(targets[order], (x[:, None] for x in candidates.take(order)))
+        if self.depth == 1:  # Each has beaten the incumbent, so they only compete with each other.
+            ranked = hopeful[np.argsort(-candidates.fitness[hopeful], kind="stable")]
+            touched, firsts = np.unique(targets[ranked], return_index=True)
+            return self._with(touched, (x[:, None] for x in candidates.take(ranked[firsts])))
         targets, candidates = targets[hopeful], candidates.take(hopeful)
         touched = np.bincount(targets).nonzero()[0]
         incumbents = (field[touched].reshape(-1, *field.shape[2:]) for field in self)

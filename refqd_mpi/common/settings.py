@@ -41,6 +41,11 @@ def explain(errors: ValidationError) -> tuple[str, str]:
     return key, f"{key} {message}; got {shown}"
 
 
+def share_of(count: int, proportion: float) -> int:
+    """Return that proportion of a count, rounded down. In floats, 0.29 of 100 falls short of 29."""
+    return int(proportion * count + 1e-9)
+
+
 def _whole(value: Any) -> Any:
     """Let `1e6` and a job script's `007` stand for integers."""
     if isinstance(value, str) and value.isdecimal():

@@ -4,7 +4,6 @@ Mitsides, Faldor and Cully, "Scaling Policy Gradient Quality-Diversity with Mass
 via Behavioral Variations" (GECCO 2025).
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -15,7 +14,7 @@ from refqd_mpi.archives.base import Archive
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.randomness import Streams
-from refqd_mpi.common.settings import Count, Fraction
+from refqd_mpi.common.settings import Count, Fraction, share_of
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.emitters.base import Batch, Emitter, Feedback, Footprint
 from refqd_mpi.emitters.genetic import GeneticEmitter, GeneticSettings
@@ -41,7 +40,7 @@ class AsciiSettings(ImitationSettings, GeneticSettings):
     @property
     def n_genetic(self) -> int:
         """The children of a batch that iso-line variation makes."""
-        return math.floor(self.proportion_mutation_ga * self.env_batch_size + 1e-9)
+        return share_of(self.env_batch_size, self.proportion_mutation_ga)
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
         imitating = AsciiEmitter(self, spec, policy)

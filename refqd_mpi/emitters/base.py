@@ -56,7 +56,7 @@ class Feedback(NamedTuple):
     """The children that this emitter was asked for: none, if the batch was random."""
     archive: Archive
     """As it is after this generation."""
-    rebuild: Callable[[np.ndarray], np.ndarray]
+    fetch: Callable[[np.ndarray], np.ndarray]
     """Gives the (n, weights) genotypes that (n,) children were played with, even rejected ones."""
     store: np.ndarray
     """The (slots, weights) genotypes, which the archive's slots index. It is read-only."""

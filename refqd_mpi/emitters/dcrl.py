@@ -18,7 +18,7 @@ from pydantic import model_validator
 from refqd_mpi.archives.base import Archive
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.randomness import Streams
-from refqd_mpi.common.settings import Fraction, Positive
+from refqd_mpi.common.settings import Fraction, Positive, share_of
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.emitters.actor import Actor
 from refqd_mpi.emitters.base import Batch, Emitter, Evaluate, Feedback, Footprint
@@ -47,7 +47,7 @@ class DCRLSettings(FaldorPGASettings):
     @property
     def n_injected(self) -> int:
         """The children of a batch that are the actor itself, aimed at an elite's descriptor."""
-        return self.share_of_batch(self.proportion_injection)
+        return share_of(self.env_batch_size, self.proportion_injection)
 
     @model_validator(mode="after")
     def _shares_fit(self) -> Self:
@@ -102,7 +102,7 @@ class DCRLEmitter(GradientEmitter):
         aimed = dataclasses.replace(spec, observation_shape=(losses.policy.head.widths[0],))
         super().__init__(settings, aimed, self._actor.policy, TD3(losses, None), mutation)
         self.operators = {**self.operators, "injected": self._actor.injection}
-        self.n_extra = settings.share_of_batch(settings.proportion_actor_rollouts)
+        self.n_extra = share_of(settings.env_batch_size, settings.proportion_actor_rollouts)
 
     def footprint(self) -> Footprint:
         footprint = super().footprint()

@@ -202,7 +202,7 @@ class StrategyEmitter(Emitter):
         selected = self._rules.select(children, added, self._sizes, state.directions)
         chosen = {n: rows.start + best for n, best in enumerate(selected) if best is not None}
         everyone = np.concatenate([np.zeros(0, np.intp), *chosen.values()])
-        samples = feedback.rebuild(everyone) if len(everyone) else np.zeros((0, self._size))
+        samples = feedback.fetch(everyone) if len(everyone) else np.zeros((0, self._size))
         for number, best in chosen.items():
             own, samples = samples[: len(best)], samples[len(best) :]
             normals = functools.partial(self._normals, feedback.seeds[best])

@@ -4,7 +4,6 @@ Nilsson and Cully, "Policy Gradient Assisted MAP-Elites" (GECCO 2021). RefQD's v
 in that the learner also trains a trunk which all policies share.
 """
 
-import math
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from refqd_mpi.archives.base import Archive
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.randomness import Streams
-from refqd_mpi.common.settings import Fraction, NonNegative
+from refqd_mpi.common.settings import Fraction, NonNegative, share_of
 from refqd_mpi.common.trees import Arrays, from_arrays, to_arrays
 from refqd_mpi.emitters.base import Batch, Emitter, Feedback, Footprint
 from refqd_mpi.emitters.genetic import GeneticEmitter, GeneticSettings
@@ -39,16 +38,12 @@ class GradientSettings(LearnerSettings, GeneticSettings):
     @property
     def n_genetic(self) -> int:
         """The children of a batch that iso-line variation makes."""
-        return self.share_of_batch(self.proportion_mutation_ga)
+        return share_of(self.env_batch_size, self.proportion_mutation_ga)
 
     @property
     def has_greedy_child(self) -> bool:
         """Whether one child of each batch is the learner's own policy."""
         return True
-
-    def share_of_batch(self, proportion: float) -> int:
-        """Return that share of the batch in children, rounded down."""
-        return math.floor(proportion * self.env_batch_size + 1e-9)
 
     def trainable(self, policy: Policy) -> Policy[LayeredNetwork]:
         """Return the policy, or raise a `Refusal` if a learner cannot train it."""

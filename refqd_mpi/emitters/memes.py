@@ -13,7 +13,7 @@ from pydantic import Field
 from refqd_mpi.archives.base import Archive, Entries
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.randomness import Streams
-from refqd_mpi.common.settings import Count, Fraction, Natural, NonNegative, Positive
+from refqd_mpi.common.settings import Count, Fraction, Natural, NonNegative, Positive, share_of
 from refqd_mpi.common.trees import Arrays, to_arrays
 from refqd_mpi.emitters.base import Batch, Emitter, Feedback, Footprint
 from refqd_mpi.emitters.mirrored_sampling import MirroredSampling
@@ -73,7 +73,7 @@ class MEMES(Emitter):
         sigma = settings.sample_sigma or 0.02 * self._unit
         self._sampling = MirroredSampling(self.n_children, settings.n_pairs, size, sigma)
         self.operators, self.n_extra = self._sampling.operators, self._sampling.n_samples
-        self._n_explorers = math.floor(settings.proportion_explore * self.n_children + 1e-9)
+        self._n_explorers = share_of(self.n_children, settings.proportion_explore)
         self._widths = np.subtract(spec.descriptor_high, spec.descriptor_low)
 
     def init(self, first_child: np.ndarray, streams: Streams) -> State:

@@ -204,7 +204,7 @@ class StatefulUserEmitter(Emitter):
         made = operators.build(recipes[rows], feedback.store, batch.context)
         made = made.clip(*self._bounds) if self._bounds else made
         slack = 1e-4 * np.abs(made[np.isfinite(made)]).max(initial=0)  # For another processor.
-        played = feedback.rebuild(feedback.rows.start + rows)
+        played = feedback.fetch(feedback.rows.start + rows)
         return np.allclose(played, made, 0, slack, equal_nan=True)
 
     @contextlib.contextmanager
@@ -233,7 +233,7 @@ def _children(feedback: Feedback) -> Solutions:
         "status": added.status.astype(int),
         "improvement": added.improvement,
     }
-    return Solutions(scores, feedback.rebuild, np.arange(len(entries.slots))[feedback.rows])
+    return Solutions(scores, feedback.fetch, np.arange(len(entries.slots))[feedback.rows])
 
 
 def _packed_successor(state: Any, after: Any) -> Arrays:

@@ -10,6 +10,7 @@ import numpy as np
 
 from refqd_mpi.cluster.group import PIECE_BYTES
 from refqd_mpi.cluster.world import World
+from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.common.team import Team
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.dealer import Dealer
@@ -250,7 +251,7 @@ def _episodes(report: Report, gathered: Gathered) -> list[np.ndarray]:
     if not (report.root_transitions or report.transitions):
         return []
     records, episodes = gathered.records, list(report.root_transitions)
-    is_sound = np.isfinite(records["fitness"]).reshape(len(records), -1).all(axis=1)
+    is_sound = finite_rows(records["fitness"])
     lengths = np.split(records["steps"] * is_sound, gathered.counts.cumsum())
     for rows, of_rank in zip(report.transitions, lengths[1:], strict=False):
         episodes += np.split(rows, of_rank.cumsum())[:-1]

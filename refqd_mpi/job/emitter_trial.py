@@ -147,7 +147,7 @@ class EmitterTrial:
             added=added,
             rows=slice(0, n),
             archive=archive,
-            rebuild=build,
+            fetch=build,
             store=store,
             evaluate=_never_called,
             build=_never_called,

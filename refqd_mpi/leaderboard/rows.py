@@ -3,7 +3,7 @@
 import csv
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,7 @@ def read_rows(path: Path) -> list[Row]:
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
             reader = csv.DictReader(file)
+            _check_separator(path, reader.fieldnames or [])
             rows = [
                 {name: _value(texts, name, reader.line_num) for name in _COLUMNS}
                 for texts in reader
@@ -87,10 +88,20 @@ def read_rows(path: Path) -> list[Row]:
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}") from None
     except (KeyError, ValueError, csv.Error) as error:
-        lack = f"it has no column {error} among the comma-separated titles of its first line"
+        lack = f"it has no column {error} among the titles of its first line"
         cause = lack if isinstance(error, KeyError) else error
         raise Refusal(f"{path} is damaged or is no leaderboard: {cause}") from None
     return rows
+
+
+def _check_separator(path: Path, titles: Sequence[str]) -> None:
+    """Such a file is not read, since its spreadsheet has probably changed the numbers' form too."""
+    for separator, name in {";": "semicolons", "\t": "tabs"}.items():
+        if len(titles) == 1 and separator in titles[0]:
+            raise Refusal(
+                f"{path} has {name} between its columns; save it with commas between them, and "
+                "with a point in decimal numbers"
+            )
 
 
 def _value(texts: dict[str, str], name: str, line: int) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from refqd_mpi.algorithms.config import Config
-from refqd_mpi.algorithms.map_elites.algorithm import MapElites
+from refqd_mpi.algorithms.map_elites.settings import MapElitesSettings
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.archive_study import play_trials, study_workload
 from refqd_mpi.analysis.study import Trials
@@ -70,8 +70,8 @@ class Runner:
 
         The cfg.yaml that a finished run leaves makes `train` end with its last point's archive.
         """
-        search = config.framework.algorithm(config)
-        assert isinstance(search, MapElites)
+        assert isinstance(config.framework, MapElitesSettings)
+        search = config.framework.algorithm(config, measures=False)
         run = Run(config, search, folder, folder.inspect(config))
         plan = plan_run(run, [self._here])
         folder.claim()

@@ -59,6 +59,7 @@ class Timed(Algorithm[TimedState]):
     A point of the budget gets the archive of the last generation that ended within it.
 
     Args:
+        search: one that takes no measurements, since those would be charged.
         budgets: the points' CPU seconds, in rising order.
         correct: returns the scores of a result file's arrays.
         count: returns the episodes that the search's evaluator has played so far.
@@ -72,7 +73,6 @@ class Timed(Algorithm[TimedState]):
         count: Callable[[], int],
         processor: str,
     ) -> None:
-        search.measures = False
         self._search, self._budgets, self._processor = search, budgets, processor
         self._correct, self._count = correct, count
         self.workload, self.generations = search.workload, search.generations

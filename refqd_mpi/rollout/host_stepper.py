@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.policies.agent import Agent
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions, Stepper, Trajectories, action_noise
 from refqd_mpi.tasks.base import HostTask
@@ -94,7 +95,7 @@ class HostStepper(Stepper):
                     trajectories.next_observations[now] = seen
                 steps[live] += 1
                 ages[live] += 1
-                finite[live] = sound & _finite_rows(rewards) & _finite_rows(seen)
+                finite[live] = sound & finite_rows(rewards) & finite_rows(seen)
                 ended = terminated | truncated | (ages[live] >= self._task.episode_len)
                 trajectories.ends[now] = ended
                 if options.restarts:
@@ -179,9 +180,3 @@ def _among(batch: AgentBatch, rows: slice) -> AgentBatch:
 
 def _rows_of(arrays: Iterable[np.ndarray | None], rows: slice) -> list[Any]:
     return [None if array is None else array[rows] for array in arrays]
-
-
-def _finite_rows(values: np.ndarray) -> Any:
-    if values.dtype.kind != "f":
-        return True
-    return np.isfinite(values.reshape(len(values), -1)).all(axis=1)

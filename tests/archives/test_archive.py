@@ -7,6 +7,7 @@ from refqd_mpi.archives.base import Entries, Status
 from refqd_mpi.archives.cell_archive import CellArchive
 from refqd_mpi.archives.cell_table import CellTable
 from refqd_mpi.archives.cells import Cells, cvt_centroids
+from refqd_mpi.common.randomness import Streams
 
 LINE = Cells(np.float32([[0], [1], [2], [3]]))
 
@@ -53,8 +54,9 @@ def test_a_deep_cell_on_paper():
 
 def test_a_refresh_that_scores_the_best_lower_promotes_the_runner_up():
     archive = one_cell(2, [5, 3])
-    assert archive.top_slots(1).tolist() == [0]
-    refreshed = archive.without_top(1).insert(LINE, entries([2], [0]))
+    rest, slots = CellArchive(LINE, archive, n_refreshed=1).extract(True, Streams(0))
+    assert slots.tolist() == [0]
+    refreshed = rest.table.insert(LINE, entries([2], [0]))
     assert (refreshed.fitness[0].tolist(), refreshed.slots[0].tolist()) == ([3, 2], [1, 0])
     assert archive.fitness[0].tolist() == [5, 3], "the old archive must stay as it was"
 
@@ -62,7 +64,8 @@ def test_a_refresh_that_scores_the_best_lower_promotes_the_runner_up():
 def test_all_first_ranked_entries_come_before_any_second_ranked():
     archive = CellTable.empty(4, 2, 1).insert(LINE, entries([1, 2, 3, 4, 5], [0, 0, 2, 3, 3]))
     assert archive.top_slots(2).tolist() == [1, 2, 4, 0, 3]
-    assert archive.without_top(2).top_slots(2).tolist() == []
+    rest, slots = CellArchive(LINE, archive, n_refreshed=2).extract(True, Streams(0))
+    assert (slots.tolist(), rest.slots.tolist()) == ([1, 2, 4, 0, 3], [])
 
 
 def test_sampling_is_uniform_over_filled_cells_and_takes_their_best():

@@ -134,7 +134,7 @@ def test_each_slot_in_use_has_an_episode_of_its_own_genotype(train, tmp_path, mo
     played, tell, step, checked = {}, AsciiEmitter.tell, MapElites.step, []
 
     def telling(emitter, state, feedback, streams):
-        children = feedback.rebuild(np.arange(len(feedback.seeds)))
+        children = feedback.fetch(np.arange(len(feedback.seeds)))
         for child, rows in zip(children, feedback.evaluations.transitions, strict=True):
             played.setdefault(child.tobytes(), []).append(Summary.of(rows, 0.99).returns.tolist())
         return tell(emitter, state, feedback, streams)

@@ -117,14 +117,14 @@ def test_each_trains(train, catalog, tmp_path, monkeypatch, preset, family, task
     def watched(emitter, state, feedback, streams):
         if streams.generation == 3:
             mutated, greedy = (feedback.batch.made_by(name) for name in ("gradient", "greedy"))
-            children = feedback.rebuild(np.flatnonzero(mutated))
+            children = feedback.fetch(np.flatnonzero(mutated))
             parents = feedback.store[feedback.batch.groups[0].parents[:, 0]]
             before, after = (
                 mutation_losses(config.emitter, policy, state, parents, heads)
                 for heads in (parents, children)
             )
             seen.update(gains=before - after, moves=np.abs(children - parents).max(axis=1))
-            seen["greedy child"] = feedback.rebuild(np.flatnonzero(greedy))
+            seen["greedy child"] = feedback.fetch(np.flatnonzero(greedy))
             seen["greedy"] = [policy.head.flatten(state.learner.greedy.params)]
         return tell(emitter, state, feedback, streams)
 

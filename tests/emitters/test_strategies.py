@@ -105,7 +105,7 @@ def generation_of(emitter, state, archive, store, number):
     entries = Entries(10 - np.square(x.astype(float) - 0.5).sum(axis=1), x[:, :2], slots)
     archive, added = archive.add(entries)
     known = {"seeds": seeds, "entries": entries, "added": added, "archive": archive}
-    return x, feedback_of(**known, rows=slice(0, n), rebuild=x.__getitem__, store=store)
+    return x, feedback_of(**known, rows=slice(0, n), fetch=x.__getitem__, store=store)
 
 
 def feedback_of(**fields):
@@ -252,7 +252,7 @@ def test_each_strategy_learns_from_its_own_children_or_restarts_at_an_elite():
         added=AddInfo(np.ones(8, np.int8), leads, leads),
         rows=slice(1, 8),
         archive=CellArchive.empty(CELLS, np.float64).add(elite)[0],
-        rebuild=lambda children: children[:, None].astype(np.float32),
+        fetch=lambda children: children[:, None].astype(np.float32),
         store=np.array([[0.0], [50.0]], np.float32),
     )
 

@@ -319,6 +319,11 @@ def test_a_file_that_would_mislead_is_refused(board, tmp_path):
         with pytest.raises(Refusal, match=message):
             board("joined.csv")
 
+    text = "\r\n".join([titles, half, whole]).replace(",", ";").replace(".", ",")
+    (tmp_path / "saved.csv").write_text(text, encoding="utf-8-sig")
+    with pytest.raises(Refusal, match="has semicolons between its columns; save it with commas"):
+        board("saved.csv")
+
 
 @pytest.mark.slow
 def test_the_processes_of_mpirun_share_out_the_runs(tmp_path):

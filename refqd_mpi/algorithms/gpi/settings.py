@@ -13,6 +13,7 @@ from refqd_mpi.common.settings import (
     NonNegative,
     Part,
     Positive,
+    share_of,
 )
 
 
@@ -82,7 +83,7 @@ class GPISettings(Part):
     @property
     def real_batch_size(self) -> int:
         """How many transitions of a minibatch come from the task, and not from the model."""
-        return int(self.batch_size * self.real_ratio + 1e-9)
+        return share_of(self.batch_size, self.real_ratio)
 
     def epsilon(self, step: int) -> float:
         """Return the probability of a random action at this environment step."""

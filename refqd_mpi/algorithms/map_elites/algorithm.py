@@ -47,8 +47,6 @@ class MapElites(Algorithm[State]):
     """
 
     result_name = "archive.npz"
-    measures = True
-    """Whether it takes measurements and keeps a history. The search is the same without."""
 
     def __init__(
         self,
@@ -58,9 +56,11 @@ class MapElites(Algorithm[State]):
         tessellation: Tessellation,
         seed: int,
         overlap: bool,
+        measures: bool = True,
     ) -> None:
+        """Without `measures` the search is the same, but has no measurements and no history."""
         self._task, self._spec, self._policy, self._settings = task, task.spec, policy, emitter
-        self._tessellation, self._seed = tessellation, seed
+        self._tessellation, self._seed, self._measures = tessellation, seed, measures
         self._start_key = task.start_key(seed)  # Refuses a seed that the task cannot take.
         self._separate_starts = task.separate_starts
         self._cells: Cells | None = None
@@ -190,13 +190,22 @@ class MapElites(Algorithm[State]):
                 replayed = now.averaged(replayed, self._settings.replay_samples, "refresh")
                 archive, _ = archive.add(replayed)
         with timed("commit_time"):
-            tools = (evaluator.fetch, evaluator.genotypes, now.evaluate, now.build)
             feedback = Feedback(
-                batch, recipes["seed"], children, entries, added, rows, archive, *tools
+                batch=batch,
+                seeds=recipes["seed"],
+                evaluations=children,
+                entries=entries,
+                added=added,
+                rows=rows,
+                archive=archive,
+                fetch=evaluator.fetch,
+                store=evaluator.genotypes,
+                evaluate=now.evaluate,
+                build=now.build,
             )
             emitter_state, columns = emitter.tell(emitter_state, feedback, streams)
             children.transitions.clear()
-            del batch, tools, feedback  # They hold megabytes, and memory peaks in training.
+            del batch, feedback  # They hold megabytes, and memory peaks in training.
         if self.learns == "in turn":
             with timed("train_time"):
                 emitter_state = emitter.train(emitter_state, archive, evaluator, streams)
@@ -348,9 +357,9 @@ class MapElites(Algorithm[State]):
         seconds = sum(now.timed.seconds.values())
         state = state._replace(total_time=state.total_time + seconds if number else 0.0)
         # The first snapshot is always kept, since it tells `restore` the type of the fitnesses.
-        if number == 0 or (self.measures and number % self.loop_length == 0):
+        if number == 0 or (self._measures and number % self.loop_length == 0):
             state.history.append(number, reporting.snapshot(table))
-        if self.measures and number % self.period == 0:
+        if self._measures and number % self.period == 0:
             state, measurement = self._measurement.take(now, state)
         else:
             measurement = self._measurement.blanks

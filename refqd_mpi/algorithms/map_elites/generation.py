@@ -7,6 +7,7 @@ import numpy as np
 
 from refqd_mpi.archives.base import Entries
 from refqd_mpi.common import randomness
+from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.timing import Stopwatch
 from refqd_mpi.common.trees import Arrays
@@ -56,7 +57,7 @@ class Generation:
         with np.errstate(over="ignore"):
             found = found._replace(fitness=found.fitness.astype(self.fitness_dtype))
         self.live_steps += int(found.steps.sum())
-        self.nonfinite += int(np.count_nonzero(~_is_finite(found.fitness)))
+        self.nonfinite += int(np.count_nonzero(~finite_rows(found.fitness)))
         return found
 
     def evaluate(self, batch: Batch, purpose: str, transitions: bool = False) -> Evaluations:
@@ -99,10 +100,6 @@ class Generation:
     def context_of(self, batch: Batch) -> Arrays:
         """Return all that the batch's operators and the rollout read."""
         return {**batch.context, "trunk": self.trunk, "start_key": self.start_key}
-
-
-def _is_finite(fitness: np.ndarray) -> np.ndarray:
-    return np.isfinite(fitness).reshape(len(fitness), -1).all(axis=1)
 
 
 def recipes_of(

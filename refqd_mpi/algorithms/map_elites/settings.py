@@ -39,7 +39,7 @@ class MapElitesSettings(Framework):
             )
         return self
 
-    def algorithm(self, config: Config) -> MapElites:
+    def algorithm(self, config: Config, measures: bool = True) -> MapElites:
         assert isinstance(config, EmitterConfig)
         task, emitter, network, spec = config.task, config.emitter, config.network, config.task.spec
         emitter.check_objectives(task)
@@ -65,4 +65,4 @@ class MapElitesSettings(Framework):
         cells = Tessellation(
             self.n_centroids, self.n_init_cvt_samples, self.grid_shape, task.cells_ignore_units
         )
-        return MapElites(task, policy, emitter, cells, config.seed, config.overlap)
+        return MapElites(task, policy, emitter, cells, config.seed, config.overlap, measures)

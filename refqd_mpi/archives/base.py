@@ -27,6 +27,11 @@ class Entries(NamedTuple):
         """The (n,) mask of those whose evaluation did not fail."""
         return finite_rows(self.fitness) & finite_rows(self.descriptors)
 
+    def sound(self) -> tuple["Entries", np.ndarray]:
+        """Return those whose evaluation did not fail, and their (n,) mask."""
+        finite = self.finite
+        return self if finite.all() else self.take(finite), finite
+
     def take(self, which: np.ndarray) -> "Entries":
         """Return those that a mask or an array of indices selects."""
         rows = which.nonzero()[0] if which.dtype == bool else which
@@ -64,6 +69,21 @@ class AddInfo(NamedTuple):
     is_elite: np.ndarray
     """(n,): whether it is among the `elites` after the batch."""
 
+    def among(self, finite: np.ndarray) -> "AddInfo":
+        """Return it for a whole batch, given the (batch,) mask of the n that did not fail."""
+        n = len(finite)
+        if n == len(self.status):
+            return self
+        whole = AddInfo(np.zeros(n, np.int8), np.full(n, -np.inf), np.zeros(n, bool))
+        for field, values in zip(whole, self, strict=True):
+            field[finite] = values
+        return whole
+
+
+def status_of(passes: np.ndarray, is_new: np.ndarray) -> np.ndarray:
+    """Return the (n,) int8 `Status`, given who passes and whose cell was empty."""
+    return passes.astype(np.int8) + (passes & is_new)
+
 
 class Archive(ABC):
     """Decides which solutions are kept. It holds their scores and slots, and never their weights.
@@ -77,9 +97,14 @@ class Archive(ABC):
         """The entries that may be parents, in a fixed order."""
 
     @property
+    def elite_slots(self) -> np.ndarray:
+        """The (elites,) slots of the `elites`, which may cost less than their scores."""
+        return self.elites.slots
+
+    @property
     def slots(self) -> np.ndarray:
         """All (entries,) slots that are in use, each once, beginning with those of the `elites`."""
-        return self.elites.slots
+        return self.elite_slots
 
     @property
     def reported(self) -> "Archive":
@@ -92,7 +117,7 @@ class Archive(ABC):
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         """Return that many indices into `elites`, drawn uniformly with replacement."""
-        return rng.integers(len(self.elites.slots), size=shape)
+        return rng.integers(len(self.elite_slots), size=shape)
 
     def extract(self, ends_period: bool, streams: Streams) -> tuple[Self, np.ndarray]:
         """Take out the entries that this generation scores and adds again; return their slots."""

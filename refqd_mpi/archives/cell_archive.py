@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from refqd_mpi.archives.base import AddInfo, Archive, Entries, Status
+from refqd_mpi.archives.base import AddInfo, Archive, Entries, status_of
 from refqd_mpi.archives.cell_table import EMPTY, CellTable
 from refqd_mpi.archives.cells import Cells
 from refqd_mpi.common.randomness import Streams
@@ -39,25 +39,22 @@ class CellArchive(Archive):
         return Entries(*(field[:, 0] for field in self.table)).take(self.table.filled)
 
     @cached_property
+    def elite_slots(self) -> np.ndarray:
+        return self.table.top_slots(1)
+
+    @cached_property
     def slots(self) -> np.ndarray:
         depth = self.table.depth
-        return self.elites.slots if depth == 1 else self.table.top_slots(depth)
+        return self.elite_slots if depth == 1 else self.table.top_slots(depth)
 
     def add(self, candidates: Entries) -> tuple[Self, AddInfo]:
-        finite = candidates.finite
-        usable = candidates.take(finite)
+        usable, finite = candidates.sound()
         homes = self.cells.locate(usable.descriptors)
-        table, is_new = self.table.insert_at(homes, usable), self.table.slots[homes, 0] == EMPTY
-        lead = usable.fitness.astype(float) - np.where(is_new, 0, self.table.fitness[homes, 0])
-
-        n = len(finite)
-        info = AddInfo(np.zeros(n, np.int8), np.full(n, -np.inf), np.zeros(n, bool))
-        info.status[finite] = np.where(is_new, Status.NEW, Status.IMPROVED * (lead > 0))
-        info.improvement[finite], info.is_elite[finite] = (
-            lead,
-            table.slots[homes, 0] == usable.slots,
-        )
-        return replace(self, table=table), info
+        table, is_new = self.table.insert_at(homes, usable), self.table.slots[:, 0][homes] == EMPTY
+        lead = usable.fitness.astype(float) - np.where(is_new, 0, self.table.fitness[:, 0][homes])
+        is_elite = table.slots[:, 0][homes] == usable.slots
+        info = AddInfo(status_of(is_new | (lead > 0), is_new), lead, is_elite)
+        return replace(self, table=table), info.among(finite)
 
     def extract(self, ends_period: bool, streams: Streams) -> tuple[Self, np.ndarray]:
         if not (ends_period and self.n_refreshed):

@@ -68,17 +68,19 @@ class CellTable(NamedTuple):
         Ties favour the incumbent, then the earlier candidate: the result is that of
         inserting one at a time. A candidate with any value that is not finite is ignored.
         """
-        usable = candidates.take(candidates.finite)
+        usable, _ = candidates.sound()
         return self.insert_at(cells.locate(usable.descriptors), usable)
 
     def insert_at(self, targets: np.ndarray, candidates: Entries) -> "CellTable":
         """Like `insert`, for finite candidates whose (n,) cells are known."""
         # Most beat nobody, and need no sorting.
-        hopeful = np.flatnonzero(candidates.fitness > self.fitness[targets, -1])
+        hopeful = (candidates.fitness > self.fitness[:, -1][targets]).nonzero()[0]
         if self.depth == 1:  # Each has beaten the incumbent, so they only compete with each other.
-            ranked = hopeful[np.argsort(-candidates.fitness[hopeful], kind="stable")]
-            touched, firsts = np.unique(targets[ranked], return_index=True)
-            return self._with(touched, (x[:, None] for x in candidates.take(ranked[firsts])))
+            ranked = hopeful[np.lexsort((-candidates.fitness[hopeful], targets[hopeful]))]
+            homes, is_first = targets[ranked], np.ones(len(ranked), bool)
+            is_first[1:] = homes[1:] != homes[:-1]
+            winners = candidates.take(ranked[is_first])
+            return self._with(homes[is_first], (field[:, None] for field in winners))
         targets, candidates = targets[hopeful], candidates.take(hopeful)
         touched = np.bincount(targets).nonzero()[0]
         incumbents = (field[touched].reshape(-1, *field.shape[2:]) for field in self)
@@ -99,14 +101,14 @@ class CellTable(NamedTuple):
 
     def metrics(self, qd_offset: float) -> dict[str, float | None]:
         """Score each cell's best entry. An empty archive has no fitness statistics."""
-        best = self.fitness[self.filled, 0].astype(np.float64)
+        best = self.fitness[:, 0].take(self.filled).astype(np.float64)
         filled = len(best) > 0
         return {
             "qd_score": float((best + qd_offset).sum()),
             "max_fitness": float(best.max()) if filled else None,
             "coverage": 100 * len(best) / len(self.slots),
             "min_fitness": float(best.min()) if filled else None,
-            "mean_fitness": float(best.mean()) if filled else None,
+            "mean_fitness": float(best.sum()) / len(best) if filled else None,
         }
 
 

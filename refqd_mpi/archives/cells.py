@@ -69,16 +69,17 @@ class Grid(Cells):
         """`shape` is (descriptor size,), and `bounds` (2, descriptor size)."""
         self.centroids, self.scale = centroids, bounds[1] - bounds[0]
         self._shape, self._bounds = shape, bounds
+        self._by_dimension = np.array([bounds[0], self.scale, shape, shape - 1], float)[..., None]
 
     def locate(self, descriptors: np.ndarray) -> np.ndarray:
-        cells = np.zeros(len(descriptors), np.int64)
-        dimensions = (self._bounds[0].tolist(), self.scale.tolist(), self._shape.tolist())
-        # By columns, since short rows are slow.
-        for values, low, width, count in zip(descriptors.T.astype(float), *dimensions, strict=True):
-            # As float32, 0.7 lies just below the border that 700 lies on.
-            places = (values + np.abs(values) * 2.0**-24 - low) / width * count + 1e-9
-            cells = cells * count + np.minimum(np.maximum(places, 0), count - 1).astype(np.int64)
-        return cells
+        low, width, count, last = self._by_dimension
+        values = descriptors.T.astype(float, order="C")  # Short rows are slow.
+        # As float32, 0.7 lies just below the border that 700 lies on.
+        places = (values + np.abs(values) * 2.0**-24 - low) / width * count + 1e-9
+        cells, *others = np.minimum(np.maximum(places, 0), last).astype(np.int64)
+        for indices, size in zip(others, self._shape[1:].tolist(), strict=True):
+            cells = cells * size + indices
+        return np.asarray(cells)
 
     def rule(self) -> dict[str, np.ndarray]:
         return {"grid_shape": self._shape, "grid_bounds": self._bounds}

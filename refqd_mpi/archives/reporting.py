@@ -10,7 +10,7 @@ import numpy as np
 from refqd_mpi.archives.base import Archive, Entries
 from refqd_mpi.archives.cell_archive import CellArchive, project
 from refqd_mpi.archives.cell_table import CellTable, offset_note
-from refqd_mpi.archives.cells import Cells
+from refqd_mpi.archives.cells import Cells, Grid
 from refqd_mpi.archives.front_table import FrontRule, FrontTable, reference_note
 from refqd_mpi.archives.pareto_archive import ParetoArchive
 from refqd_mpi.common.memory import FLOAT
@@ -47,7 +47,8 @@ class Reporting(ABC, Generic[Table]):
     def columns(self) -> list[str]:
         """The names of the `metrics`."""
         spec = self.spec
-        cell = Cells(np.zeros((1, spec.descriptor_size)))
+        bounds = np.array([[0], [1]]).repeat(spec.descriptor_size, axis=1)
+        cell = Grid(bounds[:1], bounds[1], bounds)  # Other cells would have to import SciPy.
         scores = np.zeros((0, *spec.reward_shape)), np.zeros((0, spec.descriptor_size))
         return list(self.metrics(self.table_of(Entries(*scores, np.zeros(0, np.int32)), cell)))
 

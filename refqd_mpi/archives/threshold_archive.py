@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from refqd_mpi.archives.base import AddInfo, Archive, Entries, Status
+from refqd_mpi.archives.base import AddInfo, Archive, Entries, status_of
 from refqd_mpi.archives.cell_archive import CellArchive
 from refqd_mpi.archives.cell_table import EMPTY, CellTable
 from refqd_mpi.archives.cells import Cells
@@ -52,9 +52,13 @@ class ThresholdArchive(Archive):
         return CellArchive(self.fittest.cells, self._leaders).elites
 
     @cached_property
+    def elite_slots(self) -> np.ndarray:
+        return self._leaders.top_slots(1)
+
+    @cached_property
     def slots(self) -> np.ndarray:
         leaders, best = self._leaders.slots[:, 0], self.fittest.table.slots[:, 0]
-        return np.concatenate([self._leaders.top_slots(1), best.compress(best != leaders)])
+        return np.concatenate([self.elite_slots, best.compress(best != leaders)])
 
     @cached_property
     def _leaders(self) -> CellTable:
@@ -66,8 +70,7 @@ class ThresholdArchive(Archive):
         return self.fittest
 
     def add(self, candidates: Entries) -> tuple[Self, AddInfo]:
-        finite = candidates.finite
-        usable = candidates.take(finite)
+        usable, finite = candidates.sound()
         homes, is_empty = self.fittest.cells.locate(usable.descriptors), self._empty_cells()
         thresholds = np.where(is_empty, self.threshold_min, self.thresholds)
         lead = usable.fitness - thresholds[homes]
@@ -82,13 +85,8 @@ class ThresholdArchive(Archive):
             occupants=self._occupied_by(passed_in, usable.take(passes)),
             thresholds=thresholds,
         )
-
-        status, improvement = np.zeros(len(finite), np.int8), np.full(len(finite), -np.inf)
-        status[finite] = passes * np.where(is_empty[homes], Status.NEW, Status.IMPROVED)
-        improvement[finite] = lead
-        is_elite = np.zeros(len(finite), bool)
-        is_elite[finite] = archive._leaders.slots[homes, 0] == usable.slots
-        return archive, AddInfo(status, improvement, is_elite)
+        is_elite = archive._leaders.slots[:, 0][homes] == usable.slots
+        return archive, AddInfo(status_of(passes, is_empty[homes]), lead, is_elite).among(finite)
 
     def save(self) -> dict[str, np.ndarray]:
         return self.fittest.save() | to_arrays("archive", self._annealed())

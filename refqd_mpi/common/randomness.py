@@ -39,7 +39,8 @@ def keys(seed: int, purpose: str, generation: int, count: int) -> np.ndarray:
     """Return (count, 2) uint32 keys, for NumPy or JAX. Key `i` does not depend on `count`."""
     # This is the sequence's `generate_state(2 * count)`, which takes a Python step for each word.
     pool, constants = _sequence(seed, purpose, generation).pool, STATE_HASH.constants(2 * count)
-    words = (np.tile(pool, count // 2 + 1)[: 2 * count] ^ constants[:-1]) * constants[1:]
+    cycled = pool[None].repeat(count // 2 + 1, axis=0).ravel()[: 2 * count]
+    words = (cycled ^ constants[:-1]) * constants[1:]
     return (words ^ words >> 16).reshape(count, 2)
 
 

@@ -122,7 +122,7 @@ class AsciiEmitter(Emitter):
 
     def ask(self, state: AsciiState, archive: Archive, streams: Streams) -> Batch:
         rng, settings = streams.generator("pairs"), self._settings
-        parents = archive.elites.slots[archive.sample(rng, (self.n_children,))]
+        parents = archive.elite_slots[archive.sample(rng, (self.n_children,))]
         drawn = rng.integers(len(state.buffer), size=self.n_children)
         distinct, targets = np.unique(drawn, return_inverse=True)
         episodes = [state.buffer[i] for i in distinct.tolist()]

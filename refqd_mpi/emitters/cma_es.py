@@ -5,6 +5,7 @@ tutorial, pyribs does not divide the covariance's path by sigma, and it squares 
 rank-one update. CMA-MAE's published results come from that form, so this follows it.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Rates(NamedTuple):
     c_mu: float
 
 
+@functools.cache
 def full_rates(n: int, mu_eff: float) -> Rates:
     """Return the rates for a full covariance of samples with `n` values."""
     c_c = (4 + mu_eff / n) / (n + 4 + 2 * mu_eff / n)
@@ -80,9 +82,8 @@ class Search(NamedTuple):
         search = Search(self.mean + shift, np.array(sigma), sigma_path, path, np.array(age))
         return search, 1 - c_1 * (1 - pauses * c_c * (2 - c_c)) - c_mu
 
-    def has_converged(self, eigenvalues: np.ndarray) -> bool:
-        """Return whether it has collapsed or overflowed, given the extreme eigenvalues or all."""
-        least, most = float(eigenvalues.min()), float(eigenvalues.max())
+    def has_converged(self, least: float, most: float) -> bool:
+        """Return whether it has collapsed or overflowed, given the extreme eigenvalues."""
         deviation = float(self.sigma) * math.sqrt(abs(most))
         return not (most <= _MOST_CONDITION * least and _LEAST_DEVIATION <= deviation < math.inf)
 
@@ -139,9 +140,12 @@ class CMA(Strategy):
         return _decomposed(state) if is_due and _is_finite(state) else state
 
     def has_converged(self, state: CMAState) -> bool:
-        return not _is_finite(state) or state.search.has_converged(state.tridiagonal.extremes)
+        least, most = state.tridiagonal.extremes.tolist()
+        return not _is_finite(state) or state.search.has_converged(least, most)
 
     def _adapted(self, state: CMAState, samples: np.ndarray) -> CMAState:
+        from scipy.linalg import blas  # Imported late: only rank 0 needs it.
+
         weights, mu_eff = parents_weights(len(samples))
         rates = full_rates(self.size, mu_eff)
         # Both the rank-one and the rank-mu update are sums of these rows' outer products.
@@ -150,8 +154,8 @@ class CMA(Strategy):
         search, kept = state.search.moved(steps, rates, state.tridiagonal.whiten)
         steps *= (np.sqrt(rates.c_mu * weights) / state.search.sigma)[:, None]
         rows[0] = rates.c_1 * search.covariance_path
-        covariance = rows.T @ rows
-        covariance += kept * state.covariance
+        # One pass over the matrix. BLAS has its columns where NumPy has rows.
+        covariance = blas.dgemm(1.0, rows.T, rows.T, kept, state.covariance.T, trans_b=True).T
         return state._replace(search=search, covariance=covariance)
 
 

@@ -129,7 +129,7 @@ class DCRLEmitter(GradientEmitter):
     ) -> tuple[GradientState, dict[str, float]]:
         archive, added = feedback.archive, feedback.added
         self._store(state.buffer, feedback.evaluations, feedback.batch, feedback.rows)
-        if self.n_extra and streams.generation and len(archive.elites.slots):
+        if self.n_extra and streams.generation and len(archive.elite_slots):
             chosen = archive.sample(streams.generator("actor rollouts"), (self.n_extra,))
             batch = self._actor_batch(state, archive.elites.descriptors[chosen])
             rollouts = feedback.evaluate(batch, "extra", transitions=True)

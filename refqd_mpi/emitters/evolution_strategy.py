@@ -214,8 +214,8 @@ class StrategyEmitter(Emitter):
         archive, rng = feedback.archive, streams.generator("restarts")
         if self._start is not None and not state.any_passed:
             means = np.broadcast_to(self._start, (len(numbers), self._size))
-        elif len(archive.elites.slots):
-            means = feedback.store[archive.elites.slots[archive.sample(rng, (len(numbers),))]]
+        elif len(archive.elite_slots):
+            means = feedback.store[archive.elite_slots[archive.sample(rng, (len(numbers),))]]
         else:  # The next batch is random again.
             return state
         states, directions = list(state.states), state.directions.copy()

@@ -45,4 +45,4 @@ class GeneticEmitter(Emitter):
 
     def ask(self, state: None, archive: Archive, streams: Streams) -> Batch:
         chosen = archive.sample(streams.generator("genetic parents"), (self.n_children, 2))
-        return Batch([Offspring("iso_line", archive.elites.slots[chosen])], {})
+        return Batch([Offspring("iso_line", archive.elite_slots[chosen])], {})

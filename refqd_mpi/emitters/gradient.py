@@ -149,7 +149,7 @@ class GradientEmitter(Emitter):
         rng, n_greedy = streams.generator("mutation"), 1 if self._learner else 0
         parents = archive.sample(rng, (self.n_children - n_greedy, 1))
         groups = [
-            Offspring("gradient", archive.elites.slots[parents]),
+            Offspring("gradient", archive.elite_slots[parents]),
             Offspring.without_parents("greedy", n_greedy),
         ]
         context = dict(self._mutation.context(*state, rng))
@@ -169,7 +169,7 @@ class GradientEmitter(Emitter):
         if self._learner is None or len(state.buffer) == 0:
             return state
         rng = streams.generator("training")
-        elites = Elites(evaluator.learners_genotypes, archive.elites.slots)
+        elites = Elites(evaluator.learners_genotypes, archive.elite_slots)
         with evaluator.learning() as team:
             return state._replace(learner=self._learner.train(*state, elites, rng, team))
 

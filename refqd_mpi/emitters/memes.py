@@ -165,10 +165,10 @@ def novelty(descriptors: np.ndarray, visited: np.ndarray, n_neighbors: int) -> n
 def _restarted(state: State, which: np.ndarray, feedback: Feedback, streams: Streams) -> State:
     """Start the strategies of a mask afresh, each at a uniformly drawn elite, if there is one."""
     archive = feedback.archive
-    if not (which.any() and len(archive.elites.slots)):
+    if not (which.any() and len(archive.elite_slots)):
         return state
     chosen = archive.sample(streams.generator("restarts"), (int(which.sum()),))
     state = State(*(field.copy() for field in state))
-    state.means[which] = feedback.store[archive.elites.slots[chosen]]
+    state.means[which] = feedback.store[archive.elite_slots[chosen]]
     state.moments[which] = state.steps[which] = state.rejections[which] = 0
     return state

@@ -60,7 +60,7 @@ def iso_line(iso_sigma: float, line_sigma: float) -> Operator:
         first, second = parents[:, 0], parents[:, 1]
         along, children = draw(recipes["seed"], 1, first.shape[1], normal_table(iso_sigma))
         children += first  # In place, since fresh arrays of this size cost more than the sums.
-        line = second - first
+        line = np.subtract(second, first, out=second)
         line *= (line_sigma * along).astype(np.float32)
         children += line
         return children

@@ -62,4 +62,6 @@ class SepCMA(Strategy):
         return SepCMAState(search, kept * variances + rank_one + rank_mu)
 
     def has_converged(self, state: SepCMAState) -> bool:
-        return state.search.has_converged(state.variances)
+        return state.search.has_converged(
+            float(state.variances.min()), float(state.variances.max())
+        )

@@ -138,7 +138,7 @@ class StatefulUserEmitter(Emitter):
         return Batch([Offspring.without_parents("listed", self.n_children)], context)
 
     def _seeds(self, archive: Archive, parents: Any, arrays: Any) -> Batch:
-        n, slots = self.n_children, archive.elites.slots
+        n, slots = self.n_children, archive.elite_slots
         chosen = np.zeros((n, 0), int) if parents is None else _as_array(parents)
         if chosen.shape not in ((n, 0), (n, 1), (n, 2)) or chosen.dtype.kind not in "iu":
             raise Refusal(

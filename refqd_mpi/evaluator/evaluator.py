@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from refqd_mpi.cluster.group import PIECE_BYTES
 from refqd_mpi.cluster.world import World
@@ -49,7 +50,7 @@ class Evaluator:
     def __init__(self, world: World, worker: Worker) -> None:
         self.commit_seconds = 0.0
         self._world, self._worker = world, worker
-        self._context: dict[str, np.ndarray] = {}
+        self._sent: dict[str, tuple[Any, ...]] = {}  # What identifies each entry of the context.
         self._dealer = Dealer(world.nodes, worker.threads)
         self._costly, self._keeps = np.zeros(0, bool), False  # Of the last batch.
         # Of the last batch that was submitted with `keep`.
@@ -213,12 +214,12 @@ class Evaluator:
 
     def _take_changes(self, context: Arrays) -> dict[str, np.ndarray]:
         """Return the entries that the workers do not have yet, and note that they will."""
-        changed = {
-            name: array.copy()
-            for name, array in context.items()
-            if name not in self._context or not np.array_equal(array, self._context[name])
-        }
-        self._context.update(changed)
+        changed = {}
+        for name, array in context.items():
+            contents = np.asarray(array).ravel().view(np.uint8).data
+            identity = (array.shape, array.dtype, xxhash.xxh3_128_digest(contents))
+            if identity != self._sent.get(name):
+                self._sent[name], changed[name] = identity, array.copy()
         return changed
 
     def _bytes_from(self, ranks: np.ndarray) -> int:

@@ -46,7 +46,8 @@ class Gathered(NamedTuple):
         places = np.full(len(self.records), -1)
         places[self.records["child"]] = np.arange(len(places))
         assert places.min() >= 0, "the ranks disagree on who plays which child"
-        fields = {name: self.records[name][places] for name in (self.records.dtype.names or ())[1:]}
+        names = (self.records.dtype.names or ())[1:]
+        fields = {name: self.records[name].take(places, axis=0) for name in names}
         return fields | {"player": np.repeat(np.arange(len(self.counts)), self.counts)[places]}
 
 

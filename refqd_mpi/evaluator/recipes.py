@@ -1,5 +1,6 @@
 """A recipe is all that it takes to build one child: operator, parents' slots, seed and row."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,13 +24,14 @@ class Operator:
 
     Attributes:
         build: maps (n, n_parents, weights) parents, (n,) recipes and the context
-            to (n, weights) children.
+            to (n, weights) children. A cheap operator may overwrite its copy of the parents.
         costly: any rank can repeat a cheap operator's child bit for bit. A costly one builds all
             the children that it is given at once, and those that are kept travel as weights.
         group_size: the most children that a costly operator wants to build at once. Above 1, a
             child's last bits may depend on its group, so the groups depend on the recipes alone.
         vectorised: whether a cheap operator takes many children at once, and gives each the bits
-            that it has alone. Otherwise it is called for one child at a time.
+            that it has alone, in an array that it does not keep. Otherwise it is called for one
+            child at a time.
         makes_genotypes: if not, its vectors are only for `Evaluator.build`, as parts of a gradient
             are, and a task's bounds do not apply to them.
     """
@@ -69,17 +71,16 @@ class OperatorTable:
 
     def recipes(self, groups: Sequence[Offspring], seeds: np.ndarray) -> np.ndarray:
         """Return the groups' recipes in order, given a (2,) seed for each place in the batch."""
-        parts, start = [], 0
+        recipes, start = np.zeros(sum(len(group.parents) for group in groups), RECIPE), 0
         for offspring in groups:
-            part = np.zeros(len(offspring.parents), RECIPE)
+            part = recipes[start : start + len(offspring.parents)]
             part["operator"] = self._names.index(offspring.operator)
             part["parents"][:, : offspring.parents.shape[1]] = offspring.parents
             part["row"] = start + np.arange(len(part)) if offspring.rows is None else offspring.rows
             own = offspring.seeds
             part["seed"] = seeds[start : start + len(part)] if own is None else own
-            parts.append(part)
             start += len(part)
-        return np.concatenate(parts)
+        return recipes
 
     def costly(self, recipes: np.ndarray) -> np.ndarray:
         """Return whether each of the (n,) recipes has a costly operator."""
@@ -96,8 +97,13 @@ class OperatorTable:
 
         Costly operators take their parents from `device_store`, if there is one.
         """
-        children = np.empty((len(recipes), store.shape[1]), np.float32)
-        for number in np.flatnonzero(np.bincount(recipes["operator"])):
+        numbers = np.bincount(recipes["operator"]).nonzero()[0]
+        shape = (len(recipes), store.shape[1])
+        is_one_block = len(numbers) == 1 and math.prod(shape) <= _BLOCK_WEIGHTS
+        if is_one_block and (operator := self._operators[numbers[0]]).vectorised:  # No copy.
+            return np.ascontiguousarray(_cheap(operator, recipes, store, context), np.float32)
+        children = np.empty(shape, np.float32)
+        for number in numbers:
             operator = self._operators[number]
             chosen = np.flatnonzero(recipes["operator"] == number)
             if operator.costly:
@@ -108,12 +114,16 @@ class OperatorTable:
             size = max(1, _BLOCK_WEIGHTS // store.shape[1]) if operator.vectorised else 1
             for start in range(0, len(chosen), size):
                 block = recipes.take(rows := chosen[start : start + size])
-                # In memory all first parents come before all second ones, which sums prefer.
-                parents = store.take(block["parents"].T[: operator.n_parents], axis=0)
                 # A slice is quicker to fill, and most batches have one operator.
                 place = slice(start, start + size) if len(chosen) == len(recipes) else rows
-                children[place] = operator.build(parents.swapaxes(0, 1), block, context)
+                children[place] = _cheap(operator, block, store, context)
         return children
+
+
+def _cheap(operator: Operator, recipes: np.ndarray, store: np.ndarray, context: Arrays) -> Any:
+    # In memory all first parents come before all second ones, which sums prefer.
+    parents = store.take(recipes["parents"].T[: operator.n_parents], axis=0)
+    return operator.build(parents.swapaxes(0, 1), recipes, context)
 
 
 def digest(genotype: np.ndarray) -> int:

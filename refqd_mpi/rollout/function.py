@@ -32,8 +32,8 @@ class FunctionRollout(TaskRollout):
         rows: np.ndarray | None = None,
     ) -> Evaluations:
         keys = starts_of(len(genotypes), context, start_keys)
-        copies = genotypes.copy()  # The function may alter them.
-        fitness, descriptors, steps = self._score(copies, keys, context.get(CHUNK_ENDS))
+        given = genotypes.copy() if self._score.may_alter_genotypes else genotypes
+        fitness, descriptors, steps = self._score(given, keys, context.get(CHUNK_ENDS))
         with np.errstate(over="ignore"):
             fitness = fitness.astype(self.spec.fitness_dtype)
             descriptors = descriptors.astype(np.float32)

@@ -28,8 +28,8 @@ class MetricsFile:
         new = [] if self._lines else [header]
         new.append(",".join(map(self._format, row, row.values())) + "\n")
         self._lines += new
-        with self._path.open("a", encoding="utf-8", newline="") as file:
-            file.writelines(new)
+        with open(self._path, "ab") as file:
+            file.write("".join(new).encode())
 
     def _format(self, name: str, value: float | None) -> str:
         if not isinstance(value, float):

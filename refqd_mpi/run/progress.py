@@ -50,22 +50,24 @@ class Progress:
         """Take in a generation's metrics. Without a terminal, print at most every few seconds."""
         now = time.monotonic()
         self._latest |= {name: row[name] for name in self._headline if row[name] is not None}
-        parts = [f"{name} {headline_number(value)}" for name, value in self._latest.items()]
-        if self._first is None:
-            if generation > 0:  # The rate leaves out generations that compile.
-                self._first = (generation, now)
-        elif generation < self._target:
-            each = (now - self._first[1]) / (generation - self._first[0])
-            parts.insert(0, f"{format_duration(each * (self._target - generation))} left")
         if self._bar is not None:
-            self._bar.set_description_str(", ".join(parts), refresh=False)
+            self._bar.set_description_str(self._description(generation, now), refresh=False)
             self._bar.update(generation - self._bar.n)
         elif generation == self._target or now - self._printed_at >= SECONDS_BETWEEN_LINES:
             self._printed_at = now
-            line = f"{self._unit} {generation}/{self._target}: {', '.join(parts)}"
+            line = f"{self._unit} {generation}/{self._target}: {self._description(generation, now)}"
             print(line.removesuffix(": "), flush=True)
+        if self._first is None and generation > 0:  # The rate leaves out generations that compile.
+            self._first = (generation, now)
 
     def close(self) -> None:
         """End the bar's line, if there is a bar."""
         if self._bar is not None:
             self._bar.close()
+
+    def _description(self, generation: int, now: float) -> str:
+        parts = [f"{name} {headline_number(value)}" for name, value in self._latest.items()]
+        if self._first is not None and generation < self._target:
+            each = (now - self._first[1]) / (generation - self._first[0])
+            parts.insert(0, f"{format_duration(each * (self._target - generation))} left")
+        return ", ".join(parts)

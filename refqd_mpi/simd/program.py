@@ -5,7 +5,6 @@ write to shared memory. A program costs a few microseconds to call, and works in
 """
 
 import contextlib
-import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +18,7 @@ from refqd_mpi.simd.codegen import ENTRY
 from refqd_mpi.simd.kernel import compile_function
 from refqd_mpi.simd.machine import Processor
 from refqd_mpi.simd.matrices import Layout
-from refqd_mpi.simd.routine import Routine, aligned
+from refqd_mpi.simd.routine import Routine, address_of, aligned
 
 LINE = 16
 """The floats in a cache line, and in the widest vector."""
@@ -29,7 +28,6 @@ _WORDS_A_CALL = 14
 """A routine's address, its batch, and its operands' addresses."""
 _STRETCH = 2048
 """The elements of one call of a kernel that is given a scalar, which is repeated so often."""
-_NO_BYTES = ctypes.c_char * 0
 
 
 class Matrix(NamedTuple):
@@ -185,9 +183,7 @@ class Programs:
             scratch = self._local.scratch = aligned((written.scratch_size,))
         result = np.empty(written.result_shape, np.float32)
         buffers: tuple[Any, ...] = (written.calls, scratch, self._constants, result, *arrays)
-        # This refuses an array that is not contiguous, and takes a tenth of the time of `.ctypes`.
-        addresses = [ctypes.addressof(_NO_BYTES.from_buffer(x)) for x in buffers]
-        written.run(addresses, written.calls.nbytes)
+        written.run(list(map(address_of, buffers)), written.calls.nbytes)
         return result
 
 

@@ -16,6 +16,7 @@ from refqd_mpi.simd.codegen import ENTRY, function_attributes
 from refqd_mpi.simd.kernel import Kernel
 from refqd_mpi.simd.machine import Processor
 
+_NO_BYTES = ctypes.c_char * 0
 _X86_FLUSH, _ARM_FLUSH = 0x8040, 1 << 24
 
 
@@ -261,11 +262,19 @@ class Routine:
         return self.compute("i64", f"ptrtoint {pointer} to i64")
 
 
+def address_of(array: np.ndarray) -> int:
+    """Return where a contiguous, writable array begins, or raise a `TypeError` for any other.
+
+    It takes a fraction of the time of `array.ctypes.data`.
+    """
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))
+
+
 def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
     """Return zeros that start on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     room = np.zeros(size + 64, np.uint8)
-    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    return room[-address_of(room) % 64 :][:size].view(dtype).reshape(shape)
 
 
 def _typed(number: Number) -> str:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refqd_mpi.simd.doubles import BYTES, LANES, Doubles
-from refqd_mpi.simd.routine import Value, aligned
+from refqd_mpi.simd.routine import Value, address_of, aligned
 
 _LARGEST_IN_CACHE = 256
 """Above this size, LAPACK's reduction in blocks is the faster."""
@@ -73,9 +73,9 @@ class Tridiagonal(NamedTuple):
 
 
 def _call(routine: Compiled, *arrays: np.ndarray) -> None:
-    assert all(x.dtype == np.float64 and x.flags.c_contiguous for x in arrays)
+    assert all(x.dtype.char == "d" for x in arrays)
     size, padded = arrays[0].shape
-    routine([8 * padded, *(x.ctypes.data for x in arrays)], size)
+    routine([8 * padded, *map(address_of, arrays)], size)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ import numpy as np
 from refqd_mpi.common.cache import cached
 from refqd_mpi.simd import Kernel, compile_function, compiler_identity, machine
 from refqd_mpi.simd.codegen import ENTRY
+from refqd_mpi.simd.routine import address_of
 from refqd_mpi.tasks.numerics import fixed_numerics
 from refqd_mpi.tasks.scorer import Scored, Scorer
 
@@ -25,6 +26,8 @@ class KernelScorer(Scorer):
     The `function` maps (size,) values to a fitness and a descriptor, in JAX. Its kernel is cached
     under the text of its file, so it must use no code of another.
     """
+
+    may_alter_genotypes = False
 
     def __init__(self, function: Callable[..., Any], size: int) -> None:
         super().__init__(function, 1, jit=False)
@@ -48,5 +51,5 @@ class KernelScorer(Scorer):
         ]
         values, fitness, descriptors = arrays
         values[:, :n], values[:, n:] = genotypes.T, 0
-        self._call(struct.pack("3q", *(array.ctypes.data for array in arrays)), batch)
+        self._call(struct.pack("3q", *map(address_of, arrays)), batch)
         return fitness[:n], np.column_stack(tuple(descriptors[:, :n])), np.ones(n)

@@ -38,6 +38,8 @@ class Scorer:
         declared_by: the argument with which the user states that number.
     """
 
+    may_alter_genotypes = True
+
     def __init__(
         self,
         function: Callable[..., Any],

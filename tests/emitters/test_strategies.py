@@ -212,8 +212,8 @@ def test_a_collapsed_or_overflowed_search_has_converged(kind):
 
 def test_a_search_has_converged_once_its_condition_is_too_large():
     search = CMA(2, 4, 1.0).start(np.zeros(2)).search
-    assert not search.has_converged(np.array([1, 2e-14]))
-    assert search.has_converged(np.array([1, 0.9e-14]))
+    assert not search.has_converged(2e-14, 1)
+    assert search.has_converged(0.9e-14, 1)
     strategy, none = CMA(2, 4, 1.0), Parents(np.zeros((0, 2)), None)
     for covariance, has_converged in [([[1, 0.9], [0.9, 1]], False), ([[1.0, 1], [1, 1]], True)]:
         state = strategy.start(np.zeros(2))._replace(covariance=np.array(covariance))

@@ -157,6 +157,7 @@ def check_resumed_run(record, folder):
 
 def _check_slots(archive, capacity, allowed):
     slots, elites = archive.slots.tolist(), archive.elites.slots.tolist()
+    assert archive.elite_slots.tolist() == elites, "elite_slots are not those of the elites"
     assert len(set(slots)) == len(slots), "a slot is in use twice"
     assert set(slots) <= set(allowed), "a slot is out of range"
     assert len(slots) <= capacity, "more slots are in use than the capacity"

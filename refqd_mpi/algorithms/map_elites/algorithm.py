@@ -1,5 +1,6 @@
 """The generations of MAP-Elites."""
 
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +20,7 @@ from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.archives.base import AddInfo, Archive, Entries
 from refqd_mpi.archives.cells import Cells, Tessellation, cells_of
 from refqd_mpi.common import randomness
+from refqd_mpi.common.last_result import LastResult
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.timing import Stopwatch
@@ -73,6 +75,8 @@ class MapElites(Algorithm[State]):
             self.learns = "meanwhile" if overlap else "in turn"
         self._batch_size = emitter.env_batch_size
         self._n_slots = emitter.capacity(n_cells) + self._batch_size
+        # A generation mostly begins with the slots that the last one ended with.
+        self._is_free = LastResult(functools.partial(_all_but, n_slots=self._n_slots))
         replays = emitter.extraction_cost * emitter.replay_samples
         self.schedule = Schedule(
             batch_size=self._batch_size * emitter.samples + replays + self._emitter.n_extra,
@@ -153,14 +157,15 @@ class MapElites(Algorithm[State]):
 
     def init(self, evaluator: Evaluator) -> tuple[State, Row]:
         cells, streams = self._cells or self._make_cells(lambda _: None), Streams(self._seed)
-        archive = self._settings.archive(self._spec, cells, np.dtype(self._spec.fitness_dtype))
+        dtype = np.dtype(self._spec.fitness_dtype)
+        archive = self._settings.archive(self._spec, cells, dtype)
         first = recipes_of(self._random_batch(), self._operators, streams, "children")[:1]
         (first_child,) = self._operators.build(first, evaluator.genotypes, {})
         emitter = self._emitter.init(first_child, streams)
         emitter = self._emitter.with_store(emitter, evaluator.genotypes)
         starts = np.tile(self._start_key, (self._n_slots, 1))
         trunk, notes = self._emitter.trunk(emitter), self._notes(cells)
-        state = State(cells, archive, emitter, trunk, starts, *self._histories(), 0.0, notes)
+        state = State(cells, archive, dtype, emitter, trunk, starts, *self._histories(), 0.0, notes)
         return self.step(evaluator, state, 0)
 
     def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
@@ -239,7 +244,7 @@ class MapElites(Algorithm[State]):
         history, measurements = (empty.restore(arrays) for empty in self._histories())
         starts = np.array(arrays["start_keys"])
         rest = (total_time, self._notes(cells), Measured.restore(arrays))
-        return State(cells, archive, emitter, trunk, starts, history, measurements, *rest)
+        return State(cells, archive, dtype, emitter, trunk, starts, history, measurements, *rest)
 
     def result(self, evaluator: Evaluator, state: State) -> Storable:
         scores, slots = self._scores(state)
@@ -309,7 +314,7 @@ class MapElites(Algorithm[State]):
             self._emitter.trunk(state.emitter),
             self._start_key,
             state.start_keys,
-            state.archive.elites.fitness.dtype,
+            state.fitness_dtype,
             Stopwatch(_PHASES),
         )
 
@@ -318,7 +323,7 @@ class MapElites(Algorithm[State]):
 
     def _ask(self, emitter_state: Any, archive: Archive, streams: Streams) -> tuple[Batch, slice]:
         """Return the children, and which of them are the emitter's."""
-        if self._emitter.needs_parents and not len(archive.elites.slots):
+        if self._emitter.needs_parents and not len(archive.elite_slots):
             return self._random_batch(), slice(0, 0)
         return self._emitter.ask(emitter_state, archive, streams), slice(0, self._batch_size)
 
@@ -335,17 +340,12 @@ class MapElites(Algorithm[State]):
         with now.timed("commit_time"):
             archive, added = archive.add(children)
             if samples == 1:
-                kept = np.flatnonzero(self._in_use(archive)[slots])
+                kept = (~self._is_free(archive.slots).take(slots)).nonzero()[0]
                 now.evaluator.commit(kept, slots[kept])
         return archive, children, added
 
-    def _in_use(self, archive: Archive) -> np.ndarray:
-        in_use = np.zeros(self._n_slots, bool)
-        in_use[archive.slots] = True
-        return in_use
-
     def _free_slots(self, archive: Archive) -> np.ndarray:
-        return np.flatnonzero(~self._in_use(archive))[: self._batch_size].astype(np.int32)
+        return self._is_free(archive.slots).nonzero()[0][: self._batch_size].astype(np.int32)
 
     def _record(
         self, now: Generation, state: State, children: Evaluations, columns: dict[str, float]
@@ -375,3 +375,9 @@ class MapElites(Algorithm[State]):
             **now.timed.seconds,
             **vars(now.evaluator.take_traffic()),
         }
+
+
+def _all_but(slots: np.ndarray, n_slots: int) -> np.ndarray:
+    mask = np.ones(n_slots, bool)
+    mask[slots] = False
+    return mask

@@ -47,7 +47,7 @@ class Measurement:
                 entries, found = apart.replay(archive.slots, "measurement")
                 fresh = self.reporting.table_of(entries, state.cells)
                 nonfinite = int(np.count_nonzero(~entries.finite))
-                elites = found.first(len(archive.elites.slots))
+                elites = found.first(len(archive.elite_slots))
                 values = self.emitter.measure(state.emitter, archive, elites, apart.evaluate)
                 figures = dict(zip(figures, values, strict=True))
         state.measurements.append(number, self.reporting.snapshot(fresh))

@@ -17,6 +17,8 @@ class State(NamedTuple):
     cells: Cells
     """Those on which the run is reported, whether or not its archive uses them."""
     archive: Archive
+    fitness_dtype: np.dtype
+    """The archive's, which a run keeps from its beginning."""
     emitter: Any
     trunk: np.ndarray
     """The trunk of the last evaluation. The emitter's own has been trained since."""

@@ -1,10 +1,11 @@
 """Writes a graph as a function in LLVM IR, in which every scalar is a vector of lanes.
 
-Values pass from block to block through slots on the stack. So LLVM allocates registers within
-blocks only, and its time grows no faster than the kernel.
+Values pass from block to block through the stack. In a small kernel, LLVM then moves them back to
+registers. In a large one they stay in slots, so that LLVM allocates registers within blocks only,
+and its time grows no faster than the kernel.
 """
 
-from collections import defaultdict
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,13 @@ from refqd_mpi.simd.graph import Graph, Ids
 from refqd_mpi.simd.guards import mask_guarded
 from refqd_mpi.simd.instructions import Instructions
 from refqd_mpi.simd.scalars import BOOL
-from refqd_mpi.simd.schedule import Block, reads_of, schedule
+from refqd_mpi.simd.schedule import Block, schedule
+from refqd_mpi.simd.slots import allot_slots
 
 ENTRY = "kernel"
-_V = ""
+_LARGEST_IN_REGISTERS = 30_000
+_LONGEST_BLOCK = 600
+"""Both count nodes."""
 
 
 def write_kernel(graph: Graph, n_inputs: int, outputs: Sequence[Ids], lanes: int) -> str:
@@ -29,7 +33,9 @@ def write_kernel(graph: Graph, n_inputs: int, outputs: Sequence[Ids], lanes: int
     """
     guarded = mask_guarded(graph, (node for ids in outputs for node in ids.ravel().tolist()))
     places = [(n_inputs + k, i) for k, ids in enumerate(outputs) for i in range(ids.size)]
-    writer = _Writer(graph, lanes, schedule(graph, guarded))
+    is_large = bool(guarded.guards) or len(guarded.order) > _LARGEST_IN_REGISTERS
+    blocks = schedule(graph, guarded, _LONGEST_BLOCK if is_large else math.inf)
+    writer = _Writer(graph, lanes, blocks, is_large)
     return writer.write(n_inputs + len(outputs), dict(zip(places, guarded.outputs, strict=True)))
 
 
@@ -38,33 +44,11 @@ def function_attributes(lanes: int) -> str:
     return f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * lanes}" }}'
 
 
-def _allot_slots(graph: Graph, blocks: list[Block]) -> dict[int, int]:
-    """Give a slot to each value that a later block reads. The latest to be freed is used first."""
-    last = {value: at for at, block in enumerate(blocks) for value in reads_of(graph, block)}
-    ending: dict[int, list[int]] = defaultdict(list)
-    slots: dict[int, int] = {}
-    free, n_slots = list[int](), 0
-    for at, block in enumerate(blocks):
-        for value in (*block.nodes, *(target for target, _ in block.copies)):
-            if value in slots or last.get(value, at) <= at:
-                continue
-            op, _, args, _ = graph.nodes[value]
-            if op == "accumulate" and block.condition and args[1] in slots:
-                slots[value] = slots[args[1]]  # If the block is skipped, the old total stands.
-                last[args[1]] = -1
-            elif free:
-                slots[value] = free.pop()
-            else:
-                slots[value], n_slots = n_slots, n_slots + 1
-            ending[last[value]].append(value)
-        free += [slots[value] for value in ending.pop(at, ()) if last[value] == at]
-    return slots
-
-
 class _Writer:
-    def __init__(self, graph: Graph, lanes: int, blocks: list[Block]) -> None:
+    def __init__(self, graph: Graph, lanes: int, blocks: list[Block], is_large: bool) -> None:
         self._graph, self._lanes, self._blocks = graph, lanes, blocks
-        self._slots = _allot_slots(graph, blocks)
+        self._slots = allot_slots(graph, blocks, reuses=is_large)
+        self._is_large, self._access = is_large, "volatile " * is_large
         self._spell = Instructions(graph, lanes, self._register, self._value)
         self._lines: list[str] = []
         self._registers: dict[int, str] = {}
@@ -72,9 +56,15 @@ class _Writer:
 
     def write(self, n_buffers: int, outputs: dict[tuple[int, int], int]) -> str:
         emit, lanes = self._lines.append, self._lanes
-        n_slots = max(self._slots.values(), default=0) + 1
         emit(f"define dso_local void @{ENTRY}(ptr %buffers, i64 %batch) #0 {{\nentry:")
-        emit(f"%slots = alloca [{n_slots} x <{lanes} x i32>], align {4 * lanes}")
+        if self._is_large:
+            # One array whose address escapes: LLVM neither reorders nor splits it.
+            n_slots = max(self._slots.values(), default=0) + 1
+            emit(f"%slots = alloca [{n_slots} x <{lanes} x i32>], align {4 * lanes}")
+            emit('call void asm sideeffect "", "r"(ptr %slots)')
+        else:
+            types = {slot: self._slot_type(value) for value, slot in self._slots.items()}
+            self._lines += [f"%slot{slot} = alloca {type}" for slot, type in types.items()]
         self._lines += [f"%loop{n}.count = alloca i32" for n in range(len(self._graph.loops))]
         for buffer in range(n_buffers):
             emit(f"%entry{buffer} = getelementptr ptr, ptr %buffers, i64 {buffer}")
@@ -98,16 +88,19 @@ class _Writer:
         self._registers = {}
         if block.condition:
             self._branch(self._any_lane(block.condition), label, f"{label}.end")
-        else:
+        elif self._is_large:
             self._barrier(label)
         for number in block.nodes:
             self._registers[number] = self._compute(number)
             if number in self._slots:
                 self._keep(number, number)
-        for _, value in block.copies:  # A carry may be both read and written.
-            if self._graph.nodes[value].op == "carry":
+        slots = self._slots
+        copies = [(to, value) for to, value in block.copies if slots[to] != slots.get(value)]
+        overwritten = {slots[target] for target, _ in copies}
+        for _, value in copies:
+            if slots.get(value) in overwritten:
                 self._register(value)
-        for target, value in block.copies:
+        for target, value in copies:
             self._keep(target, value)
         if block.condition:
             self._go_to(f"{label}.end")
@@ -159,7 +152,7 @@ class _Writer:
     def _register(self, number: int) -> str:
         if number not in self._registers:
             kept, wanted = self._slot_type(number), self._spell.type(self._graph.dtype(number))
-            value = self._value(f"load {_V}{kept}, {self._slot(number)}")
+            value = self._value(f"load {self._access}{kept}, {self._slot(number)}")
             if kept != wanted:
                 value = self._value(f"icmp slt {kept} {value}, zeroinitializer")
             self._registers[number] = value
@@ -169,15 +162,17 @@ class _Writer:
         kept, value = self._slot_type(target), self._spell.typed(source)
         if kept != self._spell.type(self._graph.dtype(source)):
             value = f"{kept} {self._value(f'sext {value} to {kept}')}"
-        self._lines.append(f"store {_V}{value}, {self._slot(target)}")
+        self._lines.append(f"store {self._access}{value}, {self._slot(target)}")
 
     def _slot_type(self, number: int) -> str:
         """Only AVX-512 has registers of flags. Elsewhere a flag fills its lane."""
         dtype = self._graph.dtype(number)
-        is_widened = dtype == BOOL and self._lanes < 16
+        is_widened = dtype == BOOL and self._lanes < 16 and self._is_large
         return f"<{self._lanes} x i32>" if is_widened else self._spell.type(dtype)
 
     def _slot(self, number: int) -> str:
+        if not self._is_large:
+            return f"ptr %slot{self._slots[number]}"
         place = f"getelementptr <{self._lanes} x i32>, ptr %slots, i64 {self._slots[number]}"
         return f"ptr {self._value(place)}, align {4 * self._lanes}"
 

@@ -13,7 +13,7 @@ from refqd_mpi.simd.unsupported import Unsupported
 Ids = NDArray[np.int64]
 """A traced array: the id of one node per element."""
 
-MAX_NODES = 400_000
+MAX_NODES = 800_000
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq"})
 _COMPARISONS = frozenset({"lt", "le", "eq"})
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
@@ -17,6 +18,9 @@ from refqd_mpi.simd.unsupported import Crash, MissingRule, Unsupported, frames
 
 Rule = Callable[..., Ids | Table | Sequence[Ids | Table]]
 """`rule(interpreter, equation, *operands)` gives the result or results of one primitive."""
+
+MAX_SECONDS = 300
+"""Of CPU time. `MAX_NODES` bounds the rest of a compilation, but not work that folds away."""
 
 KEY = np.dtype("V8")
 """A random key is one node made of two words, so that arrays of keys move like any other."""
@@ -39,6 +43,7 @@ class Interpreter:
         self.factored: dict[bytes, Ids] = {}
         """The matrix behind each Cholesky factor, and the vector behind each solve with one."""
         self._rules, self._inexact_files = rules, except_in
+        self._deadline = time.thread_time() + MAX_SECONDS
 
     @contextlib.contextmanager
     def only_where(self, condition: int, alone: bool = False) -> Iterator[None]:
@@ -68,6 +73,8 @@ class Interpreter:
                 return self._load(np.asarray(atom.val).astype(cast(Any, atom.aval).dtype))
             return values[atom]
 
+        if time.thread_time() > self._deadline:
+            raise Unsupported(f"code that takes more than {MAX_SECONDS} seconds to compile")
         exact = self.graph.exact
         for equation in jaxpr.eqns:
             self.graph.exact = exact and not self._is_inexact(equation)

@@ -42,16 +42,20 @@ def _target_machine(processor: Processor) -> Any:
 
 
 def assemble(ir: str, processor: Processor, optimise: bool = False) -> bytes:
-    """Return object code. A graph's IR needs no optimising: it has folded and merged already."""
+    """Return object code. A graph has folded and merged already, and only needs its registers."""
     machine = _target_machine(processor)
     module = llvm.parse_assembly(ir)
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
     module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, tuning)
     if optimise:
-        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-        tuning.loop_vectorization = tuning.loop_unrolling = False
-        passes = llvm.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
+        passes = builder.getModulePassManager()
+    else:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+    passes.run(module, builder)
     return bytes(machine.emit_object(module))
 
 

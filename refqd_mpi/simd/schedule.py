@@ -1,7 +1,7 @@
 """Orders a graph's nodes into blocks of straight-line code, some of which a kernel can skip."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,9 +11,8 @@ from refqd_mpi.simd.guards import Guarded
 from refqd_mpi.simd.scalars import F32
 
 _ALWAYS = -1
-_LONGEST = 600
-"""Nodes in a block. LLVM's time for a block grows faster than its length."""
 _FEWEST_TO_SKIP = 6
+_CHEAP = frozenset({"add", "sub", "mul", "neg", "input"})
 
 
 @dataclass
@@ -31,9 +30,13 @@ class Block:
     """Further values that must last until the block's end."""
 
 
-def schedule(graph: Graph, guarded: Guarded) -> list[Block]:
-    """Return the blocks that compute the outputs. The last is never skipped."""
-    blocks = _Scheduler(graph, guarded).blocks(-1, guarded.outputs, set())
+def schedule(graph: Graph, guarded: Guarded, longest: float) -> list[Block]:
+    """Return the blocks that compute the outputs. The last is never skipped.
+
+    Args:
+        longest: about the most nodes in a block that is never skipped.
+    """
+    blocks = _Scheduler(graph, guarded, longest).blocks(-1, guarded.outputs, set())
     _last_of(blocks).holds += guarded.outputs
     return blocks
 
@@ -72,8 +75,8 @@ def _needs(graph: Graph, guarded: Guarded) -> dict[int, int]:
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, guarded: Guarded) -> None:
-        self._graph, self._needs = graph, _needs(graph, guarded)
+    def __init__(self, graph: Graph, guarded: Guarded, longest: float) -> None:
+        self._graph, self._needs, self._longest = graph, _needs(graph, guarded), longest
         self._ranks = {guard: rank for rank, guard in enumerate([_ALWAYS, *sorted(guarded.guards)])}
         self._ends: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
         """The live carries and results of each loop, with their positions."""
@@ -81,6 +84,7 @@ class _Scheduler:
             if (node := graph.nodes[number]).op in ("carry", "result"):
                 self._ends[node.op, node.detail[0]].append((number, node.detail[1]))
         self._loops: dict[int, list[Block]] = {}
+        self._positions = {node: position for position, node in enumerate(guarded.order)}
 
     def blocks(self, scope: int, wanted: Iterable[int], done: set[int]) -> list[Block]:
         """Return the blocks for the scope's nodes that `wanted` need, and add those to `done`."""
@@ -109,7 +113,7 @@ class _Scheduler:
                     blocks += others
                 elif node.op != "result":
                     # A product stays with the sum that follows it, to be fused with it.
-                    is_full = blocks and len(blocks[-1].nodes) >= _LONGEST
+                    is_full = blocks and len(blocks[-1].nodes) >= self._longest
                     if is_full and graph.nodes[blocks[-1].nodes[-1]].op != "mul":
                         blocks.append(Block())
                     _last_of(blocks).nodes.append(number)
@@ -126,7 +130,20 @@ class _Scheduler:
             for value in reads[node]:
                 if place < places.get(value, 0):
                     places[value] = place
-        return [groups[place][::-1] for place in sorted(groups)]
+        return [self._as_traced(groups[place], reads) for place in sorted(groups)]
+
+    def _as_traced(self, nodes: list[int], reads: dict[int, tuple[int, ...]]) -> list[int]:
+        """Work on whole arrays keeps the processor busier than one element's long chain does.
+
+        Only a cheap value with one reader waits for that reader, and so needs no register.
+        """
+        uses, graph = Counter(value for node in nodes for value in reads[node]), self._graph
+        members, done = set(nodes), set[int]()
+        roots = [node for node in nodes if uses[node] != 1 or graph.nodes[node].op not in _CHEAP]
+        roots.sort(key=self._positions.__getitem__)
+        return _depth_first(
+            roots, reads.__getitem__, lambda x: x in members and x not in done, done
+        )
 
     def _guard(self, number: int) -> int:
         """A skipped `accumulate` leaves the total as it was, so it can stay with its terms."""
@@ -144,38 +161,44 @@ class _Scheduler:
         if node.op != "loop":
             return (*self._condition(number), *node.args)
         blocks = self._loops[node.detail] = self._loop(node.detail)
-        return (*blocks[0].holds, *(value for _, value in blocks[0].copies), *blocks[-1].holds)
+        read = dict.fromkeys(value for block in blocks for value in _reads_of(self._graph, block))
+        return tuple(value for value in read if self._graph.scopes[value] < node.detail)
 
     def _loop(self, number: int) -> list[Block]:
-        """What only the next iteration needs comes after the test, and so is not done last time."""
+        """Leave out of each iteration what it can do without.
+
+        In a counted loop, what only the results need comes after the last iteration. In any other,
+        what only the next iteration needs comes after the test.
+        """
         graph, loop, done = self._graph, self._graph.loops[number], set[int]()
 
         def copies(op: str, values: list[int]) -> list[tuple[int, int]]:
             return [(node, values[position]) for node, position in self._ends[op, number]]
 
+        def computing(pairs: list[tuple[int, int]], *tests: int) -> list[Block]:
+            blocks = self.blocks(number, [*(value for _, value in pairs), *tests], done)
+            _last_of(blocks).holds += tests
+            return blocks
+
         entry = Block(copies=copies("carry", loop.initial), edge=("enter", number))
-        if loop.enter is not None:
-            entry.copies += copies("result", loop.initial)
-            entry.holds = [loop.enter]
         results, carries = copies("result", loop.updated), copies("carry", loop.updated)
-        tested = [] if loop.again is None else [loop.again]
-        first = [value for _, value in results + (carries if not tested else [])]
-        before = self.blocks(number, [*first, *tested], done)
-        after = self.blocks(number, [value for _, value in carries], done)
-        test, repeat = _last_of(before), _last_of(after)
-        test.copies, test.edge, test.holds = results, ("test", number), tested
-        (repeat if len(after) > 1 or repeat.nodes else test).copies += carries
-        repeat.edge = ("repeat", number)
+        if loop.enter is None or loop.again is None:
+            before, after, ending = computing(carries), [Block()], computing(results)
+            ending[-1].copies = results
+        else:
+            before, after, ending = computing(results, loop.again), computing(carries), []
+            entry.copies += copies("result", loop.initial)
+            entry.holds, before[-1].copies = [loop.enter], results
+        before[-1].edge = ("test", number)
+        after[-1].copies, after[-1].edge = carries, ("repeat", number)
 
         # What comes from outside is read in every iteration, and so must outlast the last.
-        read = {value for block in before + after for value in reads_of(graph, block)}
-        outside = (value for value in read if graph.scopes[value] < number)
-        own = {node for node, _ in results}
-        repeat.holds = sorted({*outside, *own, *(node for node, _ in carries)})
-        return [entry, *before, *after]
+        read = {value for block in before + after for value in _reads_of(graph, block)}
+        after[-1].holds = sorted(value for value in read if graph.scopes[value] < number)
+        return [entry, *before, *after, *ending]
 
 
-def reads_of(graph: Graph, block: Block) -> Iterable[int]:
+def _reads_of(graph: Graph, block: Block) -> Iterable[int]:
     """Yield the values that a block reads, its own among them."""
     arguments = itertools.chain.from_iterable(graph.nodes[node].args for node in block.nodes)
     return itertools.chain(block.condition, arguments, (x for _, x in block.copies), block.holds)
@@ -183,7 +206,7 @@ def reads_of(graph: Graph, block: Block) -> Iterable[int]:
 
 def _last_of(blocks: list[Block]) -> Block:
     """Return the last block, after adding one if that can be skipped or ends in a jump."""
-    if not blocks or blocks[-1].condition or blocks[-1].edge:
+    if not blocks or blocks[-1].condition or blocks[-1].edge or blocks[-1].copies:
         blocks.append(Block())
     return blocks[-1]
 
@@ -194,7 +217,7 @@ def _depth_first(
     is_due: Callable[[int], bool],
     done: set[int],
 ) -> list[int]:
-    """List each node right after its inputs, so that few values wait in registers at a time."""
+    """List the nodes that are due, each right after its inputs."""
     order, stack = [], [(-1, iter(roots))]
     while stack:
         for node in stack[-1][1]:

@@ -81,7 +81,7 @@ def batch(seed):
 def test_random_programs_agree_with_xla_whatever_the_other_lanes_hold(seed, monkeypatch):
     monkeypatch.setattr(guards, "_FEWEST_NODES", 1)
     monkeypatch.setattr(schedule, "_FEWEST_TO_SKIP", 1 + seed % 2 * 3)
-    monkeypatch.setattr(schedule, "_LONGEST", 20)
+    monkeypatch.setattr(codegen, "_LONGEST_BLOCK", 20)
     processor = Processor.host()
     if seed % 3 == 2 and platform.machine() == "x86_64":
         processor = Processor(processor.triple, "nehalem")

@@ -329,7 +329,7 @@ def test_a_dense_layer_equals_numpys(sizes, shared):
         (lambda x: jax.random.gamma(jax.random.key(0), x), r"^jax\.random\.gamma "),
         (lambda x: x.astype(jnp.float16).astype(float), "float16"),
         (lambda x: jax.debug.print("{}", x) or x, r"^jax\.debug\.print "),
-        (lambda x: jnp.zeros(10**6) + x[0], "more than 400,000"),
+        (lambda x: jnp.zeros(10**6) + x[0], "more than 800,000"),
         (lambda x: jnp.zeros(10**9)[index(x[0])], "more than 5,000,000"),
         (lambda x: (jnp.arange(5000.0) * x[1])[index(x[0])], "more than 1,024"),
         (lambda x: x.at[0].apply(jnp.sin), r"\.at\[\]\.apply"),
@@ -338,6 +338,12 @@ def test_a_dense_layer_equals_numpys(sizes, shared):
 def test_what_is_unsupported_is_named(function, named):
     with pytest.raises(Unsupported, match=named):
         compile_function(function, [np.zeros(4, np.float32)])
+
+
+def test_compiling_gives_up_after_its_time(monkeypatch):
+    monkeypatch.setattr("refqd_mpi.simd.interpreter.MAX_SECONDS", -1)
+    with pytest.raises(Unsupported, match="seconds to compile"):
+        compile_function(jnp.sum, [np.zeros(4, np.float32)])
 
 
 def test_a_kernel_refuses_other_shapes():

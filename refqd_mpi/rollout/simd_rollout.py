@@ -90,7 +90,8 @@ class SimdRollout(TaskRollout):
         table, words = Table(self._kernel, size), np.zeros((2, size), np.uint32)
         words[:, :n] = keys.T
         buffers = _addresses(words, *table.arrays)
-        self._start([buffers.ctypes.data], size)
+        if size:  # A kernel always writes one vector.
+            self._start([buffers.ctypes.data], size)
         return table, np.zeros(n, np.int64)
 
     def _go_on(

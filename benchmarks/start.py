@@ -1,18 +1,24 @@
 """From the command to the end of generation 1, on one core: the default job beside QDax's PGA-ME.
 
 The job's time includes saving its result. QDax's has no cache, as in its examples.
+
+    python -m benchmarks.start hopper_uni mj_hopper_uni [key=value ...]
+
+With tasks, it compares their starts instead, once a first job on each has filled the usual cache.
 """
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 
 from benchmarks.alone import config_of, start_on_one_core
 from benchmarks.jobs import first_cores, run_job
 
-ROUNDS = 2
+ROUNDS, WARM_ROUNDS = 2, 3
 
 
 def qdax() -> None:
@@ -20,6 +26,23 @@ def qdax() -> None:
     from refqd_mpi.bench.peers import qdax_generations
 
     qdax_generations(config_of("emitter=PGA-ME"))()
+
+
+def compare_tasks(words: Sequence[str]) -> None:
+    tasks, settings = [w for w in words if "=" not in w], [w for w in words if "=" in w]
+
+    def seconds(task: str, seed: int) -> float:
+        job = (f"task={task}", "generations=1", f"seed={seed}", *settings)
+        return run_job(1, *job, cores=first_cores(1)).seconds
+
+    _, *rounds = ([seconds(task, seed) for task in tasks] for seed in range(1 + WARM_ROUNDS))
+    times = list(zip(*rounds, strict=True))
+    for task, own in zip(tasks, times, strict=True):
+        warm = statistics.median(own)
+        print(
+            f"{task}: warm with a new seed {warm:.1f} s ({min(own):.1f} to {max(own):.1f}), "
+            f"{warm / statistics.median(times[0]):.2f} times {tasks[0]}'s"
+        )
 
 
 def main() -> None:
@@ -42,4 +65,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    qdax() if sys.argv[1:] == ["qdax"] else main()
+    if sys.argv[1:] == ["qdax"]:
+        qdax()
+    else:
+        compare_tasks(sys.argv[1:]) if sys.argv[1:] else main()

@@ -18,6 +18,8 @@ def bench_figures(results: Results) -> Iterator[tuple[str, Figure]]:
     """Yield a name and a figure for each part that the results hold."""
     if results.rollouts:
         yield "rollouts", _rollouts(results.rollouts)
+    if results.mujoco:
+        yield "mujoco", _rollouts(results.mujoco)
     if results.generations:
         yield "generations", _generations(results.generations)
     for scaling in results.scaling:

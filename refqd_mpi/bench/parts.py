@@ -9,6 +9,7 @@ from refqd_mpi.bench.cores import ranks_with_own_cores, unshared
 from refqd_mpi.bench.cost_model import Dealing, Wire
 from refqd_mpi.bench.generations import Timing, measure_generations
 from refqd_mpi.bench.jobs import Job
+from refqd_mpi.bench.mujoco_rollouts import measure_mujoco
 from refqd_mpi.bench.results import Generation, Point, Results, Scaling
 from refqd_mpi.bench.rollouts import NETWORKS, measure_rollouts
 from refqd_mpi.bench.scaling import Size, conclude, measure_wire, plan_sizes
@@ -18,6 +19,8 @@ from refqd_mpi.cluster.placement import Placement, place
 from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.team import MOST_MEMBERS
+from refqd_mpi.rollout.engines import EngineName
+from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 _WARMUP, _SCALING_WARMUP = 5, 2
 
@@ -52,11 +55,19 @@ class Parts:
         # A CPU device of its own has no cache of programs, so that compiling is timed truly.
         device = devices.for_rollouts[0] if on_gpu else cpu_device()
         batches = settings.brax_batches if settings.peers else ()
-        for config in {job.config.task: job.config for job in jobs}.values():
-            if not (task := config.task.compilable):
+        for job in {job.config.task: job for job in jobs}.values():
+            if not (task := (config := job.config).task.compilable):
                 continue
-            engines = ("xla",) if on_gpu else ("simd", "xla")
+            second: EngineName = "mujoco" if isinstance(task, MujocoTask) else "xla"
+            engines: Sequence[EngineName] = ("xla",) if on_gpu else ("simd", second)
             engines = engines if config.engine == "auto" else (config.engine,)
+            if isinstance(task, MujocoTask):
+                if self._world.rank == 0:
+                    sizes = jobs[0].batch, job.numerics["chunk_size"]
+                    with jax.default_device(devices.for_rollouts[0]):
+                        self._results.mujoco += measure_mujoco(task, engines, *sizes, settings)
+                yield
+                continue
             rates = measure_rollouts(task, engines, jobs[0].batch, batches, settings.rounds)
             for _ in NETWORKS:
                 if self._world.rank == 0:

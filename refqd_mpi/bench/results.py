@@ -10,6 +10,8 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.storage import FORMAT_VERSION, check_version
 
 Series = Literal["strong", "weak", "calibration", "held out"]
+PHYSICS = "physics alone"
+"""What stands in place of a policy, where recorded actions are played."""
 
 
 class RolloutRate(BaseModel):
@@ -22,6 +24,16 @@ class RolloutRate(BaseModel):
     batch: PositiveInt
     steps_per_second: PositiveFloat
     compile_seconds: NonNegativeFloat
+    live_steps: PositiveInt | None = None
+    """Those of a batch, if only they count. Otherwise every step of an episode is simulated."""
+
+
+class MujocoRate(RolloutRate):
+    """A contender's speed on a MuJoCo task. It has compiled only what the disk cache lacked."""
+
+    frame_skip: PositiveInt
+    step_difference: NonNegativeFloat | None = None
+    """The 99th percentile of a peer's difference from the kernel, one step after the same state."""
 
 
 class Generation(BaseModel):
@@ -92,6 +104,7 @@ class Results(BaseModel):
     command: list[str]
     machine: dict[str, Any]
     rollouts: list[RolloutRate] = []
+    mujoco: list[MujocoRate] = []
     generations: list[Generation] = []
     scaling: list[Scaling] = []
 

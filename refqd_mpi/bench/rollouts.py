@@ -1,4 +1,4 @@
-"""Steps a second on one thread or GPU, with every step simulated and recorded."""
+"""Recorded steps a second on one thread or GPU, for the JAX tasks that are not MuJoCo's."""
 
 import logging
 import statistics
@@ -20,6 +20,7 @@ from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.simd import Unsupported
 from refqd_mpi.tasks.base import JaxTask
+from refqd_mpi.tasks.mujoco.task import MujocoTask
 from refqd_mpi.tasks.robots import RobotTask
 
 log = logging.getLogger(__name__)
@@ -45,13 +46,16 @@ class _Contender:
     work: Work
     first_seconds: float
     """From nothing to the end of the first batch."""
+    live_steps: int | None
+    """Those of a batch, if an episode that has ended is not stepped."""
     seconds: list[float] = field(default_factory=list)
 
     @staticmethod
     def start(name: str, batch: int, make: Callable[[int], Work], spent: float = 0) -> "_Contender":
         start = time.perf_counter()
-        (work := make(batch))()
-        return _Contender(name, batch, work, spent + time.perf_counter() - start)
+        found = (work := make(batch))()
+        live_steps = found if isinstance(found, int) else None
+        return _Contender(name, batch, work, spent + time.perf_counter() - start, live_steps)
 
 
 def rollouts_memory_need(task: JaxTask, batch: int) -> Need:
@@ -60,7 +64,8 @@ def rollouts_memory_need(task: JaxTask, batch: int) -> Need:
     heads = (x.policy(spec.observation_shape, spec.action_size).head for x in NETWORKS.values())
     each = FLOAT * max(head.n_weights for head in heads)
     each += task.episode_len * transition_dtype(spec).itemsize
-    return Need("the rollouts", 6 * batch * each, "root", "emitter.env_batch_size or brax_batches")
+    cure = f"emitter.env_batch_size or {'mjx' if isinstance(task, MujocoTask) else 'brax'}_batches"
+    return Need("the rollouts", 6 * batch * each, "root", cure)
 
 
 def measure_rollouts(
@@ -89,8 +94,10 @@ def measure_rollouts(
                 contender=rival.name,
                 is_peer=rival.name not in built,
                 batch=rival.batch,
-                steps_per_second=rival.batch * task.episode_len / statistics.median(rival.seconds),
+                steps_per_second=(rival.live_steps or rival.batch * task.episode_len)
+                / statistics.median(rival.seconds),
                 compile_seconds=max(0, rival.first_seconds - statistics.median(rival.seconds)),
+                live_steps=rival.live_steps or None,
             )
             for rival in rivals
         ]
@@ -110,11 +117,13 @@ def _engines(task: JaxTask, names: Sequence[str]) -> Iterator[tuple[str, tuple[E
 
 def _rollouts(task: JaxTask, engine: Engine, network: MLPSettings, batch: int) -> Work:
     policy = network.policy(task.spec.observation_shape, task.spec.action_size)
-    rollout = RolloutFactory(task, engine, batch).rollout(policy, records=True, stops_early=False)
+    # A user's task is never stepped after its episode's end, so only its live steps may count.
+    rollout = RolloutFactory(task, engine, batch).rollout(policy, True, stops_early=task.is_users)
     rng = np.random.default_rng(0)
     context = {"trunk": policy.trunk.init(rng), "start_key": task.start_key(0)}
     heads = np.stack([policy.head.init(rng) for _ in range(batch)])
-    return lambda: rollout.play(heads, context, True, None, None)
+    play = partial(rollout.play, heads, context, True, None, None)
+    return (lambda: int(play().steps.sum())) if task.is_users else play
 
 
 def _peer(task: RobotTask, network: MLPSettings, batch: int, batches: Sequence[int]) -> _Contender:

@@ -6,7 +6,16 @@ from collections.abc import Iterator, Sequence
 
 from refqd_mpi.analysis.tables import Cell, Table
 from refqd_mpi.bench.cost_model import NETWORK
-from refqd_mpi.bench.results import Generation, Point, Prediction, Results, RolloutRate, Scaling
+from refqd_mpi.bench.results import (
+    PHYSICS,
+    Generation,
+    MujocoRate,
+    Point,
+    Prediction,
+    Results,
+    RolloutRate,
+    Scaling,
+)
 from refqd_mpi.common.memory import format_bytes
 from refqd_mpi.common.text import plural, printable
 
@@ -14,7 +23,10 @@ from refqd_mpi.common.text import plural, printable
 def text_of(results: Results, part: str) -> str:
     """Return the tables of one part: `rollouts`, `generations` or `scaling`."""
     if part == "rollouts":
-        return _rollouts(results.rollouts) if results.rollouts else ""
+        physics = [rate for rate in results.mujoco if rate.policy == PHYSICS]
+        whole = [rate for rate in results.mujoco if rate.policy != PHYSICS]
+        texts = [_rollouts(results.rollouts), _physics(physics), _mujoco_rollouts(whole)]
+        return "\n".join(filter(None, texts))
     if part == "generations":
         return _generations(results.generations) if results.generations else ""
     return "\n".join(_measured(scaling) + _predicted(scaling) for scaling in results.scaling)
@@ -33,6 +45,8 @@ def _means(ratios: dict[str, list[float]]) -> Iterator[str]:
 
 
 def _rollouts(rates: Sequence[RolloutRate]) -> str:
+    if not rates:
+        return ""
     peers = {(rate.task, rate.policy): rate for rate in rates if rate.is_peer}
     rows: list[list[Cell]] = []
     ratios = defaultdict[str, list[float]](list)
@@ -47,7 +61,74 @@ def _rollouts(rates: Sequence[RolloutRate]) -> str:
         )
     titles = ("task", "policy", "engine", "batch", "steps/s", "times the peer", "compile s")
     heading = "Rollouts on one thread or GPU, with every step simulated\n"
-    return "".join([heading, Table(titles, rows).text(), *_means(ratios)])
+    own = dict.fromkeys(printable(rate.task) for rate in rates if rate.live_steps)
+    notes = (
+        f"{task} takes no step after an episode's end, so only live steps count.\n" for task in own
+    )
+    return "".join([heading, Table(titles, rows).text(), *notes, *_means(ratios)])
+
+
+def _beside(
+    rate: MujocoRate, peer: str, rates: Sequence[MujocoRate], ratios: dict[str, list[float]]
+) -> float | None:
+    """Return an engine's ratio to a peer at its best batch size, and add it to the `ratios`."""
+    theirs = [x.steps_per_second for x in rates if (x.task, x.contender) == (rate.task, peer)]
+    if rate.is_peer or not theirs:
+        return None
+    ratio = rate.steps_per_second / max(theirs)
+    ratios.setdefault(f"{rate.contender} to {peer}", []).append(ratio)
+    return _rounded(ratio)
+
+
+def _difference(rate: MujocoRate) -> str | None:
+    return None if rate.step_difference is None else f"{rate.step_difference:.1e}"
+
+
+def _physics(rates: Sequence[MujocoRate]) -> str:
+    if not rates:
+        return ""
+    ratios: dict[str, list[float]] = {}
+    rows: list[list[Cell]] = [
+        [
+            rate.task,
+            rate.contender,
+            rate.live_steps,
+            _rounded(rate.steps_per_second * rate.frame_skip),
+            _beside(rate, "mujoco.rollout", rates, ratios),
+            _difference(rate),
+        ]
+        for rate in rates
+    ]
+    titles = ("task", "engine", "steps", "substeps/s", "times the peer", "step difference")
+    heading = "MuJoCo's physics alone on one thread, from the same states with the same controls\n"
+    note = "The kernel also computes the observation, the reward and the descriptor.\n"
+    return "".join([heading, Table(titles, rows).text(), note, *_means(ratios)])
+
+
+def _mujoco_rollouts(rates: Sequence[MujocoRate]) -> str:
+    if not rates:
+        return ""
+    ratios: dict[str, list[float]] = {}
+    rows: list[list[Cell]] = [
+        [
+            rate.task,
+            rate.contender,
+            rate.batch,
+            rate.live_steps,
+            _rounded(rate.steps_per_second),
+            *(_beside(rate, peer, rates, ratios) for peer in ("Gymnasium", "MJX")),
+            _difference(rate),
+            round(rate.compile_seconds, 1),
+        ]
+        for rate in rates
+    ]
+    titles = ["task", "engine", "batch", "steps", "steps/s", "times Gymnasium", "times best MJX"]
+    titles += ["step difference", "compile s"]
+    heading = (
+        f"Live steps on MuJoCo's physics on one thread or GPU, with {rates[0].policy} policies\n"
+    )
+    note = "Only what the disk cache lacked was compiled.\n"
+    return "".join([heading, Table(titles, rows).text(), note, *_means(ratios)])
 
 
 def _generations(generations: Sequence[Generation]) -> str:

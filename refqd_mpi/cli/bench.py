@@ -31,6 +31,7 @@ from refqd_mpi.config.words import alternatives, command_settings, split_words, 
 from refqd_mpi.job.console import log
 from refqd_mpi.job.plan import Plan, plan_run, run_of
 from refqd_mpi.job.ranks import survey_all, validate_on_this_rank
+from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 _PARTS = ("rollouts", "generations", "scaling")
 _MOST_JOBS = 100
@@ -72,7 +73,8 @@ class _Output:
     def save(self) -> None:
         results = self._results
         with self._lock:
-            if self._file and (results.rollouts or results.generations or results.scaling):
+            found = (results.rollouts, results.mujoco, results.generations, results.scaling)
+            if self._file and any(found):
                 write_output(Path(self._file), f"{results.model_dump_json(indent=1)}\n".encode())
 
     def print_part(self) -> None:
@@ -114,7 +116,10 @@ def _plan(
     if len({plan.numerics["device"] for plan in plans}) > 1:
         raise Refusal("these jobs run on different kinds of device; bench each by itself")
     placements = [p for job in jobs for p in place_job(job, world.nodes, resources)]
-    _note_surprises(settings, parts, world, resources)
+    all_on_mujoco = all(isinstance(task, MujocoTask) for task in tasks)
+    if settings.peers and parts != ["scaling"] and not all_on_mujoco and not peers.has_qdax():
+        log.warning("%s", missing_extra("figures for QDax", "qdax"))
+    _note_shared_cores(parts, world, resources)
     return {
         "parts": parts,
         "json": file,
@@ -180,8 +185,9 @@ def _needs(
 ) -> list[Need]:
     job, n_ranks = Job(plan.run.settings, plan.numerics), len(resources)
     if part == "rollouts":
-        task, batch = job.config.task.compilable, max(first_batch, *settings.brax_batches)
-        return [rollouts_memory_need(task, batch)] if task else []
+        task = job.config.task.compilable
+        batches = settings.mjx_batches if isinstance(task, MujocoTask) else settings.brax_batches
+        return [rollouts_memory_need(task, max([first_batch, *batches]))] if task else []
     if part == "scaling":
         sizes = [size for _, size in plan_sizes(job, settings, n_ranks)]
         largest = job.with_batch(max(size.batch for size in sizes))
@@ -190,11 +196,7 @@ def _needs(
     return plan.memory_needs(n_ranks) + ([peers.qdax_memory_need(job.config)] if with_qdax else [])
 
 
-def _note_surprises(
-    settings: BenchSettings, parts: list[str], world: World, resources: Sequence[Resources]
-) -> None:
-    if settings.peers and parts != ["scaling"] and not peers.has_qdax():
-        log.warning("%s", missing_extra("figures for QDax", "qdax"))
+def _note_shared_cores(parts: list[str], world: World, resources: Sequence[Resources]) -> None:
     if (most := ranks_with_own_cores(world.nodes, resources)) < world.size and parts != [
         "rollouts"
     ]:

@@ -26,6 +26,8 @@ _MOST_SUSPECTS, _ROUNDS_OF_NUDGES = 24, 16
 _FAULTS_TO_REFUSE = 3
 """Nudges can miss a jump, so one or two steps that they do not explain prove nothing."""
 _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_FIRST_GUESS = ".simulation.rest['qacc_warmstart']"
+"""Where MJX's solver starts. It scatters by 1e-2, so only what follows from it is compared."""
 _FIELDS = EpisodeStats(*range(len(EpisodeStats._fields)))
 _NAMES = {
     "steps": "count of steps",
@@ -43,7 +45,14 @@ def check(
         scale: the size of the numbers that the task adds its state to, which rounds it as coarsely.
     """
     rng = np.random.default_rng(0)
-    compare = partial(_compare, rng=rng, scale=scale)
+
+    def compared(leaves: list[Any]) -> list[Any]:
+        pairs = zip(leaves, plain.paths, strict=True)
+        return [leaf for leaf, path in pairs if not path.endswith(_FIRST_GUESS)]
+
+    def compare(name: str, function: Callable[..., Any], given: Rows, ours: Rows) -> None:
+        _compare(name, lambda *row: compared(function(*row)), given, compared(ours), rng, scale)
+
     keys = rng.integers(0, 2**32, (_EPISODES, 2), np.uint32)
     with jax.default_device(jax.devices("cpu")[0]):
         first = _by_kernel(start)([keys])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.tasks import speeds
 from refqd_mpi.tasks.base import Step
 from refqd_mpi.tasks.mujoco.model import control_range
 from refqd_mpi.tasks.mujoco.physics import MakePhysics, Reading, Reads, Simulation
@@ -40,6 +41,7 @@ class MujocoDynamics:
         self.rules, self.physics = rules, make_physics(rules.model, rules.frame_skip, reads)
         low, high = control_range(rules.model)
         self._centre, self._reach = np.float32((high + low) / 2), np.float32((high - low) / 2)
+        self._fastest = speeds.of_joints(rules.model).limit
         self.reset, self.step = jax.jit(self._reset), jax.jit(self._step)  # To trace them once.
 
     def _reset(self, key: Array) -> tuple[MujocoState, Array]:
@@ -58,6 +60,8 @@ class MujocoDynamics:
         now |= self._known(simulation, steps, action, ctrl)
         before = dict(zip(rules.kept, state.kept, strict=True))
         reward, done, descriptor = rules.judge(now, before)
+        # Far below mjMAXVAL, an exploding robot would already earn more than any gait.
+        reward = jnp.where(jnp.all(jnp.abs(simulation.qvel) <= self._fastest), reward, jnp.nan)
         if rules.averaged.any():
             total += jnp.where(rules.averaged, descriptor, 0)
             descriptor = jnp.where(rules.averaged, total / steps, descriptor)

@@ -58,6 +58,7 @@ class MujocoTask(JaxTask):
         return [
             repr([getattr(self, name) for name in (*_OPTIONS, "frame_skip")]),
             *(f"{package} {version(package)}" for package in ("mujoco", "mujoco-mjx")),
+            Path(speeds.__file__).read_text(encoding="utf-8"),
             *(Path(__file__).with_stem(name).read_text(encoding="utf-8") for name in _SOURCES),
         ]
 

@@ -100,6 +100,8 @@ class PlainEpisode:
         self.start_arguments = [jax.ShapeDtypeStruct((2,), jnp.uint32)]
         like = jax.eval_shape(self._start, *self.start_arguments)
         leaves, self._structure = jax.tree.flatten(like)
+        self.paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(like)]
+        """Where each leaf lies, in the pair of statistics and state."""
         self._dtypes = [leaf.dtype for leaf in leaves]
         action = jax.ShapeDtypeStruct((referee.spec.action_size,), jnp.float32)
         self.advance_arguments = [*jax.eval_shape(self._to_plain, leaves), action]

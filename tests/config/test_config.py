@@ -167,7 +167,7 @@ def test_the_manual_lists_every_setting_and_no_other(page, framework):
         pairs = [
             *itertools.product(["ant_uni"], Catalog().choices("emitter")),
             *itertools.product(["Pong-v5"], ["DQN-ME", "Ref-DQN-ME"]),
-            *itertools.product(["arm", "arm_proj"], ["ME"]),
+            *itertools.product(["arm", "arm_proj", "mj_ant_uni", "robot.xml"], ["ME"]),
         ]
         offered = {"framework", "task", "emitter", "network", "config"}.union(
             *(fields(f"task={task}", f"emitter={emitter}") for task, emitter in pairs)

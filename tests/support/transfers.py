@@ -1,9 +1,9 @@
 """Every kind of transfer in many small pieces, on 3 ranks; or with `huge`, over 2 GiB on 2."""
 
 import sys
-import zlib
 
 import numpy as np
+from xxhash import xxh3_64_digest
 
 from refqd_mpi.cluster import group
 from refqd_mpi.cluster.world import World
@@ -33,13 +33,13 @@ def check(world):
 
 
 def check_huge(world):
-    size = 2**31 + 1000
-    data = np.zeros(size, np.uint8)
-    data[:: 2**20], data[-1] = 7, 9
-    checksum = zlib.crc32(data)
-    assert zlib.crc32(world.broadcast(data.tobytes() if world.rank == 0 else b"")) == checksum
-    gathered = world.gather_uneven(data[: size * world.rank])
-    assert [zlib.crc32(part) for part in gathered] == ([0, checksum] if world.rank == 0 else [])
+    """There and back again. Most of the time goes into clearing memory, so it makes few copies."""
+    sent = bytes(range(251)) * (2**31 // 251 + 4) if world.rank == 0 else b""
+    received = np.frombuffer(world.broadcast(sent), np.uint8)
+    assert len(received) > 2**31
+    gathered = world.gather_uneven(received[: len(received) * world.rank])
+    expected = [b"", sent] if world.rank == 0 else []
+    assert list(map(xxh3_64_digest, gathered)) == list(map(xxh3_64_digest, expected))
 
 
 if __name__ == "__main__":

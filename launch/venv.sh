@@ -3,6 +3,7 @@
 #   launch/venv.sh mpirun -n 8 python -m refqd_mpi generations=100
 #   launch/venv.sh --dev pytest        also installs the test and lint tools
 # It needs only Python 3.11 or later; PYTHON=python3.12 chooses another than python3.
+# UV=uv installs with uv, which is several times as fast as pip but does not read pip's settings.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -28,6 +29,9 @@ if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
     echo "$root" >"$venv/made-in"
   fi
   echo "Installing locks/$lock.txt into $venv; this takes a minute or two, once." >&2
+  if [[ -n ${UV:-} ]]; then # pip then finds the packages in place.
+    "$UV" pip install --quiet --python "$venv/bin/python" --no-deps -r "$root/locks/$lock.txt" >&2
+  fi
   install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps)
   "${install[@]}" --requirement "$root/locks/$lock.txt" >&2
   "${install[@]}" --no-build-isolation --editable "$root" >&2

@@ -31,7 +31,8 @@ def actions_for(spec, count):
 
 @pytest.mark.filterwarnings("ignore:.*calling 'step")
 @pytest.mark.parametrize("name", SAVABLE)
-def test_a_saved_state_goes_on_as_if_unbroken(name):
+def test_a_saved_state_goes_on_as_if_unbroken(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo logs there what it dislikes in Gymnasium's half cheetah.
     task = Gym(name=name)
     unbroken, other = (task.environments(np.array([[0, seed]], np.uint32), 1) for seed in (1, 2))
     unbroken.reset(), other.reset()

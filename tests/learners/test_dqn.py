@@ -121,11 +121,12 @@ def test_two_phases_equal_a_plain_loop_with_optax(policy, freezes):
     optimisers = (optax.adam(optax.exponential_decay(0.02, 5, 0.5)), optax.adam(0.05))
     now = target = (state.trunk.params, state.greedy.params)
     moments = [optimiser.init(part) for optimiser, part in zip(optimisers, now, strict=True)]
+    gradient, rules = jax.jit(jax.grad(loss)), [jax.jit(o.update) for o in optimisers]
     for count in range(10):
         i = count % 5
         elites = [policy.head.unflatten(h) for h in heads(policy)[slots[i]]] * (policy is SHARED)
-        gradients = jax.jit(jax.grad(loss))(now, target, buffer.take(rows[i]), elites)
-        updates = (o.update(*pair) for o, *pair in zip(optimisers, gradients, moments, strict=True))
+        gradients = gradient(now, target, buffer.take(rows[i]), elites)
+        updates = (rule(*pair) for rule, *pair in zip(rules, gradients, moments, strict=True))
         steps, moments = zip(*updates, strict=True)
         stepped = optax.apply_updates(now, steps)
         now = (now[0], stepped[1]) if freezes and count >= 5 else stepped

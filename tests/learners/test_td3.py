@@ -1,3 +1,4 @@
+import functools
 from types import SimpleNamespace
 
 import jax
@@ -165,10 +166,15 @@ def test_two_phases_equal_a_plain_loop_with_optax(network):
     now = {name: getattr(state, name).params for name in optimisers}
     target, moments = dict(now), {name: optimisers[name].init(now[name]) for name in now}
 
+    @functools.partial(jax.jit, static_argnums=0)  # Or each operation compiles for each shape.
+    def stepped(name, gradient, moments, now, target):
+        step, moments = optimisers[name].update(gradient, moments)
+        now = optax.apply_updates(now, step)
+        return moments, now, jax.tree.map(lambda t, p: (1 - tau) * t + tau * p, target, now)
+
     def update(name, gradient):
-        step, moments[name] = optimisers[name].update(gradient, moments[name])
-        now[name] = optax.apply_updates(now[name], step)
-        target[name] = jax.tree.map(lambda t, p: (1 - tau) * t + tau * p, target[name], now[name])
+        before = moments[name], now[name], target[name]
+        moments[name], now[name], target[name] = stepped(name, gradient, *before)
 
     critics_gradient = jax.jit(jax.grad(losses.critic_loss))
     actor_gradients = jax.jit(jax.grad(losses.actor_loss, (0, 1)))

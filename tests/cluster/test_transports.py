@@ -96,9 +96,11 @@ def two_hosts():
 
 @needs("ip", "nsenter", root=True)
 def test_the_bytes_in_the_metrics_are_the_bytes_on_the_wire(tmp_path):
-    """At the paper's sizes, where gradient children, context and transitions all count."""
+    """With the paper's networks, where gradient children, context and transitions all count."""
     words = ["task=hopper_uni", "emitter=PGA-ME", "generations=3", f"out={tmp_path}"]
     words += ["framework.n_centroids=100", "framework.n_init_cvt_samples=1000"]
+    words += ["emitter.proportion_mutation_ga=0.85", "emitter.num_pg_training_steps=30"]
+    words += ["emitter.num_critic_training_steps=10"]
     tcp = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
     tcp["FI_TCP_IFACE"] = "wire"
     with two_hosts() as (first, second):

@@ -20,6 +20,7 @@ from tests.support.jobs import (
     run_job,
     small,
 )
+from tests.support.midway import train_and_copy
 
 
 def setup(game, *changes, emitter="Ref-DQN-ME"):
@@ -180,10 +181,11 @@ def test_the_same_bits_on_1_and_3_ranks_and_after_resuming(train, tmp_path):
         "shared": [*small("Ref-DQN-ME", "Boxing-v5"), "overlap=true"],
     }
     second_parts = []
-    for name, words in variants.items():
-        train(*words, "generations=4", f"out={tmp_path / name / 'alone'}")
-        train(*words, "generations=1", f"out={tmp_path / name / 'resumed'}")
-        second_parts += [*words, "generations=4", f"out={tmp_path / name / 'resumed'}", "::"]
+    for name, settings in variants.items():
+        # A chunk for each rank, and no more: a game takes long to start.
+        words = replace(settings, "emitter.env_batch_size=5", "chunk_size=2", "generations=4")
+        train_and_copy(train, words, tmp_path / name / "alone", 1, tmp_path / name / "resumed")
+        second_parts += [*words, f"out={tmp_path / name / 'resumed'}", "::"]
     assert run_job(*second_parts, ranks=3, env=TWO_NODES, forked=True).stderr == ""
     for name in variants:
         assert (column(tmp_path / name / "resumed", "bytes_results")[2:] > 0).all()

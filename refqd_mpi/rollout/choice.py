@@ -66,7 +66,11 @@ def _beyond_mjx(task: MujocoTask) -> str | None:
 
 def _cached(label: str, task: MujocoTask, make: Callable[[], Any]) -> Any:
     """With a warm cache, neither MJX nor a built-in robot's model is loaded."""
-    identity = [*task.identity(), Path(sizing.__file__).read_text(encoding="utf-8")]
+    identity = [
+        *task.identity(),
+        repr(sizing.LARGEST),
+        Path(sizing.__file__).read_text(encoding="utf-8"),
+    ]
     return json.loads(
         cache.cached(f"choice/{label}", identity, lambda: json.dumps(make()).encode())
     )

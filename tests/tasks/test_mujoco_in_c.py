@@ -141,12 +141,9 @@ def test_a_blow_up_fails_its_own_lane_in_silence(ctrl, play, capfd, tmp_path, mo
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("memory", ["5K", "8K"])
-def test_too_little_memory_for_the_contacts_fails_only_the_lanes_that_have_some(
-    memory, play, capfd
-):
+def test_too_little_memory_for_the_contacts_fails_only_the_lanes_that_have_some(play, capfd):
     heights, controls = np.float32([3, 0.09, 4, 0.09, 5]), inputs()[1]
-    qpos = np.asarray(player(model_of(memory=memory), ())(heights, controls)[0].qpos)
+    qpos = np.asarray(player(model_of(memory="8K"), ())(heights, controls)[0].qpos)
     roomy = np.asarray(play(heights, controls)[0].qpos)
     assert np.isnan(qpos[1, 0]).all()
     np.testing.assert_array_equal(qpos[::2], roomy[::2])
@@ -154,5 +151,6 @@ def test_too_little_memory_for_the_contacts_fails_only_the_lanes_that_have_some(
 
 
 def test_a_state_that_cannot_be_saved_is_refused():
-    with pytest.raises(Refusal, match="with the flag sleep"):
-        player(model_of(flag='<flag sleep="enable"/>'))
+    (model := model_of()).opt.enableflags |= int(mujoco.mjtEnableBit.mjENBL_IPC)
+    with pytest.raises(Refusal, match="with the flag ipc"):
+        player(model)

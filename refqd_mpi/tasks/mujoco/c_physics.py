@@ -115,10 +115,10 @@ def _for_batches(model: Any, senses: bool) -> Any:
     """Return a copy that moves alike, and whose next step depends on its state vector alone."""
     import mujoco
 
-    model, off, on = copy.copy(model), mujoco.mjtDisableBit, mujoco.mjtEnableBit
-    if model.opt.enableflags & (int(on.mjENBL_SLEEP) | int(on.mjENBL_IPC)):
+    model, off = copy.copy(model), mujoco.mjtDisableBit
+    if model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_IPC):
         raise Refusal(
-            "with the flag sleep or ipc, MuJoCo keeps a state that cannot be saved, so one episode "
+            "with the flag ipc, MuJoCo keeps a state that cannot be saved, so one episode "
             "would change the next; remove that flag from the model's <option>"
         )
     # The reset keeps NaN out of MuJoCo's later stages, and its warning tells of the blow-up.

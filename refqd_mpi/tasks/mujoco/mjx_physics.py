@@ -159,10 +159,13 @@ def _left_out(model: Any, senses: bool, n_constraints: int) -> str | None:
 
     polynomials = ("jnt_stiffness", "dof_damping", "tendon_stiffness", "tendon_damping")
     accelerations = model.sensor_needstage == mujoco.mjtStage.mjSTAGE_ACC
+    passive = (int(mujoco.mjtDisableBit.mjDSBL_SPRING), int(mujoco.mjtDisableBit.mjDSBL_DAMPER))
     features = {
         "the noslip solver": model.opt.noslip_iterations,
         "plugins": model.nplugin,
-        "sleeping bodies": model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP),
+        "the discrete integrator": model.opt.integrator == mujoco.mjtIntegrator.mjINT_DISCRETE,
+        "disabling only one of springs and dampers": model.opt.disableflags & sum(passive)
+        in passive,
         "actuatorgroupdisable": model.opt.disableactuator,
         "actearly": model.actuator_actearly,
         "delayed actuators": model.actuator_history[:, 0],
@@ -170,7 +173,7 @@ def _left_out(model: Any, senses: bool, n_constraints: int) -> str | None:
         "an actuator's own armature": model.actuator_armature,
         "actuators with several controls": model.actuator_ctrlnum != 1,
         "polynomial springs and dampers": [getattr(model, f"{x}poly").any() for x in polynomials],
-        "adhesive geoms": model.geom_adhesion,
+        "adhesive geoms": np.append(model.geom_adhesion, model.pair_adhesion),
         "moving surfaces": model.geom_surfacevel,
         "the ellipsoid model of fluids": model.geom_fluid[:, 0],
         "delayed or sampled sensors": senses and model.sensor_history[:, 0],

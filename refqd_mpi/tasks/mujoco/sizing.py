@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from refqd_mpi.simd.graph import MAX_NODES
+
 
 class Suitability(NamedTuple):
     """A MuJoCo model's size in words, and what speaks against MJX for it. None if nothing does."""
@@ -26,22 +28,24 @@ class Size(NamedTuple):
     bodies: int
     rows: int
     """Of the constraints, with every possible contact."""
-    pairs: int
-    """Of geoms that may collide."""
-    convex_pairs: int
-    """Those that have a box or a mesh and no plane, each of which costs as much as many others."""
+    collision_operations: int
+    """An estimate of the compiler's scalar operations that test the pairs of geoms."""
+    operations: int
+    """An estimate of all of them."""
 
 
-LARGEST = Size(dofs=48, bodies=128, rows=1500, pairs=1000, convex_pairs=64)
+LARGEST = {"dofs": 48, "bodies": 64, "operations": MAX_NODES}
 """Nothing larger is traced for the SIMD engine, which bounds the time and memory of that."""
-FASTER_UP_TO = Size(dofs=32, bodies=128, rows=500, pairs=300, convex_pairs=16)
-_NOUNS = (
-    "degrees of freedom",
-    "bodies",
-    "constraint rows",
-    "pairs of geoms that may collide",
-    "pairs of geoms with a box or a mesh",
-)
+FASTER_UP_TO = {"dofs": 32, "collision_operations": 150_000}
+"""A kernel skips the rows of inactive contacts, but tests every pair and factorises densely."""
+_NOUNS = {
+    "dofs": "degrees of freedom",
+    "bodies": "bodies",
+    "collision_operations": "estimated operations to find contacts",
+    "operations": "estimated operations in a step",
+}
+_PAIR_OPERATIONS = (130, 3500, 11_000)
+"""As counted in kernels, for a pair with no box, one box or two. A mesh counts as four boxes."""
 _MOST_VERTICES = 32
 """Of a convex hull. MJX tests all its faces and edges, and thins out faces with many corners."""
 _KINDS = ("plane", "hfield", "sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh", "sdf")
@@ -63,12 +67,11 @@ def assess(model: Any) -> Suitability:
     pairs = _possible_pairs(model)
     size = size_of(model, pairs)
 
-    def beyond(limits: Size, consequence: str) -> str | None:
-        over = (row for row in zip(size, _NOUNS, limits, strict=True) if row[0] > row[2])
-        texts = (
-            f"the model has {n:,} {noun}, and {consequence} {most:,}" for n, noun, most in over
-        )
-        return next(texts, None)
+    def beyond(limits: dict[str, int], consequence: str) -> str | None:
+        for name, most in limits.items():
+            if (count := getattr(size, name)) > most:
+                return f"the model has {count:,} {_NOUNS[name]}, and {consequence} {most:,}"
+        return None
 
     return Suitability(
         f"{size.dofs} degrees of freedom and {size.rows:,} constraint rows",
@@ -86,13 +89,15 @@ def size_of(model: Any, pairs: np.ndarray | None = None) -> Size:
     groups = Counter(
         map(tuple, np.column_stack([model.geom_type[pairs[:, :2]], pairs[:, 2]]).tolist())
     )
-    contacts, convex = Counter[int](), 0
+    contacts, collisions = Counter[int](), 0
     for (*kinds, condim), count in groups.items():
         first, second = (_KINDS[kind] for kind in sorted(kinds))
         if first not in ("plane", "hfield"):
             count = min(count, _cap(model, "max_geom_pairs"))
         contacts[condim] += count * _CONTACTS.get((first, second), 1)
-        convex += count * (first != "plane" and second in ("box", "mesh"))
+        boxes, meshes = map((first, second).count, ("box", "mesh"))
+        each = _PAIR_OPERATIONS[0] if first == "plane" else _PAIR_OPERATIONS[boxes + meshes]
+        collisions += count * each * 4**meshes
     is_elliptic, kinds = model.opt.cone == mujoco.mjtCone.mjCONE_ELLIPTIC, mujoco.mjtEq
     rows = sum(
         min(count, _cap(model, "max_contact_points"))
@@ -109,7 +114,10 @@ def size_of(model: Any, pairs: np.ndarray | None = None) -> Size:
     )
     rows += sum(map(np.count_nonzero, single))
     rows *= not _is_off(model, "CONSTRAINT")
-    return Size(model.nv, model.nbody - 1, int(rows), len(pairs), convex)
+    # The factors fit the kernels of Gymnasium's robots. RK4 holds the forward dynamics twice.
+    operations = 40 * model.nv * rows + 2 * model.nv**3 + collisions
+    operations *= 2 if model.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4 else 1
+    return Size(model.nv, model.nbody - 1, int(rows), int(collisions), int(operations))
 
 
 def _possible_pairs(model: Any) -> np.ndarray:

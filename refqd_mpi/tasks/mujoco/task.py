@@ -90,6 +90,8 @@ class MujocoTask(JaxTask):
         if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
             options.setdefault("solver", "Newton")
         set_options(model, options)
+        # MJX ignores sleep, and in C it would keep a state that cannot be saved.
+        model.opt.enableflags &= ~int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         if definition.keyframe is not None:
             _place_mocap_bodies(model, id_of(model, "keyframe", definition.keyframe))
         frame_skip = self.frame_skip or definition.frame_skip or defaults.frame_skip(model)

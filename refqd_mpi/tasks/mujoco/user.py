@@ -64,6 +64,8 @@ class OwnModel(MujocoTask):
                 f"{self.name} is solved with Newton's method, because MJX lacks the model's PGS; "
                 "task.solver=PGS keeps that, on engine=mujoco"
             )
+        if load_model(Path(definition.model)).opt.enableflags != model.opt.enableflags:
+            notes.append(f"no body of {self.name} sleeps, so that episodes repeat exactly")
         if count := np.count_nonzero(np.diff(model.actuator_ctrlrange) <= 0):
             notes.append(
                 f"{count} of the {model.nu} controls of {self.name} have no ctrlrange, so they "

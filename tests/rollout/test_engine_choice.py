@@ -136,7 +136,8 @@ def test_a_run_that_the_compiler_refuses_goes_to_c_and_stays_there(
         numerics = json.loads(Path(tmp_path, "run/runtime_env.json").read_text())["numerics"]
         assert numerics["engine"] == "mujoco"
         assert numerics["engine_reason"] == "simd does not support so much"
-    assert "sleeps, so that episodes repeat" in (said := capsys.readouterr().err)
+    said = capsys.readouterr().err
+    assert "sleeps, so that episodes repeat" in said
     notes = [line for line in said.splitlines() if "engine" in line]
     assert [note.partition(" runs on ")[2] for note in notes] == [
         "engine=mujoco: simd does not support so much"

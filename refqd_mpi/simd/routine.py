@@ -267,7 +267,7 @@ def address_of(array: np.ndarray) -> int:
 
     It takes a fraction of the time of `array.ctypes.data`.
     """
-    return ctypes.addressof(_NO_BYTES.from_buffer(array))
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
 
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:

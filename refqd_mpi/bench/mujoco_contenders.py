@@ -39,26 +39,33 @@ def play(rollout: TaskRollout, episodes: Episodes) -> int:
     return sum(int(rollout.play(x.heads, context, False, x.keys, None).steps.sum()) for x in parts)
 
 
-def gymnasium_rollouts(task: BuiltIn, episodes: Episodes) -> Contender:
-    """Return a loop over Gymnasium's environment, with the policies in NumPy."""
-    env, head = bare_environment(task), episodes.policy.head
+def gymnasium_rollouts(task: BuiltIn, episodes: Episodes) -> list[Contender]:
+    """Return a loop over Gymnasium's environment, and another if the task has replaced its PGS."""
+    envs = {"Gymnasium": (env := bare_environment(task))}
+    if env.model.opt.solver != task.model().opt.solver:
+        envs["Gymnasium, Newton"] = bare_environment(task.model_copy(update={"solver": "Newton"}))
+    return [_in_numpy(name, env, episodes, task.episode_len) for name, env in envs.items()]
+
+
+def _in_numpy(name: str, env: Any, episodes: Episodes, episode_len: int) -> Contender:
+    head = episodes.policy.head
     layers = (head.unflatten(weights).values() for weights in episodes.heads)
     policies = [[(layer["kernel"], layer["bias"]) for layer in policy] for policy in layers]
     limit = env.action_space.high  # Every robot's range is symmetric.
 
     def episode(policy: list[tuple[np.ndarray, np.ndarray]], seed: int | None) -> int:
         observation, _ = env.reset(seed=seed)
-        for step in range(task.episode_len):
+        for step in range(episode_len):
             x = observation.astype(np.float32)
             for kernel, bias in policy:
                 x = np.tanh(x.dot(kernel) + bias)
             observation, _, terminated, _, _ = env.step(x * limit)
             if terminated:
                 return step + 1
-        return task.episode_len
+        return episode_len
 
     seeds = [0] + [None] * (len(policies) - 1)  # Seeding is slow, and once is enough to repeat.
-    return Contender("Gymnasium", len(policies), lambda: sum(map(episode, policies, seeds)))
+    return Contender(name, len(policies), lambda: sum(map(episode, policies, seeds)))
 
 
 def mjx_rollouts(

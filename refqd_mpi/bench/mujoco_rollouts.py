@@ -75,7 +75,7 @@ def measure_mujoco(
         for engine, rollout, s in ready
     ]
     if settings.peers and isinstance(task, BuiltIn):
-        entries.append(_Entry(_POLICY, contenders.gymnasium_rollouts(task, episodes), True))
+        entries += [_Entry(_POLICY, x, True) for x in contenders.gymnasium_rollouts(task, episodes)]
     if isinstance(engine := ready[0].engine, SimdEngine):
         entries += _on_recorded_steps(task, engine, episodes, settings)
     rounds = [[_turn(entry.contender.work) for entry in entries] for _ in range(settings.rounds)]

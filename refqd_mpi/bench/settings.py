@@ -14,7 +14,7 @@ class BenchSettings(Settings):
     warmup: Count | None = None
     peers: bool = True
     brax_batches: Annotated[LayerSizes, Field(min_length=1)] = (32, 100, 256)
-    mjx_batches: LayerSizes = (16, 64)
+    mjx_batches: LayerSizes = (64, 256)
     ranks: Annotated[LayerSizes, Field(min_length=1)] | None = None
     predict: bool = True
     whole_episodes: bool = True

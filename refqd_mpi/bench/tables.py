@@ -71,8 +71,8 @@ def _rollouts(rates: Sequence[RolloutRate]) -> str:
 def _beside(
     rate: MujocoRate, peer: str, rates: Sequence[MujocoRate], ratios: dict[str, list[float]]
 ) -> float | None:
-    """Return an engine's ratio to a peer at its best batch size, and add it to the `ratios`."""
-    theirs = [x.steps_per_second for x in rates if (x.task, x.contender) == (rate.task, peer)]
+    """Return an engine's ratio to a peer's fastest form, and add it to the `ratios`."""
+    theirs = [x.steps_per_second for x in rates if x.task == rate.task and peer in x.contender]
     if rate.is_peer or not theirs:
         return None
     ratio = rate.steps_per_second / max(theirs)

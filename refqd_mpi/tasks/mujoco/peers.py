@@ -49,7 +49,7 @@ class PlainSteps:
         self._first = np.ascontiguousarray(np.column_stack(parts), float)
         self._model, self._rollout = model, rollout.Rollout(nthread=0).rollout
         self._arguments = ([model] * len(controls), [mujoco.MjData(model)], self._first)
-        self._options = {
+        self._options: dict[str, Any] = {
             "control": np.repeat(controls.astype(float)[:, None], rules.frame_skip, axis=1),
             "initial_warmstart": np.ascontiguousarray(before.rest["qacc_warmstart"], float),
             "nstep": rules.frame_skip,

@@ -1,8 +1,9 @@
 """Compiles a small JAX function to vector machine code, with one call of it in each lane.
 
 A lane is one element of a vector register, and a kernel is a function compiled in this way.
-`interpreter` turns the jaxpr into a `graph` of scalars, `codegen` writes that as LLVM IR, `machine`
-makes object code of it, and `kernel` calls that code from inside `jax.jit`.
+`interpreter` turns the jaxpr into a `graph` of scalars. `guards` finds what a lane can do without,
+`schedule` orders the work, and `codegen` writes it as LLVM IR. `machine` makes object code of that,
+and `kernel` calls the code from inside `jax.jit`.
 """
 
 from refqd_mpi.simd.dense import dense

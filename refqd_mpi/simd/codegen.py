@@ -58,7 +58,7 @@ class _Writer:
         emit, lanes = self._lines.append, self._lanes
         emit(f"define dso_local void @{ENTRY}(ptr %buffers, i64 %batch) #0 {{\nentry:")
         if self._is_large:
-            # One array whose address escapes: LLVM neither reorders nor splits it.
+            # Its address escapes, so LLVM leaves the array in memory.
             n_slots = max(self._slots.values(), default=0) + 1
             emit(f"%slots = alloca [{n_slots} x <{lanes} x i32>], align {4 * lanes}")
             emit('call void asm sideeffect "", "r"(ptr %slots)')
@@ -139,7 +139,7 @@ class _Writer:
     def _compute(self, number: int) -> str:
         node, spell = self._graph.nodes[number], self._spell
         if node.op == "input":
-            return self._input(*node.detail, node.dtype)
+            return self._input(node.detail[0], node.detail[1], node.dtype)
         if node.op == "copy":
             return spell.name(node.args[0])
         if node.op == "accumulate":

@@ -24,7 +24,7 @@ class _Span:
 def allot_slots(graph: Graph, blocks: list[Block], reuses: bool) -> dict[int, int]:
     """Return the slot of each value that needs one. Unless it `reuses` them, each has one type."""
     spans, block_ends = _lifetimes(graph, blocks)
-    _share(graph, blocks, block_ends, spans)
+    _Sharing(graph, spans).share(blocks, block_ends)
     slots: dict[int, int] = {}
     busy, free = list[tuple[int, int]](), list[int]()
     for span in sorted(dict.fromkeys(spans.values()), key=lambda span: span.start):
@@ -64,51 +64,53 @@ def _lifetimes(graph: Graph, blocks: list[Block]) -> tuple[dict[int, _Span], lis
     return spans, block_ends
 
 
-def _share(
-    graph: Graph, blocks: list[Block], block_ends: list[int], spans: dict[int, _Span]
-) -> None:
-    def join(one: int, other: int) -> None:
-        kept, gone = spans[one], spans[other]
+class _Sharing:
+    """Joins the spans of values that would only be copied to one another."""
+
+    def __init__(self, graph: Graph, spans: dict[int, _Span]) -> None:
+        self._nodes, self._spans = graph.nodes, spans
+
+    def share(self, blocks: list[Block], block_ends: list[int]) -> None:
+        open_loops: list[tuple[int, list[tuple[int, int]]]] = []
+        for block, now in zip(blocks, block_ends, strict=True):
+            for number in block.nodes if block.condition else ():
+                op, _, args, _ = self._nodes[number]
+                if op == "accumulate":  # If the block is skipped, the old total stands.
+                    self._join(args[1], number)
+            if not block.edge:  # Any copies are a counted loop's results.
+                for result, value in self._of("result", block.copies):
+                    self._join(value, result)
+            elif block.edge[0] == "enter":
+                open_loops.append((now, []))
+                for carry, value in self._of("carry", block.copies):
+                    if self._spans[value].end == now:
+                        self._join(value, carry)
+            else:
+                open_loops[-1][1].extend(block.copies)
+                if block.edge[0] == "repeat":
+                    self._close_loop(*open_loops.pop(), now)
+
+    def _close_loop(self, start: int, copies: list[tuple[int, int]], end: int) -> None:
+        """Let an iteration compute its new values in place, where the old ones are done with."""
+        spans, carries = self._spans, self._of("carry", copies)
+        for carry, value in carries:
+            if max(start + 1, spans[carry].end) <= spans[value].start:
+                self._join(carry, value)
+        beside = {self._nodes[carry].detail: spans[carry] for carry, _ in carries}
+        for result, value in self._of("result", copies):
+            if spans[value].start > start or spans[value] is beside.get(self._nodes[result].detail):
+                self._join(value, result)
+        for target, _ in copies:
+            spans[target].end = max(spans[target].end, end)
+
+    def _of(self, op: str, copies: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Return the copies to a carry or to a result, but for those of constants."""
+        return [(to, x) for to, x in copies if self._nodes[to].op == op and x in self._spans]
+
+    def _join(self, one: int, other: int) -> None:
+        kept, gone = self._spans[one], self._spans[other]
         if kept is not gone:
             kept.start, kept.end = min(kept.start, gone.start), max(kept.end, gone.end)
             kept.values += gone.values
             kept.is_local = False
-            spans.update(dict.fromkeys(gone.values, kept))
-
-    entries: dict[int, int] = {}
-    updates: dict[int, list[tuple[int, int]]] = {}
-    for block, now in zip(blocks, block_ends, strict=True):
-        for number in block.nodes if block.condition else ():
-            op, _, args, _ = graph.nodes[number]
-            if op == "accumulate":  # If the block is skipped, the old total stands.
-                join(args[1], number)
-        if not block.edge:
-            for result, value in block.copies:
-                if value in spans:
-                    join(value, result)
-            continue
-        kind, loop = block.edge
-        if kind == "enter":
-            entries[loop], updates[loop] = now, []
-            for target, value in block.copies:
-                is_last_use = value in spans and spans[value].end == now
-                if graph.nodes[target].op == "carry" and is_last_use:
-                    join(value, target)
-            continue
-        updates[loop] += block.copies
-        if kind == "test":
-            continue
-        carries = {
-            graph.nodes[x].detail: x for x, _ in updates[loop] if graph.nodes[x].op == "carry"
-        }
-        for target, value in updates[loop]:
-            is_free = value in spans and spans[target].end <= spans[value].start
-            if graph.nodes[target].op == "carry" and is_free:
-                join(target, value)
-        for target, value in updates[loop]:
-            if graph.nodes[target].op == "result" and value in spans:
-                carry = carries.get(graph.nodes[target].detail, -1)
-                if spans[value] is spans.get(carry) or spans[value].start > entries[loop]:
-                    join(value, target)
-        for target, _ in updates[loop]:  # The next iteration begins with these.
-            spans[target].end = max(spans[target].end, now)
+            self._spans.update(dict.fromkeys(gone.values, kept))

@@ -22,13 +22,17 @@ from refqd_mpi.common.errors import Exit, Failure, Refusal
 from refqd_mpi.common.memory import format_bytes
 from refqd_mpi.common.run_settings import DEFAULT_TIMEOUT
 from refqd_mpi.common.text import format_table, plural
+from refqd_mpi.common.user_code import blaming
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import Tree, compose, validate
+from refqd_mpi.job.engine_trial import compare_engines, second_opinion
+from refqd_mpi.job.physics_trial import try_physics
 from refqd_mpi.job.plan import LIBRARIES, Plan, plan_run, run_of
 from refqd_mpi.job.ranks import survey_all, validate_on_this_rank
-from refqd_mpi.job.trial import Finding, try_out
+from refqd_mpi.job.trial import Engines, Finding, try_out
 from refqd_mpi.simd import Processor, Unsupported, compile_function
 from refqd_mpi.tasks.base import Task
+from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 _TIMEOUT = 120.0
 _TRIED = ("task=", "emitter=", "config=")
@@ -54,7 +58,11 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
         _round_trip(world),
     ]
     if any(word.startswith(_TRIED) for word in words):
-        findings += _trial(world, config, resources)
+        world.watch.timeout = DEFAULT_TIMEOUT
+        engines = Engines(config, on_gpu=numerics["device"] == "gpu")
+        findings += _trial(world, config, resources, engines)
+        if not any(found[:2] == ("FAIL", "shapes") for found in findings):
+            findings += map(Finding._make, world.decide(lambda: list(_robot(config, engines))))
     return _conclude(world, findings)
 
 
@@ -77,19 +85,41 @@ def _compose(words: Sequence[str], catalog: Catalog) -> Tree:
     return tree
 
 
-def _trial(world: World, config: Config, resources: Sequence[Resources]) -> list[Finding]:
+def _trial(
+    world: World, config: Config, resources: Sequence[Resources], engines: Engines
+) -> list[Finding]:
     if not isinstance(config, EmitterConfig):
-        return [Finding("note", "task", "not tried: that takes framework=ME, and a descriptor")]
-    world.watch.timeout = DEFAULT_TIMEOUT
+        return [Finding("note", "task", "its scores are tried only with framework=ME")]
     if world.rank == 0:  # First, so that the others find its kernels in the cache.
-        of_root = list(try_out(config))
+        of_root = list(try_out(config, engines))
     world.barrier()
-    first, *others = world.all_gather_json(of_root if world.rank == 0 else list(try_out(config)))
+    own = of_root if world.rank == 0 else list(try_out(config, engines))
+    first, *others = world.all_gather_json(own)
     findings = list(map(Finding._make, first))
     if len({each.processor for each in resources}) == 1 and any(found != first for found in others):
         advice = "draw no unseeded numbers as the module is imported"
         findings.append(Finding("FAIL", "ranks agree", f"they found other scores; {advice}"))
     return findings
+
+
+def _robot(config: Config, engines: Engines) -> Iterator[Finding]:
+    """Yield whether a robot's physics is stable, and how the engines compare on a MuJoCo model."""
+    task = config.task.compilable
+    if not task or not (speedometer := task.speedometer()):
+        return
+    with blaming(task.name):
+        (engine, why), workload = engines.chosen, None
+        assert engine
+        if isinstance(config, EmitterConfig):
+            workload = config.framework.algorithm(config).workload
+        else:
+            yield why  # Otherwise the trial of the scores has told it.
+        yield (physics := try_physics(task, engine, speedometer))
+        if isinstance(task, MujocoTask) and config.engine != "mujoco":
+            if physics.verdict != "FAIL":
+                yield from compare_engines(task, engine, engines, workload)
+            elif engine.name != "mujoco":
+                yield second_opinion(task, speedometer)
 
 
 def _first_problem(world: World, resources: Sequence[Resources], problem: Any) -> str | None:

@@ -1,25 +1,34 @@
 """`doctor`'s trial of a task and an emitter: it plays random genotypes, and mutates some."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from refqd_mpi.algorithms.config import EmitterConfig
+from refqd_mpi.algorithms.config import Config, EmitterConfig
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.archives.cell_table import offset_note
 from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.trees import Arrays
 from refqd_mpi.common.user_code import blaming
 from refqd_mpi.emitters.user_settings import UserEmitterSettings
 from refqd_mpi.evaluator.recipes import Offspring
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.job.emitter_trial import GENERATIONS, EmitterTrial
-from refqd_mpi.rollout.engines import Engine, SimdEngine, XlaEngine, cached_kernels
+from refqd_mpi.rollout.choice import choose_engine
+from refqd_mpi.rollout.engines import (
+    Engine,
+    SimdEngine,
+    XlaEngine,
+    cached_kernels,
+    uncompiled_engine,
+)
 from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.simd import Unsupported
 from refqd_mpi.tasks.base import JaxTask, TaskSpec
+from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 _COUNT = 16
 
@@ -32,18 +41,54 @@ class Finding(NamedTuple):
     text: str
 
 
-def try_out(config: EmitterConfig) -> Iterator[Finding]:
+class Engines:
+    """A task's engines for the trials. Compiling is tried once, since failing can take minutes."""
+
+    def __init__(self, config: Config, on_gpu: bool = False) -> None:
+        self._task, self._asked, self._on_gpu = config.task, config.engine, on_gpu
+
+    @cached_property
+    def simd(self) -> SimdEngine | str:
+        """The SIMD engine, or what it does not support."""
+        assert self._task.compilable
+        try:
+            return SimdEngine(cached_kernels(self._task.compilable))
+        except Unsupported as error:
+            return str(error)
+
+    @cached_property
+    def chosen(self) -> tuple[Engine | None, Finding]:
+        """The engine to try the task on, and why. A MuJoCo task gets the one that a run would."""
+        if not (task := self._task.compilable):
+            return None, Finding("ok", "task on simd", "not needed: that is for JAX environments")
+        if isinstance(task, MujocoTask):
+            return self._as_in_a_run(task)
+        if isinstance(self.simd, SimdEngine):
+            return self.simd, Finding("ok", "task on simd", "it compiles")
+        text = f"{self.simd} is not supported, so it runs on the slower engine=xla"
+        return XlaEngine(task), Finding("note", "task on simd", text)
+
+    def _as_in_a_run(self, task: JaxTask) -> tuple[Engine, Finding]:
+        asked = None if self._asked == "auto" else self._asked
+        name, reason = choose_engine(task, asked, self._on_gpu)
+        engine = self.simd if name == "simd" else uncompiled_engine(task, name)
+        if isinstance(engine, str):
+            engine, reason = uncompiled_engine(task, name), f"simd does not support {engine}"
+        if not asked:
+            return engine, Finding("ok", "engine", f"auto chooses {engine.name}: {reason}")
+        if reason:
+            return engine, Finding("note", "engine", f"{engine.name}: {reason}")
+        return engine, Finding("ok", "engine", f"{engine.name}, as you asked")
+
+
+def try_out(config: EmitterConfig, engines: Engines | None = None) -> Iterator[Finding]:
     """Yield what a few evaluations and mutations show about a task and an emitter."""
     task, workload = config.task, config.framework.algorithm(config).workload
-    engine: Engine | None = None
     try:
         with blaming(task.name):
             notes = task.notes()
-            if task.compilable:
-                engine, finding = _engine(task.compilable)
-                yield finding
-            else:
-                yield Finding("ok", "task on simd", "not needed: that is for JAX environments")
+            engine, finding = (engines or Engines(config)).chosen
+            yield finding
             genotypes, episodes, again, alone = _play(
                 workload, RolloutFactory(task, engine, _COUNT)
             )
@@ -71,7 +116,10 @@ def try_out(config: EmitterConfig) -> Iterator[Finding]:
         yield Finding("ok", "finiteness", f"all is finite, with fitnesses {reach}")
     else:
         problem = f"{(~sound).sum()} of {_COUNT} met a NaN or an infinity, and a run drops those"
-        yield Finding("FAIL", "finiteness", f"{problem}; guard divisions, roots and logarithms")
+        cure = "guard divisions, roots and logarithms"
+        if task.compilable and task.compilable.speedometer():
+            cure = f"unless the physics blew up, {cure}"
+        yield Finding("FAIL", "finiteness", f"{problem}; {cure}")
     if sound.any():
         yield _range(spec, episodes.descriptors[sound])
         if spec.reference_point:
@@ -82,23 +130,20 @@ def try_out(config: EmitterConfig) -> Iterator[Finding]:
         yield _emitter(config.emitter, workload, genotypes, episodes)
 
 
-def _engine(task: JaxTask) -> tuple[Engine, Finding]:
-    try:
-        return SimdEngine(cached_kernels(task)), Finding("ok", "task on simd", "it compiles")
-    except Unsupported as error:
-        text = f"{error} is not supported, so it runs on the slower engine=xla"
-        return XlaEngine(task), Finding("note", "task on simd", text)
+def random_genotypes(workload: TaskWorkload, count: int) -> tuple[np.ndarray, Arrays, np.ndarray]:
+    """Return (count, weights) seeded genotypes, a context to play them in, and (count, 2) keys."""
+    keys, policy = randomness.keys(0, "trial", 0, count), workload.policy
+    recipes = workload.operators.recipes([Offspring.without_parents("random", count)], keys)
+    genotypes = workload.operators.build(recipes, np.zeros((1, policy.head.n_weights)), {})
+    return genotypes, {"trunk": policy.trunk.init(np.random.default_rng(0))}, keys
 
 
 def _play(
     workload: TaskWorkload, factory: RolloutFactory
 ) -> tuple[np.ndarray, Evaluations, Evaluations, Evaluations]:
     """Return random genotypes, their scores from two plays, and the first one's by itself."""
-    keys, policy = randomness.keys(0, "trial", 0, _COUNT), workload.policy
-    recipes = workload.operators.recipes([Offspring.without_parents("random", _COUNT)], keys)
-    genotypes = workload.operators.build(recipes, np.zeros((1, policy.head.n_weights)), {})
-    context = {"trunk": policy.trunk.init(np.random.default_rng(0))}
-    rollout = factory.rollout(policy, records=False)
+    genotypes, context, keys = random_genotypes(workload, _COUNT)
+    rollout = factory.rollout(workload.policy, records=False)
     first, second, alone = (
         rollout.play(genotypes[:count], context, False, keys[:count], None)
         for count in (_COUNT, _COUNT, 1)

@@ -128,3 +128,14 @@ def test_an_atari_video(render, train, tmp_path):
     assert (arrays(tmp_path / "archive.npz")["fitnesses"][cell], steps, notes) == (fitness, 70, "")
     with Image.open(tmp_path / f"figures/cell-{cell}.gif") as video:
         assert video.size == (320, 420) and video.n_frames > 30
+
+
+def test_a_mujoco_robots_video_is_of_the_scored_episode(render, command, train, tmp_path):
+    words = [*small("ME", "tests.support.pogo:pogo"), "engine=mujoco", "task.episode_len=8"]
+    train(*words, "generations=0", f"out={tmp_path}")
+    cell, fitness, steps, notes = render(tmp_path)
+    assert (arrays(tmp_path / "archive.npz")["fitnesses"].max(), notes) == (fitness, "")
+    with Image.open(tmp_path / f"figures/cell-{cell}.gif") as video:
+        assert (video.size, video.n_frames) == ((640, 400), pytest.approx(25 * 0.02 * steps, abs=1))
+    with pytest.raises(Refusal, match="no interactive page"):
+        command("render", tmp_path, "out=a.html")

@@ -16,6 +16,7 @@ gc.set_threshold(50_000)  # Tracing makes millions of objects.
 # Only the tests that ask for a GPU get one.
 os.environ.setdefault("TEST_GPUS", ",".join(survey().gpus if survey().has_cuda else []))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["NUMBA_OPT"] = "0"  # pyribs compiles anew in every process.
 os.environ.pop("RESUME", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every job would compile the package anew.
 

@@ -1,5 +1,4 @@
 import itertools
-import shutil
 
 import mo_gymnasium
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 from refqd_mpi.cli import train as train_command
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.results.stored import Result
-from refqd_mpi.run.checkpoints import Checkpoints
 from tests.algorithms import test_ga
 from tests.support.jobs import (
     TWO_NODES,
@@ -19,6 +17,7 @@ from tests.support.jobs import (
     replace,
     run_job,
 )
+from tests.support.midway import train_and_copy
 
 pytestmark = pytest.mark.usefixtures("one_core")
 
@@ -28,7 +27,7 @@ _TINY = """steps_per_generation=20 timesteps_per_iter=50 eval_mo_freq=60 net_arc
     dynamics_train_freq=35 dynamics_rollout_starts=40 dynamics_rollout_freq=15
     dynamics_rollout_batch_size=33 dynamics_buffer_size=50 dynamics_uncertainty_threshold=1e9
     num_eval_weights_for_front=7 num_eval_episodes_for_front=2 keep_best=false
-    one_hot_levels=0 num_nets=2"""
+    one_hot_levels=0 num_nets=2 dynamics_ensemble_size=3"""
 
 
 def tiny(task="deep-sea-treasure-v0", framework="GPI-PD", *words):
@@ -73,22 +72,14 @@ def test_the_same_bits_on_three_ranks_after_a_resume_in_mid_iteration(train, run
 
 @pytest.mark.slow
 @pytest.mark.hasty
-def test_so_too_without_a_model_and_without_gpi(train, tmp_path, monkeypatch):
+def test_so_too_without_a_model_and_without_gpi(train, tmp_path):
     """Minecart has three objectives, and draws from NumPy's global generator."""
     jobs = {
-        1: tiny("minecart-v0", "GPI-LS"),
+        1: tiny("minecart-v0", "GPI-LS", "framework.num_eval_weights_for_front=3"),
         3: tiny("fishwood-v0", "GPI-PD", "framework.use_gpi=false"),
     }
-    save = Checkpoints.save
-
-    def save_and_copy(checkpoints, checkpoint, previous):
-        save(checkpoints, checkpoint, previous)
-        if checkpoint.generation == stop:
-            shutil.copytree(tmp_path / f"whole{stop}", tmp_path / str(stop))
-
-    monkeypatch.setattr(Checkpoints, "save", save_and_copy)
     for stop, words in jobs.items():
-        train(*words, f"checkpoint_generations={stop}", f"out={tmp_path / f'whole{stop}'}")
+        train_and_copy(train, words, tmp_path / f"whole{stop}", stop, tmp_path / str(stop))
     first = arrays(newest_checkpoint(tmp_path / "1"))
     assert first["state/support"].tolist() == [[0, 1, 0], [0, 0, 1], [1, 0, 0]]
     assert len(first["state/actions"]) > 0
@@ -120,6 +111,7 @@ def test_it_learns_the_near_treasures(train, tmp_path):
     np.testing.assert_allclose(front, [[0.7, -1], [8.2 * 0.99**2, -2.9701]], rtol=1e-6)
 
 
+@pytest.mark.hasty
 def test_ols_ends_when_no_weight_is_left(train, tmp_path, capfd):
     own = ["weight_selection_algo=ols", "timesteps_per_iter=10", "learning_starts=999"]
     train(
@@ -130,6 +122,7 @@ def test_ols_ends_when_no_weight_is_left(train, tmp_path, capfd):
 
 
 @pytest.mark.slow
+@pytest.mark.hasty
 def test_images(train, tmp_path):
     words = ["task.obs_shape=[36,40]", "task.episode_len=3", "generations=1"]
     train(*tiny("minecart-rgb-v0", "GPI-PD", "framework.dyna=false", *words), f"out={tmp_path}")

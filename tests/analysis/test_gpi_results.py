@@ -36,7 +36,7 @@ _OWN = "timesteps_per_iter=40 eval_mo_freq=20 keep_best=true ref_point=[-1,-1] g
 def orchard(folder, *words):
     """With this seed the fruit happens to be largest in a measurement before the last."""
     own = [*_OWN.split(), f"true_front={folder.parent / 'true.csv'}", "save_interval=1"]
-    own += ["num_eval_weights_for_eval=3"]
+    own += ["num_eval_weights_for_eval=3", "dynamics_ensemble_size=5"]
     common = tiny("tests.support.own_envs:orchard", "GPI-PD", *(f"framework.{w}" for w in own))
     return replace(common, "seed=6", "generations=6", f"out={folder}", *words)
 

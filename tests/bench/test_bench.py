@@ -43,7 +43,7 @@ def scaling_of(command, tmp_path):
 def test_all_parts_on_three_ranks_of_two_nodes(command, tmp_path):
     saved = tmp_path / "new folder" / "b.json"
     words = ["bench", *small("ME"), *QUICK, f"json={saved}"]
-    printed = run_job(*words, ranks=3, env=TWO_NODES, cwd=tmp_path).stdout
+    printed = run_job(*words, ranks=3, env=TWO_NODES, cwd=tmp_path, forked=True).stdout
     assert [path.name for path in tmp_path.rglob("*")] == ["new folder", "b.json"]
     found = Results.read(saved)
     assert (found.machine["ranks"], found.machine["nodes"]) == (3, 2)

@@ -36,7 +36,7 @@ def alone():
 @pytest.mark.slow
 def test_teams_of_any_ranks_get_the_bits_of_one(alone):
     teams = [[0, 1], [0, 3, 7], [0, 1, 2, 3, 4], list(range(8))]
-    job = run_job(json.dumps(teams), ranks=8, program=("-m", "tests.support.teams"))
+    job = run_job(json.dumps(teams), ranks=8, program=("-m", "tests.support.teams"), forked=True)
     assert json.loads(job.stdout) == {kind: [alone[kind]] * len(teams) for kind in KINDS}
 
 
@@ -102,7 +102,8 @@ def test_a_run_with_a_team_on_one_of_two_nodes_equals_one_ranks(
 ):
     words = [*small(emitter, task), f"overlap={overlap}", "generations=4"]
     train(*words, f"out={tmp_path / 'one'}")
-    job = run_job(*words, "learner_ranks=2", f"out={tmp_path / 'team'}", ranks=3, env=TWO_NODES)
+    words += ["learner_ranks=2", f"out={tmp_path / 'team'}"]
+    job = run_job(*words, ranks=3, env=TWO_NODES, forked=True)
     assert "learner on 2 ranks" in job.stdout
     assert_same_run(tmp_path / "one", tmp_path / "team")
 

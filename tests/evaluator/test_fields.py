@@ -19,7 +19,7 @@ def found(request, world, tmp_path_factory):
     if request.param == 1:
         return findings(world)
     path = tmp_path_factory.mktemp("fields") / "found.npz"
-    run_job(path, ranks=request.param, program=("-m", plain_rollout.__name__))
+    run_job(path, ranks=request.param, program=("-m", plain_rollout.__name__), forked=True)
     return arrays(path)
 
 

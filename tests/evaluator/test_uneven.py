@@ -34,7 +34,8 @@ def found(world, tmp_path_factory):
         folder = tmp_path_factory.mktemp("uneven")
         if layout == "alone":
             return uneven.findings(world, folder)
-        run_job(folder, **LAYOUTS[layout], program=("-m", uneven.__name__))
+        program = ("-m", uneven.__name__)
+        run_job(folder, **LAYOUTS[layout], program=program, forked=layout != "Open MPI")
         return arrays(folder / "found.npz")
 
     return findings

@@ -30,7 +30,7 @@ def test_qdax_and_pyribs_give_on_three_ranks_the_archives_that_they_give_alone(t
 
     from tests.support import library_job as job
 
-    run_job(tmp_path / "found.npz", ranks=3, program=("-m", job.__name__))
+    run_job(tmp_path / "found.npz", ranks=3, program=("-m", job.__name__), forked=True)
     found = arrays(tmp_path / "found.npz")
     assert np.isfinite(found["qdax"][:, 6]).sum() > 50 and len(found["ribs"]) > 50
     np.testing.assert_allclose(found["qdax"], job.qdax_archive(rastrigin_scoring_function), 1e-6)

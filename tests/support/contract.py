@@ -37,7 +37,9 @@ def tiny(emitter, catalog):
     known = [word for other in ("PGA-ME", "Ref-DQN-ME") for word in small(other, task)]
     # Some of the toy's episodes fail. Its rewards are not negative, which DCRL requires.
     toy = ["task.clips=true", "task.poison=reward", "task.poisoned_above=0.6"]
-    words = replace(roots, *known, *toy, "task.random_starts=false")
+    # The game is played in Python, so its episodes are short. The buffer still wraps around.
+    game = ["task.episode_len=9", "emitter.replay_buffer_size=251"] * (task == "toy-v5")
+    words = replace(roots, *known, *toy, *game, "task.random_starts=false")
     return chosen + [word for word in words if word.partition("=")[0] in fields]
 
 

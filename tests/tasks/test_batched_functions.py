@@ -45,7 +45,7 @@ def test_a_batched_function_gives_the_run_of_its_unbatched_twin(train, tmp_path)
 @pytest.mark.parametrize("name", ["by_company", "by_company_in_jax"])
 def test_a_result_that_depends_on_its_chunk_does_not_depend_on_the_ranks(train, tmp_path, name):
     assert train(f"task={OWN}:{name}", *SETTINGS, f"out={tmp_path / 'one'}") == 0
-    run_job(f"task={OWN}:{name}", *SETTINGS, f"out={tmp_path / 'three'}", ranks=3)
+    run_job(f"task={OWN}:{name}", *SETTINGS, f"out={tmp_path / 'three'}", ranks=3, forked=True)
     assert_same_run(tmp_path / "one", tmp_path / "three")
 
 

@@ -45,7 +45,7 @@ def test_a_noisy_function_has_the_same_bits_on_two_ranks_and_fresh_noise_when_me
     words = ["task=tests.support.unruly:noisy", "framework.grid_shape=[50]", "task.log_period=1"]
     words += ["emitter.reeval_factor=1", "generations=3"]
     train(*words, f"out={tmp_path / 'one'}")
-    run_job(*words, f"out={tmp_path / 'two'}", ranks=2)
+    run_job(*words, f"out={tmp_path / 'two'}", ranks=2, forked=True)
     assert_same_run(tmp_path / "one", tmp_path / "two")
     lucky, honest = (column(tmp_path / "one", f"{x}mean_fitness")[-1] for x in ("", "reeval_"))
     assert honest == pytest.approx(0.5, abs=0.45) and lucky > 1.3  # 3 deviations of the mean.

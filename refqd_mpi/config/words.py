@@ -64,7 +64,8 @@ def alternatives(text: str, most: int) -> list[str]:
     if override is None or not override.is_discrete_sweep():
         return [text]
     values = itertools.islice(override.sweep_string_iterator(), most + 1)
-    return [value.replace("\\:", ":") for value in values]  # Hydra escapes MODULE:NAME.
+    # Hydra escapes MODULE:NAME, and the spaces in a path.
+    return [value.replace("\\:", ":").replace("\\ ", " ") for value in values]
 
 
 def is_text(field: FieldInfo) -> bool:

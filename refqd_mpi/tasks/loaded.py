@@ -6,7 +6,8 @@ from refqd_mpi.tasks.mujoco import model, user
 
 def forget_definitions() -> None:
     """Look at every definition afresh from here on: a notebook may have changed it."""
-    for remembered in (gym._facts, gym._trial, functions._sampled, user_jax._load):
-        remembered.cache_clear()
-    for remembered in (numerics._was_on, user._load, model.load_model):
+    for remembered in (
+        *(gym._facts, gym._trial, functions._sampled, user_jax._load),
+        *(numerics._was_on, user._load, model._load),
+    ):
         remembered.cache_clear()

@@ -2,12 +2,14 @@
 
 import codecs
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from refqd_mpi.common.user_code import short_digest
+from refqd_mpi.tasks.mujoco.model import load_model
 from refqd_mpi.tasks.robots import without_notices
 
 
@@ -20,6 +22,8 @@ def digest_of_files(path: Path) -> str:
         import mujoco
 
         files = {path, *map(Path, mujoco.mju_getXMLDependencies(str(path)))}
+    # That list is wrong for an asset that lies beside the include which names it.
+    files |= {path.parent / os.fsdecode(asset) for asset in load_model(path).paths.split(b"\0")}
 
     def digest(file: Path) -> str:
         lines = file.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()

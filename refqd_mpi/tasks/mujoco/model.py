@@ -26,28 +26,43 @@ _MOST_NAMES = 100
 _UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-@functools.lru_cache(maxsize=8)
 def load_model(path: Path) -> Any:
     """Return the shared `MjModel` of an MJCF file, or raise a `Refusal` that says what is wrong."""
+    return _load(path)[0]
+
+
+def warnings_on(path: Path) -> list[str]:
+    """Return what MuJoCo said as it loaded the file, each in one line."""
+    return list(dict.fromkeys(map(_one_line, _load(path)[1])))
+
+
+@functools.lru_cache(maxsize=8)
+def _load(path: Path) -> tuple[Any, list[str]]:
+    warnings: list[str] = []
     if not path.is_file():
         raise Refusal(f"there is no file {path}")
     with without_notices():
         import mujoco
 
+        mujoco.set_mju_user_warning(warnings.append)
+        mujoco.mj_clearCache(mujoco.mj_getCache())  # Its time stamps can miss an edit.
         try:
             model = mujoco.MjModel.from_xml_path(str(path))
             model.names.decode()
         except (ValueError, mujoco.FatalError) as error:
             if isinstance(error, UnicodeError) or path.read_bytes().startswith(_UTF_16):
                 raise Refusal(f"MuJoCo reads UTF-8, so save {path} as that") from None
-            lines = (line.strip().removeprefix("Error: ") for line in str(error).splitlines())
-            cause = "; ".join(line.rstrip(":") for line in lines if line)
-            raise Refusal(f"MuJoCo cannot load {path}: {cause}") from None
+            raise Refusal(f"MuJoCo cannot load {path}: {_one_line(str(error))}") from None
     if not model.nu:
         raise Refusal(f"{path} has no actuators, so a policy could not move it; add an <actuator>")
     if not 0 < model.opt.timestep < np.inf:
         raise Refusal(f"{path} has the timestep {model.opt.timestep}, which must be above 0")
-    return model
+    return model, warnings
+
+
+def _one_line(text: str) -> str:
+    lines = (line.strip().removeprefix("Error: ").rstrip(":") for line in text.splitlines())
+    return "; ".join(filter(None, lines))
 
 
 def set_options(model: Any, options: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from refqd_mpi.common.user_code import blaming, find, import_module_of
 from refqd_mpi.tasks.base import TaskSpec, descriptor_fields
 from refqd_mpi.tasks.fingerprint import fingerprint, require_pure
 from refqd_mpi.tasks.mujoco.digests import digest_of_files, digest_of_model
-from refqd_mpi.tasks.mujoco.model import load_model
+from refqd_mpi.tasks.mujoco.model import load_model, warnings_on
 from refqd_mpi.tasks.mujoco.rules import Rules
 from refqd_mpi.tasks.mujoco.task import MujocoTask
 from refqd_mpi.tasks.numerics import fixed_numerics, float64_is_on, narrow_bounds
@@ -59,6 +59,7 @@ class OwnModel(MujocoTask):
     def notes(self) -> list[str]:
         model, definition = self.model(), self.rules().definition
         notes = narrow_bounds(self.name, "descriptors", definition.descriptor_bounds)
+        notes += (f"MuJoCo, on {self.name}: {x}" for x in warnings_on(Path(definition.model)))
         if not self.solver and load_model(Path(definition.model)).opt.solver != model.opt.solver:
             notes.append(
                 f"{self.name} is solved with Newton's method, because MJX lacks the model's PGS; "

@@ -47,7 +47,7 @@ def play(policy: refqd_mpi.Policy, envs: Sequence[Any], first_seed: int) -> floa
     running, total = np.ones(len(envs), bool), 0.0
     while running.any():
         actions = policy(observations)
-        for i in np.flatnonzero(running):
+        for i in np.flatnonzero(running).tolist():
             observations[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
             running[i], total = not (terminated or truncated), total + reward
     return total / len(envs)

@@ -52,14 +52,18 @@ def compare_engines(
     if len(errors):
         yield agreement(on_mjx.name, chosen.name, errors)
     if workload:
-        rates = {engine.name: _steps_per_second(workload, engine) for engine in (on_mjx, in_c)}
+        rates: dict[str, float] = {
+            engine.name: _steps_per_second(workload, engine) for engine in (on_mjx, in_c)
+        }
         yield speed(chosen.name, rates)
 
 
 def second_opinion(task: MujocoTask, speedometer: Speedometer) -> Finding:
     """Return whether a model that blew up on MJX does so in C, which computes in float64."""
     if try_physics(task, MujocoEngine(task), speedometer).verdict != "FAIL":
-        return Finding("note", "physics", "on MuJoCo in C it does not blow up, so use engine=mujoco")
+        return Finding(
+            "note", "physics", "on MuJoCo in C it does not blow up, so use engine=mujoco"
+        )
     return Finding("note", "physics", "it blows up on MuJoCo in C too, so the model is the cause")
 
 

@@ -41,7 +41,7 @@ def random_steps(
     def as_tasks(state: Any) -> Any:
         if engine.batch_axis == 0:
             return state
-        return structure.unflatten([np.moveaxis(np.asarray(x), -1, 0) for x in state])
+        return jax.tree.unflatten(structure, [np.moveaxis(np.asarray(x), -1, 0) for x in state])
 
     rng, advance = np.random.default_rng(0), jax.jit(engine.advance)
     stats, state = jax.jit(engine.start)(randomness.keys(0, "trial", 0, episodes))

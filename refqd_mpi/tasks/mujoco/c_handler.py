@@ -8,6 +8,7 @@ from a fatal error, which would otherwise end the process.
 import ctypes
 import functools
 import hashlib
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -145,7 +146,7 @@ def _write_visit(job: Job, processor: Processor) -> str:
 
     warnings = range(0, of_data.warning.size, ctypes.sizeof(warning))
     counts = data + of_data.warning.offset + warning.number.offset
-    warned = functools.reduce(Value.__or__, (routine.load("i32", counts + x) for x in warnings))
+    warned = functools.reduce(operator.or_, (routine.load("i32", counts + x) for x in warnings))
     with routine.when(warned.equals(0)):
         for name, size in job.read:
             source = array(name)

@@ -93,7 +93,7 @@ def size_of(model: Any, pairs: np.ndarray | None = None) -> Size:
     for (*kinds, condim), count in groups.items():
         first, second = (_KINDS[kind] for kind in sorted(kinds))
         if first not in ("plane", "hfield"):
-            count = min(count, _cap(model, "max_geom_pairs"))
+            count = int(min(count, _cap(model, "max_geom_pairs")))
         contacts[condim] += count * _CONTACTS.get((first, second), 1)
         boxes, meshes = map((first, second).count, ("box", "mesh"))
         each = _PAIR_OPERATIONS[0] if first == "plane" else _PAIR_OPERATIONS[boxes + meshes]

@@ -67,8 +67,8 @@ class MujocoTask(JaxTask):
         return control_range(self.model())
 
     def layout(self) -> dict[str, np.ndarray]:
-        low, high = self.control_range()
-        return super().layout() | {"action_low": np.float32(low), "action_high": np.float32(high)}
+        low, high = np.array(self.control_range(), np.float32)
+        return super().layout() | {"action_low": low, "action_high": high}
 
     def speedometer(self) -> speeds.Speedometer:
         return speeds.of_joints(self.model())

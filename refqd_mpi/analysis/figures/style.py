@@ -1,8 +1,11 @@
 """One look for all figures: legible at print size, in grey, and to the colour-blind."""
 
+import contextlib
+import io
 import itertools
 import textwrap
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import matplotlib
@@ -18,22 +21,42 @@ _TITLE_LETTERS_PER_INCH = 11
 
 Size = tuple[float, float]
 
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "savefig.dpi": 200,
+    "pdf.fonttype": 42,  # Publishers refuse the default kind.
+    "text.parse_math": False,  # A $ in a name stays a $.
+    "text.usetex": False,
+}
 
-def house_style() -> Any:
-    """Return the context in which to make and save figures."""
-    return matplotlib.rc_context(
-        {
-            "font.size": 9,
-            "axes.titlesize": 9,
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-            "legend.frameon": False,
-            "savefig.dpi": 200,
-            "pdf.fonttype": 42,  # Publishers refuse the default kind.
-            "text.parse_math": False,  # A $ in a name stays a $.
-            "text.usetex": False,
-        }
-    )
+
+@contextlib.contextmanager
+def house_style() -> Iterator[None]:
+    """Give the context in which to make figures."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+class StyledFigure(Figure):
+    """Keeps the house style wherever it is shown or saved, since ticks are only made then."""
+
+    def draw(self, renderer: Any) -> None:
+        with house_style():
+            super().draw(renderer)
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with house_style():
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        """A notebook shows this, also where pyplot was never imported."""
+        self.savefig(picture := io.BytesIO(), format="png", dpi=120)
+        return picture.getvalue()
 
 
 def panels(
@@ -41,7 +64,7 @@ def panels(
 ) -> tuple[Figure, Any]:
     """Return a figure and its (rows, columns) axes."""
     size = inches or (_PANEL_INCHES[0] * n_columns + 0.4, _PANEL_INCHES[1] * n_rows + 0.5)
-    figure = Figure(figsize=size, layout="constrained")
+    figure = StyledFigure(figsize=size, layout="constrained")
     # Matplotlib's own wrapping reads what lies between two $ as a formula, whatever it is told.
     figure.suptitle(textwrap.fill(title, max(50, int(_TITLE_LETTERS_PER_INCH * size[0]))))
     return figure, figure.subplots(n_rows, n_columns, squeeze=False, **options)

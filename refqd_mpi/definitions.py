@@ -21,6 +21,8 @@ _LARGEST = 3.4e38  # Of a float32.
 class _Task:
     descriptor_bounds: Sequence[Bounds]
     """The (lowest, highest) value of each dimension of the descriptor."""
+    descriptor_names: Sequence[str] = ()
+    """What figures call those dimensions."""
     qd_offset: float = 0.0
     """The QD score adds this to each filled cell's fitness, usually to keep that positive."""
     reference_point: Sequence[float] = ()
@@ -36,7 +38,9 @@ class _Task:
             _check_bounds("each of descriptor_bounds", bounds)
         if not math.isfinite(self.qd_offset):
             raise ValueError(f"qd_offset should be finite; got {self.qd_offset}")
-        _check_objectives(self.reference_point, self.objective_names)
+        _check_objectives(self.reference_point)
+        _check_names(self, "objective_names", "reference_point")
+        _check_names(self, "descriptor_names", "descriptor_bounds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,7 +262,7 @@ def _check_start(start: Any, size: int, low: float, high: float) -> None:
         )
 
 
-def _check_objectives(point: Any, names: Any) -> None:
+def _check_objectives(point: Any) -> None:
     try:
         is_sound = len(point) != 1 and all(map(math.isfinite, point))
     except TypeError:
@@ -268,11 +272,14 @@ def _check_objectives(point: Any, names: Any) -> None:
             "reference_point should hold a finite number for each of two or more objectives; "
             f"got {point!r}"
         )
+
+
+def _check_names(task: _Task, field: str, named: str) -> None:
+    names, count = getattr(task, field), len(getattr(task, named))
     is_text = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    if not is_text or len(names) not in (0, len(point)):
+    if not is_text or len(names) not in (0, count):
         raise ValueError(
-            f"objective_names should list a name for each of reference_point's {len(point)} "
-            f"values; got {names!r}"
+            f"{field} should list a name for each of the {count} in {named}; got {names!r}"
         )
 
 

@@ -50,6 +50,8 @@ class TaskSpec:
     """float64 for a user's task that computes in it, whose fitnesses float32 might make equal."""
     episode_len: int = 0
     """The most steps of an episode. Only the spec that an emitter is built with has it."""
+    descriptor_names: tuple[str, ...] = ()
+    """What figures call the descriptor's dimensions: a name for each, or none."""
 
     @property
     def observation_size(self) -> int:
@@ -101,6 +103,7 @@ def descriptor_fields(definition: Any) -> dict[str, Any]:
     return (objectives if point else {}) | {
         "descriptor_low": tuple(float(low) for low, _ in definition.descriptor_bounds),
         "descriptor_high": tuple(float(high) for _, high in definition.descriptor_bounds),
+        "descriptor_names": tuple(definition.descriptor_names),
         "qd_offset": float(definition.qd_offset),
     }
 

@@ -269,7 +269,7 @@ class MapElites(Algorithm[State]):
 
     def _scores(self, state: State) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Return what the result files share, and the slots of the genotypes that are scored."""
-        cells = state.cells
+        cells, names = state.cells, self._spec.descriptor_names
         scores, slots = self._reporting.result(self._reporting.table(state.archive, cells))
         return {
             "task": np.array(self._task.label),
@@ -279,6 +279,7 @@ class MapElites(Algorithm[State]):
             "descriptor_bounds": np.array(
                 [self._spec.descriptor_low, self._spec.descriptor_high], float
             ),
+            **({"descriptor_names": np.array(names)} if names else {}),
         }, slots
 
     def _histories(self) -> tuple[History, History]:

@@ -20,6 +20,11 @@ _SCREEN = (210, 160)
 _LARGEST_SEED = 2**31 - 1
 _NO_OP = 0
 _SECONDS_PER_STEP = 4 / 60
+_MEANINGS = {
+    ("Pong-v5", (2, 3, 4, 5)): "steps that move",
+    ("Boxing-v5", (1, *range(10, 18))): "steps that punch",
+    ("Boxing-v5", tuple(range(2, 18))): "steps that move",
+}
 
 Actions = Annotated[tuple[Natural, ...], AS_TUPLE]
 
@@ -84,10 +89,15 @@ class Atari(HostTask):
             action_size=_count_actions(self.name),
             descriptor_low=(0.0,) * len(self.descriptor),
             descriptor_high=(1.0,) * len(self.descriptor),
+            descriptor_names=tuple(map(self._name_of, self.descriptor)),
             qd_offset=self.qd_offset,
             discrete_actions=True,
             observation_dtype=np.uint8,
         )
+
+    def _name_of(self, actions: tuple[int, ...]) -> str:
+        listed = f"actions {','.join(map(str, actions))}"
+        return f"share of {_MEANINGS.get((self.name, actions), listed)}"
 
     @property
     def libraries(self) -> tuple[str, ...]:

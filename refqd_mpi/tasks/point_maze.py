@@ -46,7 +46,8 @@ class PointMaze(JaxTask):
 
     @property
     def spec(self) -> TaskSpec:
-        return TaskSpec((2,), 2, (-1, -1), (1, 1), self.offset_per_step * self.episode_len)
+        offset, names = self.offset_per_step * self.episode_len, ("final x", "final y")
+        return TaskSpec((2,), 2, (-1, -1), (1, 1), offset, descriptor_names=names)
 
     def identity(self) -> list[str]:
         return [Path(__file__).read_text(encoding="utf-8")]

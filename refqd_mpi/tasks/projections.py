@@ -70,6 +70,7 @@ def _draw_arm(x: np.ndarray) -> Any:
 
 
 _FUNCTIONS = {"sphere_proj": sphere, "rastrigin_proj": rastrigin, "arm_proj": arm}
+_HALVES = ("sum of first half", "sum of second half")
 
 
 class Projection(VectorTask):
@@ -91,6 +92,7 @@ class Projection(VectorTask):
             start=0.0,
             start_sigma=self.start_sigma,
             descriptor_bounds=[(-reach, reach)] * 2,
+            descriptor_names=("hand x", "hand y") if is_arm else _HALVES,
             draw=_draw_arm if is_arm else None,
         )
 

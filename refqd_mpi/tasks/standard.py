@@ -50,10 +50,11 @@ class _Problem(NamedTuple):
     offset: Callable[[int], float]
     """Maps a size to a QD offset that keeps every fitness at or above 0."""
     draw: Callable[[np.ndarray], Any] | None = None
+    descriptor_names: tuple[str, str] = ("first value", "second value")
 
 
 _PROBLEMS = {
-    "arm": _Problem(arm, lambda size: 0.5, _draw_arm),
+    "arm": _Problem(arm, lambda size: 0.5, _draw_arm, ("hand x", "hand y")),
     "sphere": _Problem(sphere, lambda size: 25.0 * size),
     "rastrigin": _Problem(rastrigin, lambda size: 41.0 * size),
 }
@@ -67,11 +68,12 @@ class Standard(VectorTask):
 
     @property
     def definition(self) -> FunctionTask:
-        function, offset, draw = _PROBLEMS[self.name]
+        function, offset, draw, names = _PROBLEMS[self.name]
         return FunctionTask(
             function=function,
             size=self.size,
             descriptor_bounds=[(0, 1), (0, 1)],
+            descriptor_names=names,
             qd_offset=offset(self.size),
             jit=True,
             draw=draw,

@@ -13,8 +13,8 @@ from refqd_mpi.algorithms.ga.algorithm import GeneticAlgorithm
 from refqd_mpi.algorithms.ga.matches import TARGET, MatchRollout
 from refqd_mpi.algorithms.ga.selection import ranking
 from refqd_mpi.algorithms.workload import TaskWorkload
-from refqd_mpi.analysis.frameworks import ReevalSettings
 from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.analysis.settings.reeval import ReevalSettings
 from refqd_mpi.analysis.stored_tests import StoredTests, TestResults
 from refqd_mpi.analysis.study_files import IN_C, IN_C_ENDING
 from refqd_mpi.analysis.tables import Cell, Table

@@ -12,8 +12,9 @@ import numpy as np
 from refqd_mpi.algorithms.config import Config
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.archives import FILES, archive_file, point_to_the_other
-from refqd_mpi.analysis.frameworks import ReevalSettings, Reevaluation, qualified
+from refqd_mpi.analysis.frameworks import Reevaluation, qualified
 from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.analysis.settings.reeval import ReevalSettings
 from refqd_mpi.analysis.study import FrontTrials, Study, Trials, fingerprint
 from refqd_mpi.analysis.study_files import IN_C_ENDING, require_same_task, save_played, unfinished
 from refqd_mpi.analysis.tables import Cell, Table

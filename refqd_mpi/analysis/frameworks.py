@@ -7,70 +7,18 @@ reported in another way names a module of its own.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from pydantic import BeforeValidator
 
 from refqd_mpi.algorithms.config import Config
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
-from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.settings import Count, Natural, Settings
+from refqd_mpi.analysis.settings.reeval import ReevalSettings
+from refqd_mpi.analysis.settings.render import Choice
 from refqd_mpi.evaluator.evaluator import Evaluator
-
-Point = Annotated[
-    tuple[float, ...], BeforeValidator(lambda x: tuple(x) if isinstance(x, list) else (x,))
-]
-ArchiveName = Literal["stored", "measured"]
-
-
-class Choice(Settings):
-    """Which of a run's policies is meant. A framework knows only its `CHOICES`."""
-
-    cell: Natural | None = None
-    descriptor: Point | None = None
-    member: Natural | None = None
-    generation: Natural | None = None
-    iteration: Count | None = None
-    weight: Point | None = None
-    archive: ArchiveName | None = None
-
-    def require_among(self, choices: Sequence[str], framework: str) -> None:
-        """Raise a `Refusal` for two choices that conflict, or for one that `choices` lacks."""
-        given = [name for name in Choice.model_fields if getattr(self, name) is not None]
-        for pair in ({"cell", "descriptor"}, {"generation", "iteration"}):
-            if pair <= set(given):
-                raise Refusal(f"give {' or '.join(sorted(pair))}, but not both")
-        for name in given:
-            if name not in choices:
-                raise Refusal(f"a {framework} run takes {' or '.join(choices)}, not {name}")
-
-
-class ReevalSettings(Settings):
-    """What `reeval` is asked."""
-
-    episodes: Count | None = None
-    mode: Literal["archive", "actor"] = "archive"
-    archive: ArchiveName = "stored"
-    starts: Literal["random", "scored"] = "random"
-    test_num_steps: Natural = 0
-    out: str | None = None
-    engine: Literal["auto", "simd", "xla", "mujoco"] = "auto"
-
-    @property
-    def in_c(self) -> bool:
-        """Whether it checks the runs on MuJoCo in C, which is kept apart from their own study."""
-        return self.engine == "mujoco"
-
-    def require_only(self, names: Sequence[str], run: SavedRun) -> None:
-        """Refuse any other question, as meaningless to the run's framework."""
-        for name, field in ReevalSettings.model_fields.items():
-            if name not in (*names, "engine") and getattr(self, name) != field.default:
-                framework = run.config["framework.name"]
-                raise Refusal(f"{name} means nothing to a {framework} run, such as {run.path}")
 
 
 class Reevaluation(Protocol):

@@ -11,11 +11,12 @@ from refqd_mpi.algorithms.config import Config
 from refqd_mpi.algorithms.ga.settings import GASettings
 from refqd_mpi.analysis import agent_tests
 from refqd_mpi.analysis.agent_tests import keys_of_tests, mean_returns
-from refqd_mpi.analysis.frameworks import Choice, Curve, StudyScore
+from refqd_mpi.analysis.frameworks import Curve, StudyScore
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.samples import shared_episodes
 from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.analysis.settings.render import Choice
 from refqd_mpi.analysis.stored_tests import tests_in
 from refqd_mpi.analysis.study_files import IN_C, IN_C_ENDING, is_of_own_task
 from refqd_mpi.common.errors import Refusal

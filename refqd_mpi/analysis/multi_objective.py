@@ -10,13 +10,15 @@ import numpy as np
 from refqd_mpi.algorithms.config import Config
 from refqd_mpi.algorithms.gpi import fronts
 from refqd_mpi.algorithms.gpi.scoring import discounted
-from refqd_mpi.analysis.frameworks import Choice, Curve, ReevalSettings, StudyScore
+from refqd_mpi.analysis.frameworks import Curve, StudyScore
 from refqd_mpi.analysis.front_tests import FrontTests, finished_tests, workload_of_tests
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.iterations import policy_file
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.samples import shared_episodes
 from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.analysis.settings.reeval import ReevalSettings
+from refqd_mpi.analysis.settings.render import Choice
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.text import plural
 from refqd_mpi.results.stored import FRONT, Result

@@ -4,46 +4,23 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from refqd_mpi.analysis.figures.boxes import study_boxes
 from refqd_mpi.analysis.figures.curves import learning_curves, time_split
 from refqd_mpi.analysis.figures.style import house_style, line_styles
-from refqd_mpi.analysis.frameworks import Analysis, Point
+from refqd_mpi.analysis.frameworks import Analysis
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.reading import groups_by_framework
 from refqd_mpi.analysis.samples import require_metric, study_samples
+from refqd_mpi.analysis.settings.plot import PlotSettings
 from refqd_mpi.analysis.studies import Studies
-from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.settings import Natural, Settings
 from refqd_mpi.config.catalog import Catalog
 
 Named = tuple[str, Figure]
 _LONGEST_STEM = 100
-
-
-class PlotSettings(Settings):
-    """The settings of `plot`, which docs/results.md explains."""
-
-    metric: str | None = None
-    format: Literal["png", "pdf", "svg"] = "png"
-    out: str | None = None
-    cell: Natural | None = None
-    descriptor: Point | None = None
-
-    def choice(self, analyses: Sequence[Analysis]) -> dict[str, Any]:
-        """Return the settings that choose a front, or refuse them if no analysis has one."""
-        choice = self.model_dump(include={"cell", "descriptor"}, exclude_none=True)
-        if len(choice) > 1:
-            raise Refusal("give cell or descriptor, but not both")
-        for name in choice:
-            if not any(name in analysis.FIGURE_CHOICES for analysis in analyses):
-                raise Refusal(
-                    f"{name} chooses the front to draw, and no run here has fronts in cells"
-                )
-        return choice
 
 
 def figures_of_runs(

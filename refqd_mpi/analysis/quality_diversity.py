@@ -9,10 +9,11 @@ import numpy as np
 from refqd_mpi.algorithms.config import Config, EmitterConfig
 from refqd_mpi.analysis.archive_study import ArchiveStudy, study_workload
 from refqd_mpi.analysis.archives import archive_file, point_to_the_other
-from refqd_mpi.analysis.frameworks import Choice, Curve, StudyScore
+from refqd_mpi.analysis.frameworks import Curve, StudyScore
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.analysis.settings.render import Choice
 from refqd_mpi.analysis.studies import Studies
 from refqd_mpi.analysis.study_files import IN_C
 from refqd_mpi.archives.cell_table import offset_note

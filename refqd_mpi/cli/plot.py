@@ -3,8 +3,9 @@
 import io
 from collections.abc import Sequence
 
-from refqd_mpi.analysis.plots import PlotSettings, by_stem, figures_of_runs
+from refqd_mpi.analysis.plots import by_stem, figures_of_runs
 from refqd_mpi.analysis.reading import places_and_settings, write_output
+from refqd_mpi.analysis.settings.plot import PlotSettings
 from refqd_mpi.bench.figures import bench_figures
 from refqd_mpi.bench.results import Results
 from refqd_mpi.common.errors import Exit

@@ -7,13 +7,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any
 
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.archives import with_shared_trunks
-from refqd_mpi.analysis.frameworks import ReevalSettings, Reevaluation
+from refqd_mpi.analysis.frameworks import Reevaluation
 from refqd_mpi.analysis.reading import by_framework, places_and_settings, task_has_changed, tree_of
 from refqd_mpi.analysis.saved import SavedRun, find_runs
+from refqd_mpi.analysis.settings.reeval import StudySettings
 from refqd_mpi.analysis.study_files import marked
 from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.launcher import terminal_width
@@ -22,8 +23,7 @@ from refqd_mpi.cluster.resources import Resources, check_memory
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.memory import Need
-from refqd_mpi.common.run_settings import DEFAULT_TIMEOUT, DeviceChoice, RunSettings
-from refqd_mpi.common.settings import Count, Duration
+from refqd_mpi.common.run_settings import DEFAULT_TIMEOUT, RunSettings
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.rollout import Rollout
@@ -37,15 +37,6 @@ from refqd_mpi.tasks.identity import Fingerprint
 from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 _CHUNKS_PER_THREAD = 32  # In a batch: seconds of work, between which the study can stop.
-
-
-class StudySettings(ReevalSettings):
-    """The settings of `reeval`: what to play, and where and for how long."""
-
-    device: Literal["auto", DeviceChoice] = "auto"
-    chunk_size: Count | None = None
-    max_time: Duration | None = None
-    timeout: Duration = DEFAULT_TIMEOUT
 
 
 def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:

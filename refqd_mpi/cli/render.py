@@ -3,11 +3,7 @@
 import html
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
-from pydantic import model_validator
-
-from refqd_mpi.analysis.frameworks import Choice
 from refqd_mpi.analysis.reading import (
     analysis_of,
     places_and_settings,
@@ -17,6 +13,7 @@ from refqd_mpi.analysis.reading import (
 )
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import find_runs
+from refqd_mpi.analysis.settings.render import RenderSettings
 from refqd_mpi.analysis.video import encode, require_encoder
 from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.placement import Placement
@@ -26,20 +23,6 @@ from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import validate
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.identity import fingerprint_of
-
-_SUFFIXES = (".html", ".gif", ".mp4")
-
-
-class RenderSettings(Choice):
-    """Which policy to show, and the file to write."""
-
-    out: str | None = None
-
-    @model_validator(mode="after")
-    def _known_ending(self) -> Self:
-        if self.out is not None and not self.out.lower().endswith(_SUFFIXES):
-            raise ValueError(f"out={self.out} should end in {', '.join(_SUFFIXES)}")
-        return self
 
 
 def run(words: Sequence[str], catalog: Catalog) -> Exit:

@@ -1,28 +1,18 @@
 """`report DIR`: a table of tasks and methods, over seeds."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from refqd_mpi.analysis.reading import groups_by_framework, places_and_settings, write_output
 from refqd_mpi.analysis.report import build_report
 from refqd_mpi.analysis.samples import require_metric
+from refqd_mpi.analysis.settings.report import ReportSettings
 from refqd_mpi.analysis.studies import Studies
 from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.paths import anchored
-from refqd_mpi.common.settings import Settings
 from refqd_mpi.config.catalog import Catalog
 
 _BY_SUFFIX = {".csv": "csv", ".md": "markdown", ".tex": "latex"}
 _RUN_FILES = ("metrics.csv", "tm.csv", "cfg.yaml", "runtime_env.json")
-
-
-class ReportSettings(Settings):
-    """The settings of `report`, which docs/results.md explains."""
-
-    metric: str | None = None
-    against: str | None = None
-    format: Literal["text", "csv", "markdown", "latex"] | None = None
-    out: str | None = None
 
 
 def run(words: Sequence[str], catalog: Catalog) -> Exit:

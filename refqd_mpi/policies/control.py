@@ -3,12 +3,11 @@
 import math
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from pydantic import Field
 
 from refqd_mpi.common.settings import LayerSizes
-from refqd_mpi.policies.mlp import MLP
+from refqd_mpi.policies.mlp import ACTIVATIONS, MLP, ActivationName
 from refqd_mpi.policies.policy import NetworkSettings, Policy
 
 
@@ -16,11 +15,16 @@ class MLPSettings(NetworkSettings):
     """Each genotype is a whole network."""
 
     mlp_hidden_layer_sizes: LayerSizes = (256, 256)
+    activation: ActivationName = "tanh"
+    """That of every layer but the last."""
 
     def policy(self, observation_shape: tuple[int, ...], action_size: int) -> Policy:
         trunk = (math.prod(observation_shape), *self._trunk_layers())
         head = (trunk[-1], *self.mlp_hidden_layer_sizes, action_size)
-        return Policy(MLP(trunk, jnp.tanh, jnp.tanh), MLP(head, jnp.tanh, jnp.tanh))
+        hidden = ACTIVATIONS[self.activation]
+        # A trunk's last layer is a hidden one. An empty trunk is stored as ending in tanh.
+        last = hidden if self._trunk_layers() else jnp.tanh
+        return Policy(MLP(trunk, hidden, last), MLP(head, hidden, jnp.tanh))
 
     def _trunk_layers(self) -> tuple[int, ...]:
         return ()
@@ -30,10 +34,7 @@ class ReluMLPSettings(MLPSettings):
     """DCRL's network, which is narrower and has tanh only at the output."""
 
     mlp_hidden_layer_sizes: LayerSizes = (128, 128)
-
-    def policy(self, observation_shape: tuple[int, ...], action_size: int) -> Policy:
-        head = (math.prod(observation_shape), *self.mlp_hidden_layer_sizes, action_size)
-        return Policy(MLP(head[:1], jax.nn.relu, jnp.tanh), MLP(head, jax.nn.relu, jnp.tanh))
+    activation: ActivationName = "relu"
 
 
 class SharedMLPSettings(MLPSettings):

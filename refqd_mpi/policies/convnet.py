@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from refqd_mpi.policies.mlp import MLP
+from refqd_mpi.policies.mlp import MLP, flax_tree
 from refqd_mpi.policies.network import Activation, LayeredNetwork, Params, convolve
 
 _TRUNCATED_STD = 0.87962566  # Of a standard normal that is cut off at -2 and 2.
@@ -65,6 +65,9 @@ class ConvNet(LayeredNetwork):
             sums = convolve(maps, params[f"convolution{i}"], layer.stride, "SAME")
             maps = jax.nn.leaky_relu(sums)
         return self._dense().apply(params, maps.reshape(*x.shape[:-1], -1))
+
+    def as_tree(self, weights: np.ndarray) -> Params:
+        return flax_tree(self.unflatten(weights).values())
 
     def layout(self, prefix: str) -> dict[str, np.ndarray]:
         return {

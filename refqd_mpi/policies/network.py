@@ -2,14 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from pydantic import TypeAdapter
+
+from refqd_mpi.tasks.fingerprint import fingerprint
+from refqd_mpi.tasks.numerics import fixed_numerics
 
 Params = dict[str, Any]
 Activation = Callable[[Array], Array]
@@ -18,6 +22,27 @@ Activation = Callable[[Array], Array]
 def linear(x: Array) -> Array:
     """Return `x` as it is, for a layer that has no activation."""
     return x
+
+
+def clip_actions(x: Array) -> Array:
+    """Clip to [-1, 1]. What is not finite stays so, and still fails its episode."""
+    return jnp.where(jnp.isfinite(x), jnp.clip(x, -1, 1), x)
+
+
+def split(weights: Any, shapes: Iterable[tuple[int, ...]]) -> list[Any]:
+    """Cut (..., weights) into these shapes, after any leading axes. NumPy's parts are views."""
+    parts, start = [], 0
+    for shape in shapes:
+        end = start + math.prod(shape)
+        parts.append(weights[..., start:end].reshape((*weights.shape[:-1], *shape)))
+        start = end
+    return parts
+
+
+def lecun_uniform(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Draw an (inputs, outputs) kernel whose variance is 1 / inputs."""
+    limit = math.sqrt(3 / shape[0])
+    return rng.uniform(-limit, limit, shape)
 
 
 def affine(x: Array, kernel: Array, bias: Array) -> Array:
@@ -80,14 +105,45 @@ class Network(ABC):
         Continuous actions are the outputs, which must lie in [-1, 1].
         """
 
+    def for_discrete_actions(self) -> "Network":
+        """Return the network whose highest output is the action. Those need not lie in [-1, 1]."""
+        return self
+
+    def as_tree(self, weights: np.ndarray) -> Any:
+        """Return (..., weights) as the tree that users see: Flax's, for a network that Flax has."""
+        return self.unflatten(weights)
+
+    def identity(self) -> list[str]:
+        """Return all that `unflatten` and `step` depend on, as a key for compiled code."""
+
+        def step(weights: Array, memory: Array, observation: Array) -> tuple[Array, Array]:
+            return self.step(self.unflatten(weights), memory, observation)
+
+        sizes = (self.n_weights, self.memory_size, self.widths[0])
+        with fixed_numerics():
+            arguments = (jax.ShapeDtypeStruct((size,), jnp.float32) for size in sizes)
+            return [fingerprint(jax.make_jaxpr(step)(*arguments))]
+
     def layout(self, prefix: str) -> dict[str, np.ndarray]:
         """Return the arrays from which a result's reader rebuilds it."""
         fields = TypeAdapter(type(self)).dump_json(self).decode()
         return {f"{prefix}_kind": np.array(self.kind), f"{prefix}_fields": np.array(fields)}
 
 
-class LayeredNetwork(Network):
-    """A network of kernels and biases, which a learner can apply to whole minibatches.
+class Trainable(Network):
+    """A network that a learner can apply to whole minibatches, provided that it has no memory."""
+
+    @abstractmethod
+    def apply(self, params: Any, x: Array) -> Array:
+        """Map (..., inputs) to (..., outputs)."""
+
+    @abstractmethod
+    def flatten(self, params: Any, xp: Any = np) -> Any:
+        """Return the (weights,) vector. Inside a jitted function, pass `jax.numpy` as `xp`."""
+
+
+class LayeredNetwork(Trainable):
+    """A network of kernels and biases.
 
     The flat vector holds each layer in turn: its kernel in row-major order, then its bias.
     """
@@ -95,10 +151,6 @@ class LayeredNetwork(Network):
     @abstractmethod
     def kernel_shapes(self) -> dict[str, tuple[int, ...]]:
         """Return each kernel's shape by its layer's name. The last axis is the outputs'."""
-
-    @abstractmethod
-    def apply(self, params: Params, x: Array) -> Array:
-        """Map (..., inputs) to (..., outputs)."""
 
     def step(self, params: Params, memory: Array, observation: Array) -> tuple[Array, Array]:
         return memory, self.apply(params, observation)
@@ -108,7 +160,6 @@ class LayeredNetwork(Network):
         return sum(math.prod(shape) + shape[-1] for shape in self.kernel_shapes().values())
 
     def flatten(self, params: Params, xp: Any = np) -> Any:
-        """Return the (weights,) vector. Inside a jitted function, pass `jax.numpy` as `xp`."""
         layers = [params[name] for name in self.kernel_shapes()]
         parts = [xp.asarray(layer[part]).ravel() for layer in layers for part in ("kernel", "bias")]
         return xp.concatenate([xp.zeros(0, xp.float32), *parts])

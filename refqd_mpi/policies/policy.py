@@ -43,8 +43,14 @@ class NetworkSettings(Settings):
     family: ClassVar[str] = "QDaxBrax"
     """That of the tasks which it suits: by default JAX's and Gymnasium's."""
     shares_trunk: ClassVar[bool] = False
+    default_emitter: ClassVar[str | None] = None
+    """The emitter of a run that names this network and no emitter."""
 
     name: str = Field(frozen=True)
+
+    def suits(self, family: str) -> bool:
+        """Return whether it can play the tasks of that family."""
+        return family == self.family
 
     @abstractmethod
     def policy(self, observation_shape: tuple[int, ...], action_size: int) -> Policy:

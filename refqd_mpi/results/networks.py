@@ -5,19 +5,15 @@ import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from pydantic import TypeAdapter, ValidationError
 
 from refqd_mpi import policies
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.convnet import ConvNet, Convolution
-from refqd_mpi.policies.mlp import MLP
-from refqd_mpi.policies.network import Network, linear
+from refqd_mpi.policies.mlp import ACTIVATIONS, MLP
+from refqd_mpi.policies.network import Network
 from refqd_mpi.policies.policy import Policy
-
-_ACTIVATIONS = {f.__name__: f for f in (jnp.tanh, jax.nn.relu, jax.nn.leaky_relu, linear)}
 
 
 def policy_of(arrays: Arrays) -> Policy:
@@ -31,9 +27,9 @@ def _network(arrays: Arrays, part: str, sees_first: bool) -> Any:
         return _described(str(arrays[f"{part}_kind"]), str(arrays[f"{part}_fields"]))
     sizes = tuple(arrays[f"{part}_sizes"].tolist())
     names = arrays[f"{part}_activations"].tolist()
-    if unknown := [name for name in names if name not in _ACTIVATIONS]:
+    if unknown := [name for name in names if name not in ACTIVATIONS]:
         raise Refusal(f"its network has the activation {unknown[0]!r}, which this release lacks")
-    hidden, final = (_ACTIVATIONS[name] for name in names)
+    hidden, final = (ACTIVATIONS[name] for name in names)
     if not (sees_first and "convolutions" in arrays):
         return MLP(sizes, hidden, final)
     convolutions = tuple(Convolution(*row) for row in arrays["convolutions"].tolist())

@@ -1,0 +1,2 @@
+_target_: refqd_mpi.policies.gru.GRUSettings
+name: GRU

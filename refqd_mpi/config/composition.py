@@ -215,6 +215,9 @@ def _compose_parts(choices: Mapping[str, Choice], catalog: Catalog) -> Tree:
         if group in choices and not framework.has_emitter:
             raise Refusal(f"framework={tree['framework']['name']} has no {group}; leave it out")
     suitable = _class_of(tree, "task").default_emitter
+    if "network" in choices:
+        network_class = _class_of(_compose_files(catalog.folder, files["network"]), "network")
+        suitable = suitable or network_class.default_emitter
     if framework.has_emitter and suitable:
         files.setdefault("emitter", f"emitter={suitable}")
     if framework.has_emitter and "network" not in choices:

@@ -170,7 +170,8 @@ def test_the_manual_lists_every_setting_and_no_other(page, framework):
             *itertools.product(["arm", "arm_proj", "mj_ant_uni", "robot.xml"], ["ME"]),
         ]
         offered = {"framework", "task", "emitter", "network", "config"}.union(
-            *(fields(f"task={task}", f"emitter={emitter}") for task, emitter in pairs)
+            *(fields(f"task={task}", f"emitter={emitter}") for task, emitter in pairs),
+            *(fields(f"network={network}") for network in Catalog().choices("network")),
         )
     text = (ROOT / f"docs/{page}.md").read_text().partition("## Results")[0]
     first_cells = re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)

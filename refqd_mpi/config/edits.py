@@ -6,6 +6,7 @@ from pathlib import Path
 
 from refqd_mpi.algorithms.config import Config
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.spaces import describe_spaces
 from refqd_mpi.common.user_code import is_import_path, short_digest, source_digest
 from refqd_mpi.common.user_files import user_sources
 from refqd_mpi.config.catalog import is_model_file
@@ -35,6 +36,8 @@ def user_versions(config: Config) -> dict[str, str]:
             f"observation {list(spec.observation_shape)}, size {spec.action_size}, "
             f"descriptor bounds {bounds} and offset {spec.qd_offset}"
         )
+        if spec.observation_space or spec.action_space:
+            versions["task sizes"] += f", with {describe_spaces(spec.layout())}"
         if spec.reference_point:
             versions["task sizes"] += f", with the reference point {list(spec.reference_point)}"
     return versions

@@ -47,7 +47,7 @@ class AsciiSettings(ImitationSettings, GeneticSettings):
         return Mixture([Part(imitating, "ascii/"), Part(GeneticEmitter(self, self.n_genetic))])
 
     def check_task(self, task: Task) -> None:
-        if task.family == "Vector" or task.spec.discrete_actions:
+        if task.family == "Vector" or task.spec.makes_choices:
             has = "is a function" if task.family == "Vector" else "has discrete actions"
             raise Refusal(
                 f"emitter={self.name} needs episodes of continuous actions, and task={task.name} "

@@ -99,7 +99,15 @@ class EmitterSettings(Settings):
 
     def check_task(self, task: Task) -> None:
         """Raise a `Refusal` if the task does not suit it."""
-        discrete = task.spec.discrete_actions
+        discrete, space = task.spec.discrete_actions, task.spec.action_space
+        if self.needs_actions and space and task.spec.makes_choices:
+            needs = (
+                "one discrete action" if self.needs_actions == "discrete" else "continuous actions"
+            )
+            raise Refusal(
+                f"emitter={self.name} takes its gradients from a learner of {needs}, and those of "
+                f"task={task.name} are {space}; use emitter=ME"
+            )
         actions = "discrete" if discrete else "continuous"
         lacks_a_network = discrete and task.family != "Atari"  # The others' outputs end in tanh.
         if self.needs_actions and (task.spec.genotype_bounds or lacks_a_network):

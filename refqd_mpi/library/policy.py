@@ -5,15 +5,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from refqd_mpi.common.spaces import Space, to_bounds
 from refqd_mpi.results.stored import StoredPolicy
-from refqd_mpi.tasks.gym_envs import to_bounds
 
 
 class Policy:
     """Maps an observation to an action, both as the task's environment has them. From `Run.policy`.
 
-    It also takes a batch of observations. A policy with memory, such as a GA's agent, remembers
-    them until `reset`. A GA's agent may also sample its actions.
+    It also takes a batch of observations, where a dictionary or a tuple has the batch first in each
+    of its arrays. A policy with memory, such as a GA's agent, remembers them until `reset`. A GA's
+    agent may also sample its actions.
 
     Attributes:
         index: its row of the result's `genotypes`, which is its cell except in MOME's archive.
@@ -26,6 +27,8 @@ class Policy:
             self._agent.unpack(stored.arrays["trunk"], stored.arrays["head"])
         )
         self._act = jax.jit(self._agent.act)
+        self._observation_space = Space.stored(stored.arrays, "observation_space")
+        self._action_space = Space.stored(stored.arrays, "action_space")
         self.reset()
 
     def reset(self, seed: int | None = None) -> None:
@@ -34,7 +37,7 @@ class Policy:
         self._rng = np.random.default_rng(seed)
 
     def __call__(self, observation: Any) -> Any:
-        arrays, (rows, is_batch) = self._arrays, self._rows(np.asarray(observation))
+        arrays, (rows, is_batch) = self._arrays, self._rows(observation)
         if self._memory is None or not self._agent.memory_size:
             self._memory = np.tile(arrays["memory"], (len(rows), 1))
         if len(self._memory) != len(rows):
@@ -43,6 +46,8 @@ class Policy:
         self._memory, actions, _ = jax.device_get(
             self._act(self._params, self._memory, rows, noise)
         )
+        if space := self._action_space:
+            return space.actions(actions) if is_batch else space.each_action(actions)[0]
         if arrays["actions_are_discrete"]:
             actions = actions + arrays.get("action_start", 0)
             return actions if is_batch else int(actions[0])
@@ -50,9 +55,13 @@ class Policy:
             actions = to_bounds(actions, arrays["action_low"], arrays["action_high"])
         return np.array(actions if is_batch else actions[0])
 
-    def _rows(self, given: np.ndarray) -> tuple[np.ndarray, bool]:
+    def _rows(self, observation: Any) -> tuple[np.ndarray, bool]:
         """Return (batch, observation size), and whether a batch was given."""
-        shape = tuple(self._arrays["observation_shape"].tolist())
+        if space := self._observation_space:
+            n = space.batch_size(observation)
+            rows = space.flatten(observation, 1 if n is None else n)
+            return rows.astype(np.float32), n is not None
+        given, shape = np.asarray(observation), tuple(self._arrays["observation_shape"].tolist())
         if "observation_start" in self._arrays:
             given = given[..., None] - self._arrays["observation_start"] == np.arange(*shape)
             if not given.any(axis=-1).all():

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from refqd_mpi.common import noise
+from refqd_mpi.common.spaces import Space
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.agent import Agent, Move
 from refqd_mpi.policies.network import LayeredNetwork, Params, affine, convolve, orthogonal
@@ -122,25 +123,29 @@ class PreferenceAgent(Agent):
 
     With `use_gpi` it takes the best action of any of the support's policies, by the first network.
     Otherwise it goes by the preference's own policy, and the networks' lowest values.
+
+    Where an action has several parts, the networks' actions are its space's `combinations`.
     """
 
     network: ConditionedQ
     n_nets: int
     use_gpi: bool
+    action_space: Space | None = None
 
     @staticmethod
     def of(arrays: Arrays) -> "PreferenceAgent":
         """Rebuild the agent from its `layout` and its task's."""
+        space = Space.stored(arrays, "action_space")
         network = ConditionedQ(
             tuple(arrays["observation_shape"].tolist()),
             bool(arrays["q_image"]),
-            int(arrays["action_size"]),
+            space.n_combinations if space else int(arrays["action_size"]),
             int(arrays["q_objectives"]),
             tuple(arrays["q_sizes"].tolist()),
             bool(arrays["q_layer_norm"]),
             levels=int(arrays["q_levels"]),
         )
-        return PreferenceAgent(network, int(arrays["q_nets"]), bool(arrays["q_uses_gpi"]))
+        return PreferenceAgent(network, int(arrays["q_nets"]), bool(arrays["q_uses_gpi"]), space)
 
     def layout(self) -> dict[str, np.ndarray]:
         """Return the arrays from which a result's reader rebuilds it."""
@@ -162,7 +167,21 @@ class PreferenceAgent(Agent):
     def act(self, params: Any, memory: Array, observations: Array, noise: Array) -> Move:
         nets, support, preferences = params
         utilities = self.utilities(nets, support, preferences, observations)
-        return Move(memory, utilities.argmax(axis=1), jnp.isfinite(utilities).all(axis=1))
+        actions = utilities.argmax(axis=1)
+        if self.action_space:
+            actions = jnp.asarray(self.action_space.combinations)[actions]
+        return Move(memory, actions, jnp.isfinite(utilities).all(axis=1))
+
+    def as_played(self, numbers: Any) -> np.ndarray:
+        """Turn (n,) numbers of the networks' actions into the actions that `act` gives."""
+        return self.action_space.combinations[numbers] if self.action_space else np.array(numbers)
+
+    def as_numbers(self, played: np.ndarray) -> np.ndarray:
+        """Undo `as_played`."""
+        if not self.action_space:
+            return played
+        matches = (played[:, None] == self.action_space.combinations).all(axis=2)
+        return matches.argmax(axis=1).astype(np.int32)
 
     def utilities(
         self,

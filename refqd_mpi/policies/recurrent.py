@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 
 from refqd_mpi import simd
+from refqd_mpi.common.noise import bits
+from refqd_mpi.common.spaces import Space
 from refqd_mpi.policies.agent import Agent, Move
 from refqd_mpi.policies.network import LayeredNetwork, Params, affine
 
@@ -64,6 +66,19 @@ def standardise(statistics: Array, x: Array) -> tuple[Array, Array]:
     return jnp.concatenate([count, mean, variance], axis=1), scaled
 
 
+def _with_choices(space: Space, outputs: Array, noise: Array) -> Array:
+    """Return (batch, size) outputs from which `space` decodes an independent sample of each choice.
+
+    With Gumbel noise the highest output is a sample of their softmax, and with logistic noise one
+    is positive with the probability of its sigmoid. The (batch,) `noise` seeds both.
+    """
+    drawn = jax.vmap(lambda seed: bits(seed, (space.size,)))((noise * 2**24).astype(jnp.uint32))
+    uniform = ((drawn >> 9).astype(jnp.float32) + 0.5) * 2.0**-23  # Never 0 or 1.
+    logistic, gumbel = jnp.log(uniform / (1 - uniform)), -jnp.log(-jnp.log(uniform))
+    noisy = outputs + jnp.where(space.is_in("MultiBinary"), logistic, gumbel)
+    return jnp.where(space.is_in("Box"), jnp.tanh(outputs), noisy)
+
+
 @dataclass(frozen=True)
 class RecurrentAgent(Agent):
     """Its memory is the hidden state, then the statistics of `standardise`.
@@ -71,12 +86,14 @@ class RecurrentAgent(Agent):
     Attributes:
         action_size: how many of the first outputs it acts with.
         in_lanes: whether to use the SIMD engine's layers.
+        action_space: that of an action with several parts.
     """
 
     network: Recurrent
     action_size: int
     discrete: bool
     in_lanes: bool = False
+    action_space: Space | None = None
 
     @property
     def memory_size(self) -> int:
@@ -88,7 +105,7 @@ class RecurrentAgent(Agent):
 
     @property
     def samples(self) -> bool:
-        return self.discrete
+        return not self.action_space.is_continuous if self.action_space else self.discrete
 
     def unpack(self, trunk: Any, heads: Any) -> Params:
         unflatten = self.network.unflatten
@@ -105,6 +122,8 @@ class RecurrentAgent(Agent):
         memory, outputs = self.think(params, memory, observations)
         outputs = outputs[:, : self.action_size]
         finite = jnp.isfinite(outputs).all(axis=1) & jnp.isfinite(memory).all(axis=1)
+        if self.action_space and self.samples:
+            return Move(memory, _with_choices(self.action_space, outputs, noise), finite)
         if not self.discrete:
             return Move(memory, jnp.tanh(outputs), finite)
         thresholds = jnp.cumsum(jax.nn.softmax(outputs), axis=1)[:, :-1]

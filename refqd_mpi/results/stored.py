@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.spaces import Space
 from refqd_mpi.common.storage import Damaged, read_arrays
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.agent import Agent, PolicyAgent
@@ -45,7 +46,8 @@ class StoredPolicy(NamedTuple):
                 return PreferenceAgent.of(arrays)
             case "population":
                 network = Recurrent(*arrays["recurrent_sizes"].tolist())
-                return RecurrentAgent(network, int(arrays["action_size"]), discrete)
+                size, space = int(arrays["action_size"]), Space.stored(arrays, "action_space")
+                return RecurrentAgent(network, size, discrete, action_space=space)
             case "archive":
                 return PolicyAgent(policy_of(arrays), discrete)
 

@@ -13,6 +13,7 @@ from pydantic import Field
 from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.settings import Count, Integer, Settings
+from refqd_mpi.common.spaces import Space
 from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.tasks.speeds import Speedometer
 
@@ -50,6 +51,10 @@ class TaskSpec:
     """float64 for a user's task that computes in it, whose fitnesses float32 might make equal."""
     episode_len: int = 0
     """The most steps of an episode. Only the spec that an emitter is built with has it."""
+    observation_space: Space | None = None
+    """What a flat observation is made of, unless that is one array or one choice."""
+    action_space: Space | None = None
+    """Likewise for an action. A policy then gives `action_size` outputs, which this decodes."""
     descriptor_names: tuple[str, ...] = ()
     """What figures call the descriptor's dimensions: a name for each, or none."""
 
@@ -69,6 +74,12 @@ class TaskSpec:
         return (self.n_objectives,) if self.n_objectives > 1 else ()
 
     @property
+    def makes_choices(self) -> bool:
+        """Whether any part of an action is discrete."""
+        space = self.action_space
+        return not space.is_continuous if space else self.discrete_actions
+
+    @property
     def sees_images(self) -> bool:
         """Whether observations are the bytes of a picture."""
         return self.observation_dtype is np.uint8
@@ -84,7 +95,8 @@ class TaskSpec:
 
     def layout(self) -> dict[str, np.ndarray]:
         """Return what a stored policy must know of its task."""
-        return {
+        spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return {name: space.to_array() for name, space in spaces.items() if space} | {
             "observation_shape": np.array(self.observation_shape, np.int64),
             "action_size": np.array(self.action_size, np.int64),
             "actions_are_discrete": np.array(self.discrete_actions),

@@ -1,4 +1,4 @@
-"""Any environment of Gymnasium or MO-Gymnasium whose spaces are Box or Discrete.
+"""Any environment of Gymnasium or MO-Gymnasium whose spaces have a fixed size.
 
 Towers et al., "Gymnasium" (2024). Felten et al., "A Toolkit for Reliable Benchmarking and Research
 in Multi-Objective Reinforcement Learning" (NeurIPS 2023).
@@ -22,8 +22,9 @@ from refqd_mpi.common.user_code import blaming, find, import_module_of, is_impor
 from refqd_mpi.definitions import GymTask
 from refqd_mpi.tasks.base import HostTask, TaskSpec, Video, unlike_objectives
 from refqd_mpi.tasks.fingerprint import digest_of
-from refqd_mpi.tasks.gym_envs import GymEnvironments, Spaces
+from refqd_mpi.tasks.gym_envs import GymEnvironments
 from refqd_mpi.tasks.gym_guard import UNREPEATABLE, Traits
+from refqd_mpi.tasks.gym_spaces import Spaces
 from refqd_mpi.tasks.gym_states import saver_for
 from refqd_mpi.tasks.gym_trials import EnvFactory, Trial, first_step, try_episodes
 from refqd_mpi.tasks.numerics import float64_is_on
@@ -124,6 +125,7 @@ def _facts(name: str) -> _Facts:
         and str(record.entry_point).startswith("gymnasium.envs.")
         and not record.additional_wrappers
         and not definition.reward
+        and not spaces.composite_observation  # The guard flattens those.
     )
     traits = (
         None
@@ -198,7 +200,7 @@ class Gym(HostTask):
 
     @property
     def describes_in_float64(self) -> bool:
-        is_vector = not (self.spec.sees_images or hasattr(self.factory.spaces.observation, "n"))
+        is_vector = not (self.spec.sees_images or self.factory.spaces.discrete_observations)
         return self.describes_observations and is_vector and not _facts(self.name).observes_float32
 
     def check_new_run(self) -> None:
@@ -267,6 +269,8 @@ class Gym(HostTask):
             discrete_actions=spaces.discrete_actions,
             observation_dtype=spaces.observation_dtype,
             n_objectives=n_objectives,
+            observation_space=spaces.composite_observation,
+            action_space=spaces.composite_action,
         )
 
     def environments(self, start_keys: np.ndarray, threads: int) -> GymEnvironments:

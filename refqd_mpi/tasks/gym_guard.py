@@ -15,7 +15,9 @@ import xxhash
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from refqd_mpi.common.errors import Failure
-from refqd_mpi.tasks.gym_envs import GymEnvironments, Spaces
+from refqd_mpi.common.spaces import Misfit
+from refqd_mpi.tasks.gym_envs import GymEnvironments
+from refqd_mpi.tasks.gym_spaces import Spaces
 from refqd_mpi.tasks.numerics import precision
 
 log = logging.getLogger(__name__)
@@ -56,9 +58,9 @@ class GuardedEnvironments(GymEnvironments):
         kind = np.random.MT19937 if traits.seeds_generators else np.random.SFC64
         self.generators = [kind(seed) for seed in seeds]
         self._callers_randomness = random.getstate()
-        self._is_discrete = hasattr(spaces.observation, "n")
+        self._is_discrete = spaces.discrete_observations
         self._is_image = spaces.observation_dtype is np.uint8
-        self._size = math.prod(spaces.observation.shape)
+        self._size = math.prod(spaces.observation.shape or ())
         # One environment's episode is recorded for `verify`. Others are made before and after it.
         self._watched = (len(seeds) - 1) // 2 if len(seeds) > 1 else None
         self._turns: list[tuple[np.ndarray, np.ndarray]] = []
@@ -161,7 +163,12 @@ class GuardedEnvironments(GymEnvironments):
         return observation, reward, terminated, truncated, None
 
     def _observation(self, given: Any, is_last: bool) -> np.ndarray:
-        """Return a copy in the space's shape. No policy acts on an episode's last one."""
+        """Return a copy in the space's shape, or flat. No policy acts on an episode's last one."""
+        if composite := self._spaces.composite_observation:
+            try:
+                return composite.flatten(given, checks_choices=not is_last)[0]
+            except Misfit as misfit:
+                raise self._fault(str(misfit)) from None
         space, observation = self._spaces.observation, np.array(given)
         if observation.dtype.kind not in "biuf":
             raise self._fault(f"an observation should be numbers in {space}, and is {given!r:.80}")

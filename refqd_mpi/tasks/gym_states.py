@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _WORD = 2**64
+_MOST_CARDS = 22
+"""A hand of Blackjack with so many is bust."""
 
 
 class Saver(NamedTuple):
@@ -36,6 +38,14 @@ def _write_toy(env: Any, values: np.ndarray) -> None:
     env.s, env.fickle_step = int(values[0]), bool(values[1])
 
 
+def _read_hands(env: Any) -> Any:
+    return np.concatenate([np.pad(x, (0, _MOST_CARDS - len(x))) for x in (env.player, env.dealer)])
+
+
+def _write_hands(env: Any, values: np.ndarray) -> None:
+    env.player, env.dealer = (hand[hand > 0].astype(int).tolist() for hand in np.split(values, 2))
+
+
 def _mujoco_arrays(env: Any) -> list[np.ndarray]:
     # The ant and the humanoids read the last two before a step, as the step before left them.
     names = ("qpos", "qvel", "act", "qacc_warmstart", "ctrl", "xpos", "xipos")
@@ -50,17 +60,18 @@ def _write_mujoco(env: Any, values: np.ndarray) -> None:
 _SAVERS = {
     "gymnasium.envs.classic_control": Saver(_read_classic, _write_classic),
     "gymnasium.envs.toy_text": Saver(_read_toy, _write_toy),
+    "gymnasium.envs.toy_text.blackjack": Saver(_read_hands, _write_hands),
     "gymnasium.envs.mujoco": Saver(lambda env: np.concatenate(_mujoco_arrays(env)), _write_mujoco),
 }
 
 
 def saver_for(env: Any) -> Saver | None:
     """Return an environment's saver. A subclass or a wrapper may hold more state, so gets None."""
-    package = type(env.unwrapped).__module__.rpartition(".")[0]
+    module = type(env.unwrapped).__module__
     is_plain = env is env.unwrapped or (
         type(env).__name__ == "OrderEnforcing" and env.env is env.unwrapped
     )
-    return _SAVERS.get(package) if is_plain else None
+    return _SAVERS.get(module, _SAVERS.get(module.rpartition(".")[0])) if is_plain else None
 
 
 def save_state(env: Any) -> np.ndarray:

@@ -10,8 +10,9 @@ import numpy as np
 
 from refqd_mpi.common.errors import Failure
 from refqd_mpi.tasks.fingerprint import digest_of
-from refqd_mpi.tasks.gym_envs import GymEnvironments, Spaces
+from refqd_mpi.tasks.gym_envs import GymEnvironments
 from refqd_mpi.tasks.gym_guard import GuardedEnvironments, Traits
+from refqd_mpi.tasks.gym_spaces import Spaces
 
 _MOST_STEPS = 2000
 _SLOW_SECONDS = 20.0

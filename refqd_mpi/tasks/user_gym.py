@@ -34,10 +34,7 @@ class UserGym(Gym):
         if self.describes_in_float64:
             observations = observations.astype(float, copy=False)
         with precision(float64_is_on(self.name)):  # It gets copies, since it may alter them.
-            given = definition.descriptor(
-                np.array(spaces.unflatten_observations(observations)),
-                np.array(spaces.env_actions(actions)),
-            )
+            given = definition.descriptor(*spaces.episode(observations, actions))
         descriptor, size = np.asarray(given, np.float32).ravel(), len(definition.descriptor_bounds)
         if len(descriptor) != size:
             raise Failure(

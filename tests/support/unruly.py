@@ -148,7 +148,6 @@ two_rewards = walk(reward=lambda *_: [1.0, 2.0])
 scalarised = walk(reward_space=Box(0, 1, (2,)))
 old_step = walk(step=lambda self, _: (self.observe(), 1.0, False, {}))
 old_reset = walk(reset=lambda self, seed=None: np.zeros(1))
-dictionary = walk(observation_space=gymnasium.spaces.Dict(time=Discrete(2)))
 
 
 def pendulum(limit=None, **more):

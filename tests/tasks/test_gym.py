@@ -16,7 +16,6 @@ SAVABLE = [
         str(specification.entry_point).startswith(f"gymnasium.envs.{family}.")
         for family in ("classic_control", "toy_text", "mujoco")
     )
-    and "Blackjack" not in name
     and not name.endswith("-v4")
 ]
 ONE = np.zeros(1, int)

@@ -12,10 +12,10 @@ from scipy.stats import ks_2samp
 
 import refqd_mpi
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.spaces import to_bounds
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import compose, validate
 from refqd_mpi.rollout.engines import SimdEngine, cached_kernels
-from refqd_mpi.tasks.gym_envs import to_bounds
 from refqd_mpi.tasks.mujoco.c_physics import CPhysics
 from tests.support.jobs import assert_same_run, column, configure, replace, run_job, small
 

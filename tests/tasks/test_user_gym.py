@@ -122,7 +122,6 @@ def test_a_descriptor_cannot_alter_the_transitions(catalog):
         ("two_rewards", "has 2 objectives"),
         ("old_step", "step should return observation, reward, terminated, truncated, info"),
         ("old_reset", "reset should return observation, info"),
-        ("dictionary", "FlattenObservation"),
         ("cut_short", "should play 9 steps.*TimeLimit of 7.*max_episode_steps=9"),
         ("without_descriptor", "has no descriptor"),
     ],

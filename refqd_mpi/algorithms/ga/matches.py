@@ -72,6 +72,7 @@ class MatchRollout(Rollout):
             spec.action_size,
             spec.discrete_actions,
             in_lanes=factory.engine_name == "simd",
+            action_space=spec.action_space,
         )
         self._stepper = factory.stepper(self._agent, self._step_options)
         self._target_stepper: Stepper | None = None

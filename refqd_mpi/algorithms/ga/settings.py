@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.settings import AS_TUPLE, Count, Natural, NonNegative, Part
-from refqd_mpi.common.trees import Arrays
+from refqd_mpi.common.spaces import describe_spaces
 from refqd_mpi.results.stored import Result, StoredPolicy
 from refqd_mpi.tasks.base import Task
 
@@ -61,7 +61,7 @@ class GASettings(Part):
             policy = Result.open(anchored(self.target)).policy(self.target_cell, self.target_weight)
         except Refusal as refusal:
             raise Refusal(f"framework.target={self.target}: {refusal}") from None
-        theirs, ours = _spaces(policy.arrays), _spaces(task.spec.layout())
+        theirs, ours = describe_spaces(policy.arrays), describe_spaces(task.spec.layout())
         if theirs != ours:
             raise Refusal(
                 f"framework.target={self.target} is a policy for {policy.arrays['task']}, with "
@@ -75,9 +75,3 @@ class GASettings(Part):
             note = "the target was trained on %s, and is to play %s"
             log.warning(note, policy.arrays["task"], task.label, extra={"once": True})
         return policy
-
-
-def _spaces(layout: Arrays) -> str:
-    kind = "discrete" if layout["actions_are_discrete"] else "continuous"
-    shape = layout["observation_shape"].tolist()
-    return f"observations of shape {shape} and {layout['action_size']} {kind} actions"

@@ -65,14 +65,16 @@ class GPI(Algorithm[State]):
         network = ConditionedQ(
             spec.observation_shape,
             spec.sees_images,
-            spec.action_size,
+            spec.action_space.n_combinations if spec.action_space else spec.action_size,
             spec.n_objectives,
             settings.net_arch,
             settings.layer_norm,
             settings.drop_rate,
             settings.one_hot_levels * (not spec.sees_images),
         )
-        self._agent = PreferenceAgent(network, settings.num_nets, settings.use_gpi)
+        self._agent = PreferenceAgent(
+            network, settings.num_nets, settings.use_gpi, spec.action_space
+        )
         self._trainer = Trainer(settings, task, self._agent, seed)
         dyna = self._trainer.dyna
         self._model_check = ModelCheck(task, self._agent, dyna, seed) if dyna else None

@@ -10,6 +10,8 @@ from refqd_mpi.common.errors import Refusal, missing_extra
 from refqd_mpi.policies.conditioned import SMALLEST_IMAGE
 from refqd_mpi.tasks.base import HostTask
 
+_MOST_COMBINATIONS = 1024
+
 
 class GPIFramework(GPISettings, Framework):
     """Builds GPI from its settings."""
@@ -23,8 +25,14 @@ class GPIFramework(GPISettings, Framework):
             raise Refusal(missing_extra("GPI-PD and GPI-LS", "morl"))
         if spec.n_objectives == 1:
             raise Refusal(f"{who} needs several objectives, and task={task.name} has one")
-        if not spec.discrete_actions:
+        combinations = spec.action_space.n_combinations if spec.action_space else 0
+        if not (spec.discrete_actions or combinations):
             raise Refusal(f"{who} needs discrete actions, and task={task.name} has continuous ones")
+        if combinations > _MOST_COMBINATIONS:
+            raise Refusal(
+                f"{who} learns a value for each combination of an action's choices, and takes at "
+                f"most {_MOST_COMBINATIONS:,}; task={task.name} has {combinations:,}"
+            )
         if len(self.ref_point) not in (0, spec.n_objectives):
             raise Refusal(
                 f"framework.ref_point has {len(self.ref_point)} values, and task={task.name} has "

@@ -8,6 +8,7 @@ from refqd_mpi.common import randomness
 from refqd_mpi.policies.conditioned import PreferenceAgent
 from refqd_mpi.rollout.host_stepper import HostStepper, StepLog
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions
+from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import HostTask
 
 _MOST_STEPS = 1000
@@ -33,16 +34,17 @@ class ModelCheck:
         spec, start = self._task.spec, randomness.key(self._seed, "model check", state.steps)
         weight = np.full(spec.n_objectives, 1 / spec.n_objectives, np.float32)
         trunk = self._agent.trunk(state.learnt.nets.params, state.support)
-        actions = np.zeros((1, self._length), np.int32)
+        actions = np.zeros((1, self._length), transition_dtype(spec)["action"])
         before = np.zeros((1, self._length, spec.observation_size), np.float32)
         trajectories = self._stepper.play(
             AgentBatch(trunk, weight[None], start[None]), StepLog(actions, observations=before)
         )
         taken = (0, slice(trajectories.steps[0]))
-        means, deviations = self._dyna.expect(state.model, before[taken], actions[taken])
+        numbers = self._agent.as_numbers(actions[taken])
+        means, deviations = self._dyna.expect(state.model, before[taken], numbers)
         return {
             "model_steps": np.array(state.steps),
-            "model_actions": actions[taken],
+            "model_actions": numbers,
             "model_real": np.hstack(
                 [trajectories.rewards[taken], trajectories.next_observations[taken]],
                 dtype=np.float32,

@@ -179,7 +179,7 @@ class Trainer:
         )
         (state.observation,), state.actions = state.env.reset(), actions
         for action in actions:
-            (state.observation,), *_ = state.env.step(_ONLY_ENV, np.array([action]))
+            (state.observation,), *_ = state.env.step(_ONLY_ENV, self._agent.as_played([action]))
 
     def _act(self, state: TrainerState, preferences: Preferences, rng: np.random.Generator) -> bool:
         """Take and store one step; return whether the episode is over."""
@@ -192,7 +192,7 @@ class Trainer:
             action = np.asarray(self._utilities(learnt.nets.params, *inputs)).argmax()
         state.actions.append(int(action))
         (state.observation,), (reward,), (done,), (cut,) = state.env.step(
-            _ONLY_ENV, np.array([action])
+            _ONLY_ENV, self._agent.as_played([action])
         )
         if not all(np.isfinite(x).all() for x in (before, state.observation, reward)):
             state.failures += 1

@@ -8,13 +8,37 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Bounds = Sequence[float]
 """A pair (lowest, highest)."""
 _LARGEST = 3.4e38  # Of a float32.
+
+
+class Sum(NamedTuple):
+    """Wraps the `value` of a step's extra, so that an episode keeps the sum over its steps."""
+
+    value: Any
+
+
+class Mean(NamedTuple):
+    """Wraps the `value` of a step's extra, so that an episode keeps the mean over its steps."""
+
+    value: Any
+
+
+class Max(NamedTuple):
+    """Wraps the `value` of a step's extra, so that an episode keeps each element's highest."""
+
+    value: Any
+
+
+class Min(NamedTuple):
+    """Wraps the `value` of a step's extra, so that an episode keeps each element's lowest."""
+
+    value: Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +71,12 @@ class _Task:
 class FunctionTask(_Task):
     """A task whose genotype is a plain vector, which one call of a function scores."""
 
-    function: Callable[..., tuple[Any, Any]]
+    function: Callable[..., tuple[Any, ...]]
     """Maps a (size,) float32 genotype to a scalar fitness and a (dimensions,) descriptor.
 
     With a `reference_point` the fitness is (objectives,). An evaluation has failed if any of its
-    fitness is not finite. It then needs no descriptor.
+    fitness is not finite. It then needs no descriptor. A dictionary of extras may follow: named
+    numbers or small arrays, which are stored for each elite.
     """
     size: int
     """The number of values in a genotype."""
@@ -113,12 +138,15 @@ class JaxTask(_Task):
 
     reset: Callable[[Any], tuple[Any, Any]]
     """Maps a JAX key to the first state, which is any tree of arrays, and its observation."""
-    step: Callable[[Any, Any], tuple[Any, Any, Any, Any, Any]]
+    step: Callable[[Any, Any], tuple[Any, ...]]
     """Maps a state and an (action_size,) action to (state, observation, reward, done, descriptor).
 
     Actions lie in [-1, 1]. The reward and `done` are scalars, and the descriptor is (dimensions,).
     An episode's descriptor is that of its last step, so `step` must not reset the environment.
     With a `reference_point` the reward is (objectives,).
+
+    A dictionary of extras may follow: named numbers or small arrays, which are stored for each
+    elite. An episode keeps its last step's, unless they are in a `Sum`, `Mean`, `Max` or `Min`.
     """
     action_size: int
     episode_len: int = 250
@@ -148,6 +176,8 @@ class BraxTask(_Task):
 
     With a `reference_point` the reward is (objectives,), such as some of `state.metrics`.
     """
+    extras: Callable[[Any, Any], Mapping[str, Any]] | None = None
+    """Maps the `State` after a step, and its action, to extras like those of a `JaxTask`."""
     average: bool = False
     """Whether the episode's descriptor is the mean over its steps, and not the last."""
     episode_len: int = 250
@@ -174,6 +204,8 @@ class MujocoTask(_Task):
     """Whether the descriptor, or each dimension of it, is the mean over the steps, not the last."""
     done: Callable[[Any], Any] | None = None
     """Maps the data to whether the episode ends."""
+    extras: Callable[[Any], Mapping[str, Any]] | None = None
+    """Maps the data to extras like those of a `JaxTask`. These keep their shapes."""
     observation: Callable[[Any], Any] | None = None
     """Maps the data to an array. The default is qpos, qvel and act, without the robot's x and y."""
     frame_skip: int | None = None

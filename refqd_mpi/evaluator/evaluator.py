@@ -11,6 +11,8 @@ import xxhash
 
 from refqd_mpi.cluster.group import PIECE_BYTES
 from refqd_mpi.cluster.world import World
+from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.extras import Shapes, extras_in, require_alike, shapes_of
 from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.common.team import Team
 from refqd_mpi.common.trees import Arrays
@@ -38,6 +40,10 @@ class RolloutFailed(RuntimeError):
     """An error in a rollout, after which the ranks are still in step."""
 
 
+class RolloutRefused(RolloutFailed, Refusal, ValueError):
+    """Results that cannot be used, such as an extra that has changed its shape."""
+
+
 class Evaluator:
     """Evaluates children on all ranks, and stores those that rank 0 accepts.
 
@@ -56,6 +62,7 @@ class Evaluator:
         # Of the last batch that was submitted with `keep`.
         self._players, self._digests = np.zeros(0, np.intp), np.zeros(0, np.uint64)
         self._traffic, self._is_busy = Traffic(), False
+        self._extras: Shapes | None = None  # Those of the first batch that showed them.
 
     @property
     def genotypes(self) -> np.ndarray:
@@ -143,7 +150,10 @@ class Evaluator:
             self._dealer.costs.learn(np.column_stack([gathered.counts, costly]), gathered.seconds)
         self._traffic.bytes_results += sum(rows.nbytes for rows in report.transitions)
         fitness, descriptors, steps = map(fields.pop, ("fitness", "descriptors", "steps"))
-        return Evaluations(fitness, descriptors, steps, _episodes(report, gathered), fields)
+        episodes, extras = _episodes(report, gathered), extras_in(fields)
+        found = Evaluations(fitness, descriptors, steps, episodes, extras)
+        self._check_extras(found)
+        return found
 
     def evaluate(self, recipes: np.ndarray, context: Arrays, **options: Any) -> Evaluations:
         """Submit and collect recipes whose children are not to be kept."""
@@ -231,20 +241,40 @@ class Evaluator:
         self._traffic.bytes_results += gathered.n_bytes
         if FAILED in gathered.counts:
             self._announce(Message("explain", {}, {}))
-            raise RolloutFailed(next(filter(None, self._worker.explain())))
+            report, is_refusal = self._worker.explain()
+            raise (RolloutRefused if is_refusal else RolloutFailed)(report)
         if NEW_LAYOUT not in gathered.counts:
             return gathered
         self._announce(Message("regather", {}, {}))
-        if (again := self._worker.regather()) is None:
+        with _refusing_in_step():
+            again = self._worker.regather()
+        if again is None:
             raise RolloutFailed("the results of some genotypes are longer than those of others")
         self._traffic.bytes_results += again.n_bytes
         return again
+
+    def _check_extras(self, found: Evaluations) -> None:
+        shapes = shapes_of(found.extras)
+        if shapes == self._extras or not found.sound.any():
+            return
+        if self._extras is not None:
+            with _refusing_in_step():
+                require_alike(self._extras, shapes, "in an earlier batch", "in this one")
+        self._extras = shapes
 
     def _announce(self, message: Message, context_bytes: int = 0) -> None:
         if self._world.size > 1:
             sent = self._world.broadcast(message.to_bytes())
             self._traffic.bytes_context += context_bytes
             self._traffic.bytes_genotypes += len(sent) - context_bytes
+
+
+@contextlib.contextmanager
+def _refusing_in_step() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise RolloutRefused(str(refusal)) from None
 
 
 def _episodes(report: Report, gathered: Gathered) -> list[np.ndarray]:

@@ -1,11 +1,13 @@
 """Brings every rank's results to rank 0: a header, and a record for each child."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refqd_mpi.cluster.group import PIECE_BYTES, Group
+from refqd_mpi.common.extras import Shapes, extras_in, require_alike, stored
+from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations
 
 FAILED, NEW_LAYOUT = -1, -2
@@ -56,14 +58,15 @@ class Gatherer:
 
     def __init__(self, ranks: Group, declared: np.dtype[Any] | None) -> None:
         self._ranks, self._is_declared = ranks, declared is not None
-        self._layout: Layout = ()
-        if declared is not None:
-            fields = {name: declared[name] for name in declared.names or ()}
-            self._layout = tuple((name, x.base.str, x.shape) for name, x in fields.items())
+        fields = {} if declared is None else {name: declared[name] for name in declared.names or ()}
+        extras = stored(extras_in(fields))
+        self._scores = tuple((k, x.base.str, x.shape) for k, x in fields.items() if k not in extras)
+        self._extras = tuple((name, x.base.str, x.shape) for name, x in extras.items())
+        self._learns_extras = not extras
 
     def check(self, found: Evaluations, n: int) -> None:
         """Raise an error unless n genotypes' results have the declared fields, and valid steps."""
-        layout = self._layout if self._is_declared else _layout_of(found)
+        layout = self._scores_of(found) + self._extras_of(found)
         wanted = {name: (n, *shape) for name, _, shape in layout}
         if (shapes := {name: x.shape for name, x in found.columns.items()}) != wanted:
             raise TypeError(f"the rollout should return the fields {wanted}, and gave {shapes}")
@@ -78,7 +81,7 @@ class Gatherer:
             longest: the most children that any rank has, if all ranks know that. Then one `Gather`
                 is enough.
         """
-        record = np.dtype([*_IDENTITY, *self._layout])
+        record = np.dtype([*_IDENTITY, *self._scores, *self._extras])
         sent, start = self._pack(share, record, longest), _HEADER.itemsize
         if self._ranks.size == 1:
             parts = [sent]
@@ -95,13 +98,34 @@ class Gatherer:
         return Gathered(headers["count"], headers["seconds"], records, n_bytes)
 
     def learn_layout(self, results: Sequence[Evaluations]) -> bool:
-        """Adopt the layout of all ranks' results, or return False on all if they have several."""
-        of_ranks = self._ranks.all_gather_json(list(set(map(_layout_of, results))))
-        first, *others = (layout for layouts in of_ranks for layout in layouts)
-        if any(layout != first for layout in others):
+        """Adopt the layout of all ranks' results, or return False on all if they have several.
+
+        Raises:
+            Refusal: on rank 0 in place of False, if it is their extras that differ.
+        """
+        scores = self._of_all_ranks(map(self._scores_of, results))
+        extras = self._of_all_ranks(self._extras_of(x) for x in results if x.shows_extras)
+        if extras[1:] and self._ranks.rank == 0:
+            require_alike(*map(_shapes, extras[:2]))
+        if scores[1:] or extras[1:]:
             return False
-        self._layout = tuple((name, dtype, tuple(shape)) for name, dtype, shape in first)
+        self._scores, self._extras = scores[0], extras[0] if extras else self._extras
         return True
+
+    def _of_all_ranks(self, layouts: Iterable[Layout]) -> list[Layout]:
+        """Return the different layouts that the ranks have, sorted."""
+        found = (x for own in self._ranks.all_gather_json(list(set(layouts))) for x in own)
+        return sorted({tuple((name, kind, tuple(shape)) for name, kind, shape in x) for x in found})
+
+    def _scores_of(self, found: Evaluations) -> Layout:
+        return self._scores if self._is_declared else _layout_of(found._replace(extras={}).columns)
+
+    def _extras_of(self, found: Evaluations) -> Layout:
+        return _layout_of(stored(found.extras)) if self._learns_extras else self._extras
+
+    def _fits(self, found: Evaluations) -> bool:
+        extras_fit = self._extras_of(found) == self._extras or not found.shows_extras
+        return extras_fit and self._scores_of(found) == self._scores
 
     def _hand_in(self, sent: np.ndarray) -> list[np.ndarray]:
         """Return each rank's bytes on rank 0, sent straight to it.
@@ -127,17 +151,28 @@ class Gatherer:
         header = packed[: _HEADER.itemsize].view(_HEADER)
         if share is None:
             header["count"] = FAILED
-        elif not self._is_declared and any(_layout_of(x) != self._layout for x in share.results):
+        elif not all(map(self._fits, share.results)):
             header["count"] = NEW_LAYOUT
         elif count:
             header["count"], header["seconds"] = count, share.seconds
             records = packed[_HEADER.itemsize :].view(record)[:count]
             records["child"], records["digest"] = share.children, share.digests
             parts = [part.columns for part in share.results]
-            for name, _, _ in self._layout:
+            for name, _, _ in self._scores:
                 records[name] = np.concatenate([part[name] for part in parts])
+            for name, _, shape in self._extras:
+                records[name] = np.concatenate([_or_blank(part, name, shape) for part in parts])
         return packed
 
 
-def _layout_of(found: Evaluations) -> Layout:
-    return tuple((name, x.dtype.str, x.shape[1:]) for name, x in found.columns.items())
+def _layout_of(columns: Arrays) -> Layout:
+    return tuple((name, x.dtype.str, x.shape[1:]) for name, x in columns.items())
+
+
+def _shapes(extras: Layout) -> Shapes:
+    return extras_in({name: shape for name, _, shape in extras})
+
+
+def _or_blank(part: Arrays, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Evaluations that all failed may lack the extras."""
+    return part[name] if name in part else np.full((len(part["steps"]), *shape), np.nan)

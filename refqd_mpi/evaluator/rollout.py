@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from refqd_mpi.common.extras import stored
+from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.common.trees import Arrays
 
 CHUNK_ENDS = "chunk_ends"
@@ -23,13 +25,23 @@ class Evaluations(NamedTuple):
     transitions: list[np.ndarray]
     """Each episode's live steps, if they were asked for. An episode that failed has none."""
     extras: Arrays = MappingProxyType({})
-    """The rollout's further fields, by name. Each is (n, ...)."""
+    """The rollout's further fields, such as a task's extras, by name. Each is (n, ...)."""
+
+    @property
+    def sound(self) -> np.ndarray:
+        """The (n,) mask of the evaluations that did not fail."""
+        return finite_rows(self.fitness) & finite_rows(self.descriptors)
+
+    @property
+    def shows_extras(self) -> bool:
+        """Whether it tells which extras the task has. Evaluations that fail need give none."""
+        return bool(self.extras or self.sound.any())
 
     @property
     def columns(self) -> Arrays:
         """All of the (n, ...) fields, by name."""
         scores = {"fitness": self.fitness, "descriptors": self.descriptors, "steps": self.steps}
-        return {**scores, **self.extras}
+        return scores | stored(self.extras)
 
     def first(self, n: int) -> "Evaluations":
         """Return the results of the first n genotypes."""
@@ -44,7 +56,7 @@ def declare_fields(fitness: Any, descriptor_size: int = 0, **extras: Any) -> np.
         "descriptors": (np.float32, (descriptor_size,)),
         "steps": np.int32,
     }
-    return np.dtype([*scores.items(), *extras.items()])
+    return np.dtype([*scores.items(), *stored(extras).items()])
 
 
 class Rollout(Protocol):
@@ -61,6 +73,7 @@ class Rollout(Protocol):
         """The type of one genotype's results, from `declare_fields`.
 
         If it is None, the evaluator learns it from the first results, and again when they change.
+        Where it has no extras, any that the results have are learnt in that way.
         """
 
     @property

@@ -14,6 +14,7 @@ from refqd_mpi.cluster.reports import name_of
 from refqd_mpi.cluster.signals import is_in_a_signal_handler
 from refqd_mpi.cluster.tickets import Tickets
 from refqd_mpi.cluster.world import World
+from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.team import Team
 from refqd_mpi.evaluator.device_store import DeviceStore
 from refqd_mpi.evaluator.gathering import Gathered, Gatherer, Share
@@ -158,11 +159,13 @@ class Worker:
         size = self._workload.genotype_size
         return return_built(self._world, self._kept, children, players, size)
 
-    def explain(self) -> list[str | None]:
-        """Return each rank's report of its error with these children, or None where it had none."""
+    def explain(self) -> tuple[str, bool]:
+        """Return the first report of a rank's error with these children, and if it is a refusal."""
         name, error = name_of(self._world.rank), self._error
-        report = error and f"{name} failed:\n{''.join(format_exception(error))}"
-        return self._world.all_gather_json(report)
+        report = error and (f"{name} failed:\n{''.join(format_exception(error))}", False)
+        report = (str(error), True) if isinstance(error, Refusal) else report
+        text, is_refusal = next(filter(None, self._world.all_gather_json(report)))
+        return text, is_refusal
 
     def play(self) -> Report:
         """Play this rank's children, and gather everyone's results on rank 0."""

@@ -46,7 +46,7 @@ class FunctionSubject(Rollout):
     ) -> Evaluations:
         assert keys is not None
         genotypes = unpack(rows, context["layout"])
-        return Evaluations(*self._scorer(genotypes, keys, context[CHUNK_ENDS]), [])
+        return self._scorer(genotypes, keys, context[CHUNK_ENDS])
 
 
 class TaskSubject(Rollout):

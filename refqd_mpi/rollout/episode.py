@@ -1,6 +1,6 @@
 """One episode's bookkeeping, as pure functions that an engine runs for many at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from refqd_mpi.tasks.base import Dynamics, JaxTask, Step
+from refqd_mpi.tasks.extras import Extra, packed_size, places
 from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 
@@ -23,6 +24,8 @@ class EpisodeStats(NamedTuple):
     """Live steps: those that no earlier step ended. The terminating step is live."""
     running: Array
     finite: Array
+    extras: Array
+    """The task's extras so far, packed, with a mean as its sum. They need not be finite."""
 
 
 class Referee:
@@ -48,8 +51,9 @@ class Referee:
             jnp.zeros(self.spec.reward_shape, jnp.float32),
         )
         descriptor = jnp.zeros(self.spec.descriptor_size)
+        extras = jnp.zeros(packed_size(self.spec.extras), jnp.float32)
         return EpisodeStats(
-            observation, zero, descriptor, zero, jnp.int32(0), finite, finite
+            observation, zero, descriptor, zero, jnp.int32(0), finite, finite, extras
         ), state
 
     def advance(self, stats: EpisodeStats, state: Any, action: Array) -> tuple[EpisodeStats, Any]:
@@ -79,6 +83,7 @@ class Referee:
             steps=stats.steps + live,
             running=live & finite & ~step.done,
             finite=stats.finite & (finite | ~live),
+            extras=_with_step(self.spec.extras, stats, step.extras),
         )
         return stats, step.state
 
@@ -141,8 +146,26 @@ def step_is_due(stats: EpisodeStats, action: Array) -> Array:
 
 def no_step(stats: EpisodeStats, state: Any) -> Step:
     """Return zeros in place of a step that is not due. Keeping the old values would cost more."""
-    like = Step(state, stats.observation, stats.reward, stats.running, stats.descriptor)
+    extras = stats.extras if stats.extras.size else None
+    like = Step(state, stats.observation, stats.reward, stats.running, stats.descriptor, extras)
     return jax.tree.map(jnp.zeros_like, like)
+
+
+def _with_step(extras: Sequence[Extra], stats: EpisodeStats, values: Array | None) -> Array:
+    """Return the packed extras of an episode after a step with these packed values."""
+    if values is None:
+        return stats.extras
+    parts = []
+    for extra, place in places(extras):
+        old, new = (x.reshape(2, -1)[:, place] for x in (stats.extras, values))
+        if extra.reduction in ("sum", "mean"):
+            new = old + new
+        elif extra.reduction in ("max", "min"):
+            a, b = (new, old) if extra.reduction == "max" else (old, new)
+            is_beyond = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] > b[1]))
+            new = jnp.where(is_beyond | jnp.isnan(new[0]) | (stats.steps == 0), new, old)
+        parts.append(new)
+    return jnp.where(stats.running, jnp.concatenate(parts, axis=1).ravel(), stats.extras)
 
 
 def _all(test: Callable[[Array], Array], tree: Any) -> Array:

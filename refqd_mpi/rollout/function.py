@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from refqd_mpi.common.extras import only_where
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations
 from refqd_mpi.rollout.base import TaskRollout, mark_failures, starts_of
@@ -33,10 +34,10 @@ class FunctionRollout(TaskRollout):
     ) -> Evaluations:
         keys = starts_of(len(genotypes), context, start_keys)
         given = genotypes.copy() if self._score.may_alter_genotypes else genotypes
-        fitness, descriptors, steps = self._score(given, keys, context.get(CHUNK_ENDS))
+        fitness, descriptors, steps, _, extras = self._score(given, keys, context.get(CHUNK_ENDS))
         with np.errstate(over="ignore"):
             fitness = fitness.astype(self.spec.fitness_dtype)
             descriptors = descriptors.astype(np.float32)
         if not (np.isfinite(fitness).all() and np.isfinite(descriptors).all()):
-            mark_failures(fitness, descriptors)
-        return Evaluations(fitness, descriptors, steps.astype(np.int32), [])
+            extras = only_where(mark_failures(fitness, descriptors), extras)
+        return Evaluations(fitness, descriptors, steps.astype(np.int32), [], extras)

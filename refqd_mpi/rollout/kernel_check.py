@@ -142,6 +142,7 @@ def _misses(ours: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     within = (low <= ours) & (ours <= high)
     if ours.dtype.kind != "f":
         return ~within
+    within |= np.isnan(ours) & np.isnan(low)  # An extra may be NaN in a sound episode.
     with np.errstate(all="ignore"):
         slack = high - low + _TOLERANCE * (1 + np.maximum(np.abs(low), np.abs(high)))
         return ~(within | ((low - slack <= ours) & (ours <= high + slack) & np.isfinite(slack)))

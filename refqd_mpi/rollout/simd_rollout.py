@@ -71,7 +71,8 @@ class SimdRollout(TaskRollout):
         table, clocks = self._begin(starts_of(n, context, start_keys), n)
         records = np.zeros((n, shapes.episode_len), shapes.transition) if transitions else None
         self._go_on(table, clocks, genotypes, context["trunk"], shapes.episode_len, records)
-        return episodes_of(EpisodeStats(*(field.T[:n].copy() for field in table.stats)), records)
+        stats = EpisodeStats(*(field.T[:n].copy() for field in table.stats))
+        return episodes_of(stats, records, self.spec)
 
     def trace(self, genotype: np.ndarray, context: Arrays) -> list[np.ndarray]:
         """Play one head, and return the leaves of its task's state, with time first."""

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from refqd_mpi.common.extras import only_where
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.rollout.episode import EpisodeStats
 from refqd_mpi.tasks.base import TaskSpec
+from refqd_mpi.tasks.extras import unpacked
 
 
 def transition_dtype(spec: TaskSpec) -> np.dtype[Any]:
@@ -27,7 +29,7 @@ def transition_dtype(spec: TaskSpec) -> np.dtype[Any]:
     )
 
 
-def episodes_of(stats: EpisodeStats, records: np.ndarray | None) -> Evaluations:
+def episodes_of(stats: EpisodeStats, records: np.ndarray | None, spec: TaskSpec) -> Evaluations:
     """Return the results of n finished episodes, and set the flags in their (n, length) records."""
     finite, steps = np.asarray(stats.finite), np.asarray(stats.steps)
     transitions = []
@@ -41,4 +43,5 @@ def episodes_of(stats: EpisodeStats, records: np.ndarray | None) -> Evaluations:
         descriptors=np.where(finite[:, None], stats.descriptor, np.float32(0)),
         steps=steps,
         transitions=transitions,
+        extras=only_where(finite, unpacked(spec.extras, np.asarray(stats.extras), steps)),
     )

@@ -66,7 +66,8 @@ class XlaRollout(TaskRollout):
             records = np.zeros((n, self._length), transition_dtype(self.spec))
             for name, values in record.items():
                 records[name] = np.asarray(values)[:, :n].swapaxes(0, 1)
-        return episodes_of(jax.tree.map(lambda field: np.asarray(field)[:n], stats), records)
+        stats = jax.tree.map(lambda field: np.asarray(field)[:n], stats)
+        return episodes_of(stats, records, self.spec)
 
     def trace(self, genotype: np.ndarray, context: Arrays) -> list[np.ndarray]:
         """Play one head, and return the leaves of its task's state, with time first."""

@@ -15,6 +15,7 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.settings import Count, Integer, Settings
 from refqd_mpi.common.spaces import Space
 from refqd_mpi.common.user_code import is_import_path
+from refqd_mpi.tasks.extras import Extra
 from refqd_mpi.tasks.speeds import Speedometer
 
 
@@ -55,6 +56,8 @@ class TaskSpec:
     """What a flat observation is made of, unless that is one array or one choice."""
     action_space: Space | None = None
     """Likewise for an action. A policy then gives `action_size` outputs, which this decodes."""
+    extras: tuple[Extra, ...] = ()
+    """Those of a JAX environment. Only its evaluations tell those of any other task."""
     descriptor_names: tuple[str, ...] = ()
     """What figures call the descriptor's dimensions: a name for each, or none."""
 
@@ -275,6 +278,8 @@ class Step(NamedTuple):
     """A boolean: whether the task itself ends the episode. The time limit is not its concern."""
     descriptor: Array
     """The episode's descriptor, if this step is its last."""
+    extras: Array | None = None
+    """Where the spec has extras, this step's values as `tasks.extras.packed` gives them."""
 
 
 class Dynamics(Protocol):

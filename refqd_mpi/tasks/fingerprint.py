@@ -29,6 +29,15 @@ def digest_of(arrays: Iterable[Any]) -> str:
     return digest.hexdigest()[:16]
 
 
+def with_extras(digest: str, extras: Any) -> str:
+    """Return a digest that also covers any extras' names and shapes, given as plain data.
+
+    A trial leaves out their values, since one such as a time need not repeat.
+    """
+    covered = hashlib.sha256(repr((digest, extras)).encode()).hexdigest()[: len(digest)]
+    return covered if extras else digest
+
+
 def fingerprint(jaxpr: Any) -> str:
     """Return a digest of a jaxpr's operations and of the bytes of its constants."""
     return _describe(jaxpr, {})

@@ -11,11 +11,12 @@ from pydantic import Field, model_validator
 
 from refqd_mpi import definitions
 from refqd_mpi.common import randomness
-from refqd_mpi.common.errors import Failure
+from refqd_mpi.common.errors import Failure, Refusal
+from refqd_mpi.common.extras import shapes_of
 from refqd_mpi.common.settings import Count, Integer
 from refqd_mpi.common.user_code import blaming, find, is_import_path
 from refqd_mpi.tasks.base import Task, TaskSpec, Video, descriptor_fields
-from refqd_mpi.tasks.fingerprint import digest_of, fingerprint, require_pure
+from refqd_mpi.tasks.fingerprint import digest_of, fingerprint, require_pure, with_extras
 from refqd_mpi.tasks.numerics import fixed_numerics, float64_is_on, narrow_bounds
 from refqd_mpi.tasks.scorer import Scorer
 
@@ -174,7 +175,8 @@ def _sampled(task: VectorTask) -> list[str]:
 
     def digests(rows: Iterable[int]) -> str:
         with fixed_numerics():
-            return "".join(digest_of(score(genotypes[[row]], keys[[row]])) for row in rows)
+            found = (score(genotypes[[row]], keys[[row]]) for row in rows)
+            return "".join(with_extras(digest_of(x[:3]), shapes_of(x.extras)) for x in found)
 
     try:
         first, began = digests([0]), time.monotonic()  # The first call may load or compile.
@@ -182,7 +184,7 @@ def _sampled(task: VectorTask) -> list[str]:
         if time.monotonic() - began > _SLOW_SECONDS:
             return found
         return [start + digests(range(1, _SAMPLE_SIZE)) for start in found]
-    except Failure:
+    except (Failure, Refusal):
         raise
     except Exception:  # It may refuse these genotypes, or a repeat. A real fault shows in the run.
         return []

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from refqd_mpi.common.cache import cached
+from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.simd import Kernel, compile_function, compiler_identity, machine
 from refqd_mpi.simd.codegen import ENTRY
 from refqd_mpi.simd.routine import address_of
 from refqd_mpi.tasks.numerics import fixed_numerics
-from refqd_mpi.tasks.scorer import Scored, Scorer
+from refqd_mpi.tasks.scorer import Scorer
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)
 """A kernel takes the addresses of its inputs and outputs, and the batch's size."""
@@ -43,7 +44,9 @@ class KernelScorer(Scorer):
         )
         self._call = _SIGNATURE(machine.load(self._kernel.code, ENTRY))
 
-    def __call__(self, genotypes: Any, keys: np.ndarray, ends: np.ndarray | None = None) -> Scored:
+    def __call__(
+        self, genotypes: Any, keys: np.ndarray, ends: np.ndarray | None = None
+    ) -> Evaluations:
         kernel, n = self._kernel, len(keys)
         batch = n + -n % kernel.lanes
         arrays = [
@@ -52,4 +55,4 @@ class KernelScorer(Scorer):
         values, fitness, descriptors = arrays
         values[:, :n], values[:, n:] = genotypes.T, 0
         self._call(struct.pack("3q", *map(address_of, arrays)), batch)
-        return fitness[:n], np.column_stack(tuple(descriptors[:, :n])), np.ones(n)
+        return Evaluations(fitness[:n], np.column_stack(tuple(descriptors[:, :n])), np.ones(n), [])

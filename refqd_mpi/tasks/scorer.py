@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,18 +12,22 @@ import numpy as np
 
 from refqd_mpi.common import global_generators
 from refqd_mpi.common.errors import Failure
+from refqd_mpi.common.extras import blank_extras, only_where, require_alike, shapes_of
+from refqd_mpi.common.trees import Arrays
+from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.tasks.base import unlike_objectives
+from refqd_mpi.tasks.extras import of_call
 from refqd_mpi.tasks.fingerprint import IMPURE, fingerprint, traces_alike
 from refqd_mpi.tasks.numerics import precision
 
-Scored = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""(n,) or (n, objectives) fitnesses, (n, descriptor size) descriptors and (n,) steps."""
+Scored = tuple[np.ndarray, np.ndarray, np.ndarray, Arrays | None]
+"""The fitnesses, descriptors, steps and any (n, ...) extras of one call."""
 _CALL_BYTES, _CALL_CHUNKS = 2**18, 64
 """The most that one call of a compiled function is given, unless a single chunk is larger."""
 
 
 class Scorer:
-    """Calls a function that gives a fitness, and perhaps a descriptor and a number of steps.
+    """Calls a function that gives a fitness, and perhaps a descriptor, its steps and extras.
 
     Before each call of a Python function, its first genotype's key seeds the global generators.
 
@@ -60,7 +64,9 @@ class Scorer:
         self._descriptor_size, self._float64, self._name = descriptor_size, float64, name
         self._jitted = jax.jit(self._looped) if jit else None
 
-    def __call__(self, genotypes: Any, keys: np.ndarray, ends: np.ndarray | None = None) -> Scored:
+    def __call__(
+        self, genotypes: Any, keys: np.ndarray, ends: np.ndarray | None = None
+    ) -> Evaluations:
         """`genotypes` is a tree of (n, ...) arrays, and `keys` (n, 2) uint32.
 
         `ends` says where each chunk of them ends. By default all chunks but the last are full.
@@ -74,11 +80,15 @@ class Scorer:
                 results = self._by_chunk(genotypes, keys, edges)
             else:
                 results = self._one_by_one(genotypes, keys)
-        if len({descriptors.shape[-1] for _, descriptors, _ in results}) > 1:
+        if len({descriptors.shape[-1] for _, descriptors, _, _ in results}) > 1:
             raise Failure(f"{self._name}'s descriptors differ in length")
         join = np.concatenate if self._jitted or self._batched else np.array
-        fitness, descriptors, steps = (join(x, dtype=float) for x in zip(*results, strict=True))
-        return fitness, descriptors, steps
+        *scores, extras = zip(*results, strict=True)
+        fitness, descriptors, steps = (join(x, dtype=float) for x in scores)
+        found = Evaluations(fitness, descriptors, steps, [])
+        if not any(extras):
+            return found
+        return found._replace(extras=_joined(extras, list(map(np.size, scores[2])), found.sound))
 
     def trace(self, genotypes: Any, keys: Any) -> Any:
         """Return the jaxpr of a function that is pure JAX, traced anew."""
@@ -98,8 +108,9 @@ class Scorer:
             inputs = jax.tree.map(lambda x, rows=rows: x.take(rows, axis=0), (genotypes, keys))
             played, is_real = jitted(len(counts), *inputs), (places < counts).ravel()
             parts = jax.tree.map(functools.partial(_end_to_end, n=len(counts)), played)
-            fitness, descriptors, steps = self._chunk(parts, len(is_real))
-            results.append((fitness[is_real], descriptors[is_real], steps[is_real]))
+            fitness, descriptors, steps, extras = self._chunk(parts, len(is_real))
+            extras = extras and {name: values[is_real] for name, values in extras.items()}
+            results.append((fitness[is_real], descriptors[is_real], steps[is_real], extras))
         return results
 
     def _by_chunk(self, genotypes: Any, keys: np.ndarray, edges: list[int]) -> list[Scored]:
@@ -150,9 +161,13 @@ class Scorer:
         return result
 
     def _traced(self, genotypes: Any, keys: Any) -> Any:
-        function = self._function if self._batched else jax.vmap(self._function)
+        def call(*inputs: Any) -> tuple[Any, dict[str, Any]]:
+            result, extras = _split(self._function(*inputs))
+            return result, of_call(extras, len(keys) if self._batched else None, traced=True)
+
         typed = [jax.random.wrap_key_data(keys, impl="threefry2x32")] * self._stochastic
-        fitness, *rest = self._parts(function(genotypes, *typed))
+        result, extras = (call if self._batched else jax.vmap(call))(genotypes, *typed)
+        fitness, *rest = self._parts(result)
         if self._n_objectives > 1 and isinstance(fitness, tuple | list):
             if self._batched:
                 self._refuse_lists(fitness)
@@ -161,26 +176,31 @@ class Scorer:
         stacks = not self._batched and rest and isinstance(rest[0], tuple | list) and rest[0]
         descriptors = [jnp.stack(rest[0], axis=1)] if stacks else rest[:1]
         # Arrays, since the chunks' results are joined leaf by leaf.
-        return jnp.asarray(fitness), *descriptors, *map(jnp.asarray, rest[1:])
+        return (
+            jnp.asarray(fitness),
+            *descriptors,
+            *map(jnp.asarray, rest[1:]),
+            *[extras] * bool(extras),
+        )
 
     def _parts(self, result: Any) -> tuple[Any, ...]:
         parts = result if isinstance(result, tuple) else (result,)
         if not 1 <= len(parts) <= 3 or any(x is None or isinstance(x, dict) for x in parts):
             raise Failure(
                 f"{self._name} should return a fitness, or a tuple of fitness, descriptor and "
-                "perhaps steps. To mark a failure, return a NaN fitness and a descriptor of full "
-                "length"
+                "perhaps steps and a dictionary of extras. To mark a failure, return a NaN fitness "
+                "and a descriptor of full length"
             )
         return parts
 
-    def _one(self, result: Any) -> tuple[Any, np.ndarray, Any]:
-        """Return one call's fitness, (descriptor size,) descriptor and steps."""
+    def _one(self, result: Any) -> tuple[Any, np.ndarray, Any, Arrays | None]:
+        """Return one call's fitness, (descriptor size,) descriptor, steps and (1, ...) extras."""
         match result:  # The usual form needs none of the checks, which cost more than many a call.
             case tuple((float() | np.floating() as fitness, np.ndarray() as descriptor)):
                 if self._descriptor_size in (None, descriptor.size) and self._n_objectives == 1:
-                    return fitness, np.array(descriptor, np.float64).ravel(), 1
-        fitnesses, descriptors, steps = self._scored(result, 1)
-        return fitnesses[0], descriptors[0], steps[0]
+                    return fitness, np.array(descriptor, np.float64).ravel(), 1, None
+        fitnesses, descriptors, steps, extras = self._scored(result, 1)
+        return fitnesses[0], descriptors[0], steps[0], extras
 
     def _chunk(self, result: Any, n: int) -> Scored:
         """Return one call's results for n genotypes."""
@@ -188,11 +208,11 @@ class Scorer:
             fitness, descriptors = np.array(result[0]), np.array(result[1])
             fits = fitness.shape == (n, *self.fitness_shape) and descriptors.shape[:-1] == (n,)
             if fits and self._descriptor_size in (None, descriptors.shape[1]):
-                return fitness, descriptors, np.ones(n)
+                return fitness, descriptors, np.ones(n), None
         return self._scored(result, n, True)
 
     def _scored(self, result: Any, n: int, is_batch: bool = False) -> Scored:
-        size = self._descriptor_size
+        size, (result, given) = self._descriptor_size, _split(result)
         if is_batch:
             self._refuse_lists(*self._parts(result)[:2])
         else:
@@ -221,12 +241,33 @@ class Scorer:
                 f"{descriptors.size // n} values, not {size}"
             )
         fitness = fitness.reshape(n, *self.fitness_shape)
-        return fitness, descriptors.reshape(n, descriptors.size // n), steps.ravel()
+        scores = fitness, descriptors.reshape(n, descriptors.size // n), steps.ravel()
+        if not (given and Evaluations(*scores, []).sound.any()):  # A failure may give anything.
+            return *scores, None
+        if is_batch:
+            return *scores, of_call(given, n)
+        return *scores, {name: value[None] for name, value in of_call(given).items()}
 
     def _refuse_lists(self, fitness: Any, descriptors: Any = None) -> None:
         tables = {"fitnesses": fitness if self.fitness_shape else None, "descriptors": descriptors}
         for what in (what for what, table in tables.items() if isinstance(table, list | tuple)):
             raise Failure(f"a batch's {what} should be one array: a list may be rows or columns")
+
+
+def _split(result: Any) -> tuple[Any, Mapping[Any, Any]]:
+    """Return a function's result without the extras that may end it, and those."""
+    has_extras = isinstance(result, tuple) and result[1:] and isinstance(result[-1], Mapping)
+    return (result[:-1], result[-1]) if has_extras else (result, {})
+
+
+def _joined(calls: Sequence[Arrays | None], sizes: Sequence[int], sound: np.ndarray) -> Arrays:
+    """Return the extras of calls with so many genotypes each, of which the (n,) `sound` count."""
+    shapes, parts = shapes_of(next(filter(None, calls))), []
+    for extras, size, end in zip(calls, sizes, itertools.accumulate(sizes), strict=True):
+        if extras or sound[end - size : end].any():
+            require_alike(shapes, shapes_of(extras or {}))
+        parts.append(extras or blank_extras(shapes, size))
+    return only_where(sound, {name: np.concatenate([x[name] for x in parts]) for name in shapes})
 
 
 def _end_to_end(results: jax.Array, n: int) -> np.ndarray:

@@ -63,7 +63,7 @@ def as_jax_task(name: str, env: Any, task: definitions.BraxTask) -> definitions.
             )
         return (state, jnp.zeros(len(task.descriptor_bounds)), 0.0), state.obs
 
-    def step(before: Any, action: Array) -> tuple[Any, Any, Any, Any, Any]:
+    def step(before: Any, action: Array) -> tuple[Any, ...]:
         old, total, steps = before
         state = env.step(jax.tree.map(lambda x: x, old), action)  # It alters dictionaries in place.
         descriptor = jnp.asarray(task.descriptor(state), jnp.float32).ravel()
@@ -73,7 +73,8 @@ def as_jax_task(name: str, env: Any, task: definitions.BraxTask) -> definitions.
         # Brax's own environments may begin with a float flag and go on with another type.
         state = state.replace(done=jnp.asarray(state.done, old.done.dtype))
         reward = task.reward(state, action) if task.reward else state.reward
-        return (state, total, steps), state.obs, reward, state.done, descriptor
+        extras = task.extras(state, action) if task.extras else {}
+        return (state, total, steps), state.obs, reward, state.done, descriptor, extras
 
     return definitions.JaxTask(
         reset=reset,

@@ -25,7 +25,8 @@ from refqd_mpi.tasks.base import (
     descriptor_fields,
     unlike_objectives,
 )
-from refqd_mpi.tasks.fingerprint import fingerprint, require_pure
+from refqd_mpi.tasks.extras import Extra, of_step, packed
+from refqd_mpi.tasks.fingerprint import fingerprint, require_pure, with_extras
 from refqd_mpi.tasks.numerics import fixed_numerics, float64_is_on, narrow_bounds
 from refqd_mpi.tasks.robots import page_of, video_of
 
@@ -44,6 +45,8 @@ class _Checked:
         self.name, self.definition = name, definition
         self.observation_shape: tuple[int, ...] = ()
         """Known once `reset` has been traced."""
+        self.extras: tuple[Extra, ...] = ()
+        """Known once `step` has been traced."""
         self.reset, self.step = jax.jit(self._reset), jax.jit(self._step)  # To trace them once.
 
     def _reset(self, key: Array) -> tuple[_State, Array]:
@@ -54,6 +57,9 @@ class _Checked:
 
     def _step(self, before: _State, action: Array) -> Step:
         result = self.definition.step(before.inner, action)
+        has_extras = isinstance(result, tuple | list) and len(result) == 6
+        result, extras = (result[:5], of_step(result[5], True)) if has_extras else (result, {})
+        self.extras = tuple(extras)
         *parts, reward, done, descriptor = self._parts(
             "step", result, "state observation reward done descriptor"
         )
@@ -70,6 +76,7 @@ class _Checked:
             self._reward(reward),
             self._sized("done flag", done, 1)[0] != 0,
             self._sized("descriptor", descriptor, size),
+            packed(extras),
         )
 
     def _parts(self, function: str, result: Any, names: str) -> Any:
@@ -146,7 +153,7 @@ def _load(name: str) -> _Loaded:
             definition = user_brax.as_jax_task(name, env, definition)
         traced = fingerprint(_trace(dynamics := _Checked(name, definition)))
     shape, size = dynamics.observation_shape or (1,), int(definition.action_size)
-    spec = TaskSpec(shape, size, **descriptor_fields(definition))
+    spec = TaskSpec(shape, size, extras=dynamics.extras, **descriptor_fields(definition))
     return _Loaded(dynamics, spec, traced, env, float64_is_on(name), reset_itself)
 
 
@@ -187,7 +194,8 @@ class UserJax(JaxTask):
         return [self.fingerprint()]
 
     def fingerprint(self) -> str:
-        return _load(self.name).fingerprint
+        loaded = _load(self.name)
+        return with_extras(loaded.fingerprint, loaded.spec.extras)
 
     def check_new_run(self) -> None:
         loaded, sources = _load(self.name), user_sources(self.name.partition(":")[0])

@@ -28,8 +28,8 @@ def expected(descriptor_size):
         "fitness": np.float32([[i, np.nan if i == 4 else 2 * i] for i in range(N)]),
         "descriptors": np.float32([[-i] * descriptor_size for i in range(N)]),
         "steps": np.int32([i % 3 for i in range(N)]),
-        "third": np.float64([i / 3 for i in range(N)]),
-        "tag": np.int64([[2**60 + i, i] for i in range(N)]),
+        "extras/third": np.float64([i / 3 for i in range(N)]),
+        "extras/tag": np.int64([[2**60 + i, i] for i in range(N)]),
     }
 
 

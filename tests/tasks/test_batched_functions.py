@@ -56,7 +56,7 @@ def test_a_result_that_depends_on_its_chunk_does_not_depend_on_the_ranks(train, 
 )
 def test_each_call_gets_one_chunk(jit, ends, firsts):
     score = Scorer(lambda x: (0 * x[:, 0] + x[0, 0], x), 3, jit, batched=True)
-    fitness, descriptors, steps = score(GENOTYPES, KEYS, ends)
+    fitness, descriptors, steps, *_ = score(GENOTYPES, KEYS, ends)
     assert (fitness.tolist(), steps.tolist()) == (firsts, [1] * 7)
     np.testing.assert_array_equal(descriptors, GENOTYPES)
 
@@ -64,14 +64,14 @@ def test_each_call_gets_one_chunk(jit, ends, firsts):
 @pytest.mark.parametrize("jit", [False, True])
 def test_fitnesses_and_steps_in_lists_keep_their_order(jit):
     score = Scorer(lambda x: ([r[0] for r in x], x, [r[1] for r in x]), 3, jit, batched=True)
-    fitness, _, steps = score(GENOTYPES, KEYS)
+    fitness, _, steps, *_ = score(GENOTYPES, KEYS)
     np.testing.assert_array_equal(np.column_stack([fitness, steps]), GENOTYPES)
 
 
 def test_results_may_be_arrays_that_the_next_chunk_overwrites():
     kept = np.zeros((1, 2))
     score = Scorer(lambda x: (np.add(x, 0, out=kept)[:, 0], kept), 1, False, batched=True)
-    fitness, descriptors, _ = score(GENOTYPES, KEYS)
+    fitness, descriptors, *_ = score(GENOTYPES, KEYS)
     np.testing.assert_array_equal(np.c_[fitness, descriptors], GENOTYPES[:, [0, 0, 1]])
 
 

@@ -91,7 +91,8 @@ def engine_inputs(robot, state):
     n, contacts = len(state.obs), brax_contacts(robot, state)
     zeros, yes = np.zeros(n, np.float32), np.ones(n, bool)
     counts, steps = np.zeros(contacts.shape, np.int32), np.zeros(n, np.int32)
-    stats = EpisodeStats(state.obs, zeros, contacts.astype(np.float32), zeros, steps, yes, yes)
+    scores, no_extras = (zeros, contacts.astype(np.float32), zeros), np.zeros((n, 0), np.float32)
+    stats = EpisodeStats(state.obs, *scores, steps, yes, yes, no_extras)
     leaves = jax.tree.leaves(LocomotionState(physics_of(state), contacts, counts, steps))
     return stats, [np.moveaxis(leaf, 0, -1) for leaf in leaves]
 

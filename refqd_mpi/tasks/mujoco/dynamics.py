@@ -66,7 +66,8 @@ class MujocoDynamics:
             total += jnp.where(rules.averaged, descriptor, 0)
             descriptor = jnp.where(rules.averaged, total / steps, descriptor)
         state = MujocoState(simulation, self._keep(now), total, steps)
-        return Step(state, rules.observe(now, before), reward, done, descriptor)
+        observation, extras = rules.observe(now, before), rules.measure(now, before)
+        return Step(state, observation, reward, done, descriptor, extras)
 
     def _known(self, simulation: Simulation, steps: Array, action: Array, ctrl: Array) -> Values:
         """The time is counted, since a sum of float32 timesteps would drift away from C's."""

@@ -12,6 +12,7 @@ from jax import Array
 from refqd_mpi import definitions
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.tasks.base import unlike_objectives
+from refqd_mpi.tasks.extras import Extra, StepExtras, of_step, packed
 from refqd_mpi.tasks.mujoco import defaults
 from refqd_mpi.tasks.mujoco.data import Data
 from refqd_mpi.tasks.mujoco.model import id_of
@@ -28,6 +29,7 @@ class Rules:
         averaged: (dimensions,) flags, for the descriptor.
         at_reset, after_step: all that is read then, sorted.
         kept: what is read through `data.before`, and so must outlast its step.
+        extras: those that each step gives.
     """
 
     def __init__(self, definition: definitions.MujocoTask, model: Any, frame_skip: int) -> None:
@@ -37,11 +39,13 @@ class Rules:
         self.home = _home(model, definition.keyframe)
         observed, observed_before, observation = self._noting_reads(self._observe)
         judged, judged_before, _ = self._noting_reads(self._judge)
-        kept = observed_before | judged_before
+        measured, measured_before, extras = self._noting_reads(self._extras)
+        self.extras: tuple[Extra, ...] = tuple(extras)
+        kept = observed_before | judged_before | measured_before
         self.observation_size: int = observation.size
         self.at_reset, self.after_step, self.kept = (
             tuple(sorted(readings, key=str))
-            for readings in (observed | kept, observed | judged | kept, kept)
+            for readings in (observed | kept, observed | judged | measured | kept, kept)
         )
 
     def start(self, key: Array) -> tuple[Array, Array, Array]:
@@ -65,6 +69,10 @@ class Rules:
         """Return a step's scalar or (objectives,) reward, `done` and (dimensions,) descriptor."""
         return self._judge(self._data(now.__getitem__, before.__getitem__))
 
+    def measure(self, now: Values, before: Values) -> Array | None:
+        """Return a step's packed extras, if there are any."""
+        return packed(self._extras(self._data(now.__getitem__, before.__getitem__)))
+
     def blank(self, reading: Reading) -> Array:
         """Return zeros with the reading's shape and type."""
         if isinstance(reading, Touch):
@@ -77,7 +85,8 @@ class Rules:
 
         def everything(key: Array, *readings: list[Array]) -> Any:
             now, before = (dict(zip(self.after_step, x, strict=True)) for x in readings)
-            return self.start(key), self.observe(now, before), self.judge(now, before)
+            of_data = (self.observe, self.judge, self.measure)
+            return self.start(key), *(function(now, before) for function in of_data)
 
         like = jax.eval_shape(lambda: list(map(self.blank, self.after_step)))
         return jax.make_jaxpr(everything)(jax.eval_shape(jax.random.key, 0), like, like)
@@ -96,6 +105,9 @@ class Rules:
         descriptor = task.descriptor(data) if task.descriptor else ()
         descriptor = _sized("descriptor", descriptor, len(task.descriptor_bounds))
         return reward if objectives > 1 else reward[0], done, descriptor
+
+    def _extras(self, data: Data) -> StepExtras:
+        return of_step(self.definition.extras(data), traced=True) if self.definition.extras else {}
 
     def _data(self, now: Callable[[Reading], Array], before: Callable[[Reading], Array]) -> Data:
         make = functools.partial(Data, self.model, self.home, self.dt)

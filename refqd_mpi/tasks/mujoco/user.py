@@ -14,7 +14,7 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.paths import start_folder
 from refqd_mpi.common.user_code import blaming, find, import_module_of
 from refqd_mpi.tasks.base import TaskSpec, descriptor_fields
-from refqd_mpi.tasks.fingerprint import fingerprint, require_pure
+from refqd_mpi.tasks.fingerprint import fingerprint, require_pure, with_extras
 from refqd_mpi.tasks.mujoco.digests import digest_of_files, digest_of_model
 from refqd_mpi.tasks.mujoco.model import load_model, warnings_on
 from refqd_mpi.tasks.mujoco.rules import Rules
@@ -42,7 +42,7 @@ class OwnModel(MujocoTask):
     def spec(self) -> TaskSpec:
         rules = self.rules()
         fields = descriptor_fields(rules.definition)
-        return TaskSpec((rules.observation_size,), rules.model.nu, **fields)
+        return TaskSpec((rules.observation_size,), rules.model.nu, extras=rules.extras, **fields)
 
     def rules(self) -> Rules:
         return _load(self).rules
@@ -85,7 +85,7 @@ def _load(task: OwnModel) -> _Loaded:
         raise Refusal(f"task={task.name}: {refusal}") from None
     reads = (rules.at_reset, rules.after_step, rules.kept)
     parts = (traced, digest_of_model(rules.model), reads, rules.frame_skip, rules.averaged)
-    whole = hashlib.sha256(repr(parts).encode()).hexdigest()
+    whole = with_extras(hashlib.sha256(repr(parts).encode()).hexdigest(), rules.extras)
     return _Loaded(rules, digest_of_files(Path(rules.definition.model)), traced, whole)
 
 

@@ -67,7 +67,7 @@ class StatefulEmitter:
     tell: Callable[[Any, Any, Any, Any], Any]
     """Maps (state, children, elites, rng) to the next state.
 
-    The children have what the elites have, and also `status` and `improvement`.
+    The children have what the elites have, and also `status`, `improvement` and `extras`.
     """
     mutate: Callable[[Any, Any, int, Any], Any] | None = None
     """Maps (parents, arrays, i, rng) to the (size,) child number i, which then travels as a seed.

@@ -123,6 +123,10 @@ class Archive(ABC):
         """Take out the entries that this generation scores and adds again; return their slots."""
         return self, np.zeros(0, np.int32)
 
+    def shares_of_replays(self, slots: np.ndarray) -> np.ndarray:
+        """Return the (n,) weights of extracted entries' next scores in those that `add` keeps."""
+        return np.ones(len(slots))
+
     def result(self) -> dict[str, np.ndarray]:
         """Return what it adds to archive.npz."""
         return {}

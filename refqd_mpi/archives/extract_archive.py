@@ -58,8 +58,9 @@ class ExtractArchive(Archive):
         slots, counts = candidates.slots, self.counts.copy()
         _, again, before = np.intersect1d(slots, self.extracted.slots, return_indices=True)
         counts[slots] = self.samples
-        counts[slots[again]] = totals = self.counts[slots[again]] + 1
-        means = self.extracted.take(before).pooled(candidates.take(again), 1 / totals)
+        counts[slots[again]] = self.counts[slots[again]] + 1
+        shares = self.shares_of_replays(slots[again])
+        means = self.extracted.take(before).pooled(candidates.take(again), shares)
         offered = Entries(candidates.fitness.copy(), candidates.descriptors.copy(), slots)
         offered.fitness[again], offered.descriptors[again] = means.fitness, means.descriptors
         deep, info = self.deep.add(offered)
@@ -74,6 +75,9 @@ class ExtractArchive(Archive):
         extracted = Entries(*(field[places] for field in table)).take(chosen)
         rest = replace(self.deep, table=table.without(cells[chosen], depths[chosen]))
         return replace(self, deep=rest, extracted=extracted), extracted.slots
+
+    def shares_of_replays(self, slots: np.ndarray) -> np.ndarray:
+        return 1 / (self.counts[slots] + 1)
 
     def result(self) -> dict[str, np.ndarray]:
         return {"sample_counts": self._counts_by_place()[:, 0]}

@@ -44,14 +44,15 @@ def only_where(sound: np.ndarray, extras: Arrays) -> dict[str, np.ndarray]:
 
 
 def require_alike(
-    one: Shapes, other: Shapes, first: str = "in one evaluation", second: str = "in another"
+    one: Shapes,
+    other: Shapes,
+    first: str = "in one evaluation",
+    second: str = "in another",
+    cure: str = "Always return the same names and shapes, with NaN where a value is unknown",
 ) -> None:
     """Raise a `Refusal` that names both sides, unless they have the same names and shapes."""
     if one == other:
         return
     name = min(name for name in {*one, *other} if one.get(name) != other.get(name))
     here, there = (f"has shape {x[name]}" if name in x else "is missing" for x in (one, other))
-    raise Refusal(
-        f"the extra {name} {here} {first}, and {there} {second}. A task's extras must keep their "
-        "names and shapes; give NaN where a value is unknown"
-    )
+    raise Refusal(f"the extra {name} {here} {first}, and {there} {second}. {cure}")

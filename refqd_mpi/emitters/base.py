@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -62,6 +63,8 @@ class Feedback(NamedTuple):
     """The (slots, weights) genotypes, which the archive's slots index. It is read-only."""
     evaluate: Evaluate
     build: Build
+    extras: Arrays = MappingProxyType({})
+    """The task's (slots, ...) extras, of the evaluations that the slots' scores are of."""
 
 
 class Footprint(NamedTuple):

@@ -1,12 +1,11 @@
 """The elites and the children, as a user's `ask` and `tell` see them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
+import jax
 import numpy as np
-
-from refqd_mpi.common.trees import Arrays
 
 
 class Solutions:
@@ -19,14 +18,15 @@ class Solutions:
             for in an empty cell, all by the archive as it was before the batch.
         improvement: (n,), of children only: the lead over the cell's elite, or the fitness in an
             empty cell.
+        extras: of children only: the task's (n, ...) extras by name, with NaN for a failure.
     """
 
     def __init__(
-        self, scores: Arrays, fetch: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
+        self, scores: Mapping[str, Any], fetch: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
     ) -> None:
         """Hold those `rows` of the `scores`. `fetch` maps (n,) rows to new (n, size) genotypes."""
         self._scores, self._fetch, self._rows = scores, fetch, rows
-        vars(self).update({name: values.take(rows, axis=0) for name, values in scores.items()})
+        vars(self).update(jax.tree.map(lambda values: values.take(rows, axis=0), scores))
 
     @cached_property
     def genotypes(self) -> np.ndarray:

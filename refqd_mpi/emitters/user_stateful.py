@@ -232,6 +232,7 @@ def _children(feedback: Feedback) -> Solutions:
         "descriptors": entries.descriptors,
         "status": added.status.astype(int),
         "improvement": added.improvement,
+        "extras": {name: rows[entries.slots] for name, rows in feedback.extras.items()},
     }
     return Solutions(scores, feedback.fetch, np.arange(len(entries.slots))[feedback.rows])
 

@@ -45,8 +45,13 @@ class Evaluations(NamedTuple):
 
     def first(self, n: int) -> "Evaluations":
         """Return the results of the first n genotypes."""
-        scores = (self.fitness[:n], self.descriptors[:n], self.steps[:n], self.transitions[:n])
-        return Evaluations(*scores, {name: rows[:n] for name, rows in self.extras.items()})
+        return self.part(slice(n))
+
+    def part(self, rows: slice) -> "Evaluations":
+        """Return the results of a run of genotypes."""
+        scores = (self.fitness[rows], self.descriptors[rows], self.steps[rows])
+        extras = {name: values[rows] for name, values in self.extras.items()}
+        return Evaluations(*scores, self.transitions[rows], extras)
 
 
 def declare_fields(fitness: Any, descriptor_size: int = 0, **extras: Any) -> np.dtype[Any]:

@@ -19,6 +19,7 @@ from refqd_mpi.archives.cell_archive import CellArchive
 from refqd_mpi.archives.cells import Cells
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.randomness import Streams
+from refqd_mpi.common.trees import Arrays
 from refqd_mpi.common.user_code import blaming, import_module_of
 from refqd_mpi.common.user_files import user_sources
 from refqd_mpi.emitters.base import Batch, Emitter, Feedback
@@ -39,6 +40,7 @@ class EmitterTrial:
     Attributes:
         genotypes: (n, weights), the random ones of generation 0.
         fitnesses: some that the task has given, near which the made-up ones lie.
+        extras: (n, ...), some that it has given, which the children get in turn.
     """
 
     name: str
@@ -46,6 +48,7 @@ class EmitterTrial:
     spec: TaskSpec
     genotypes: np.ndarray
     fitnesses: np.ndarray
+    extras: Arrays
 
     def run(self) -> bool:
         """Raise a `Refusal` that names its fault, or return whether it could be imported anew."""
@@ -151,6 +154,7 @@ class EmitterTrial:
             store=store,
             evaluate=_never_called,
             build=_never_called,
+            extras={k: np.resize(x, (len(store), *x.shape[1:])) for k, x in self.extras.items()},
         )
         return feedback, made
 

@@ -122,6 +122,7 @@ def try_out(config: EmitterConfig, engines: Engines | None = None) -> Iterator[F
         yield Finding("FAIL", "finiteness", f"{problem}; {cure}")
     if sound.any():
         yield _range(spec, episodes.descriptors[sound])
+        yield from _extras(spec, episodes, again)
         if spec.reference_point:
             yield _objectives(spec, fitness[sound])
         elif note := offset_note(float(episodes.fitness[sound].min()), spec.qd_offset):
@@ -163,6 +164,20 @@ def _range(spec: TaskSpec, descriptors: np.ndarray) -> Finding:
     return Finding("ok", "descriptor", f"{seen}, within its bounds")
 
 
+def _extras(spec: TaskSpec, played: Evaluations, again: Evaluations) -> Iterator[Finding]:
+    reductions = {extra.name: f", the steps' {extra.reduction}" for extra in spec.extras}
+    for name, rows in played.extras.items():
+        values, doubts = rows[played.sound], []
+        text = f"{name}{list(rows.shape[1:]) or ''}{reductions.get(name, '')}"
+        if (finite := values[np.isfinite(values)]).size:
+            text += f", from {finite.min():.4g} to {finite.max():.4g}"
+        if finite.size < values.size:
+            doubts.append("it is not always finite")
+        if not np.array_equal(rows, again.extras.get(name, ()), equal_nan=True):
+            doubts.append("it does not repeat")
+        yield Finding("note" if doubts else "ok", "extra", "; ".join([text, *doubts]))
+
+
 def _objectives(spec: TaskSpec, fitness: np.ndarray) -> Finding:
     point = ", ".join(f"{value:g}" for value in spec.reference_point)
     for name, values, least in zip(
@@ -186,7 +201,8 @@ def _emitter(
     if build() is None:
         return Finding("ok", "emitter", "not tried: all its parts are presets")
     try:
-        was_imported_anew = EmitterTrial(settings.name, build, spec, store, played.fitness).run()
+        trial = EmitterTrial(settings.name, build, spec, store, played.fitness, played.extras)
+        was_imported_anew = trial.run()
     except Refusal as refusal:
         return Finding("FAIL", "emitter", str(refusal))
     sound = f"its children are finite, and repeat over {GENERATIONS} generations and a resume"

@@ -15,11 +15,13 @@ from refqd_mpi.algorithms.map_elites.measured import MEASURED, Measured
 from refqd_mpi.algorithms.map_elites.measurement import Measurement
 from refqd_mpi.algorithms.map_elites.notes import Notes
 from refqd_mpi.algorithms.map_elites.schedule import Schedule
+from refqd_mpi.algorithms.map_elites.slot_extras import SlotExtras
 from refqd_mpi.algorithms.map_elites.state import State
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.archives.base import AddInfo, Archive, Entries
 from refqd_mpi.archives.cells import Cells, Tessellation, cells_of
 from refqd_mpi.common import randomness
+from refqd_mpi.common.extras import stored
 from refqd_mpi.common.last_result import LastResult
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.randomness import Streams
@@ -131,8 +133,8 @@ class MapElites(Algorithm[State]):
         entries = 2 + generations // self.loop_length + generations // self.period
         history = entries * self._n_cells * self._reporting.snapshot_bytes
         in_each = trunk + measured + metrics
-        stored = layer * self._settings.capacity(self._n_cells) // self._n_cells
-        checkpoint = stored + self._kept_bytes() + emitter.saved_bytes + history + in_each
+        entries_bytes = layer * self._settings.capacity(self._n_cells) // self._n_cells
+        checkpoint = entries_bytes + self._kept_bytes() + emitter.saved_bytes + history + in_each
         # Most cells stay as they are from one loop to the next, so the history compresses well.
         results = layer * self._reporting.rows_per_cell + history // 4 + in_each
         networks = {"genotype": policy.head} | emitter.networks
@@ -165,7 +167,8 @@ class MapElites(Algorithm[State]):
         emitter = self._emitter.with_store(emitter, evaluator.genotypes)
         starts = np.tile(self._start_key, (self._n_slots, 1))
         trunk, notes = self._emitter.trunk(emitter), self._notes(cells)
-        state = State(cells, archive, dtype, emitter, trunk, starts, *self._histories(), 0.0, notes)
+        rest = (SlotExtras(self._n_slots), *self._histories(), 0.0, notes)
+        state = State(cells, archive, dtype, emitter, trunk, starts, *rest)
         return self.step(evaluator, state, 0)
 
     def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
@@ -191,7 +194,7 @@ class MapElites(Algorithm[State]):
         archive, entries, added = self._offer(now, archive, now.entries(recipes, children, slots))
         if len(extracted):
             with timed("refresh_time"):
-                replayed, _ = now.replay(extracted, "refresh")
+                replayed, _ = now.replay(extracted, "refresh", archive.shares_of_replays(extracted))
                 replayed = now.averaged(replayed, self._settings.replay_samples, "refresh")
                 archive, _ = archive.add(replayed)
         with timed("commit_time"):
@@ -207,6 +210,7 @@ class MapElites(Algorithm[State]):
                 store=evaluator.genotypes,
                 evaluate=now.evaluate,
                 build=now.build,
+                extras=state.extras.rows,
             )
             emitter_state, columns = emitter.tell(emitter_state, feedback, streams)
             children.transitions.clear()
@@ -227,6 +231,7 @@ class MapElites(Algorithm[State]):
             "start_keys": state.start_keys,
             "total_time": np.array(state.total_time),
             **state.archive.save(),
+            **state.extras.save(state.archive.slots),
             **state.history.save(),
             **state.measurements.save(),
             **(state.measured.save() if state.measured else {}),
@@ -243,8 +248,9 @@ class MapElites(Algorithm[State]):
         trunk, total_time = np.array(arrays["trunk"]), float(arrays["total_time"])
         history, measurements = (empty.restore(arrays) for empty in self._histories())
         starts = np.array(arrays["start_keys"])
-        rest = (total_time, self._notes(cells), Measured.restore(arrays))
-        return State(cells, archive, dtype, emitter, trunk, starts, history, measurements, *rest)
+        extras = SlotExtras.restore(self._n_slots, archive.slots, arrays)
+        rest = (history, measurements, total_time, self._notes(cells), Measured.restore(arrays))
+        return State(cells, archive, dtype, emitter, trunk, starts, extras, *rest)
 
     def result(self, evaluator: Evaluator, state: State) -> Storable:
         scores, slots = self._scores(state)
@@ -262,7 +268,10 @@ class MapElites(Algorithm[State]):
     def side_result(self, name: str, evaluator: Evaluator, state: State) -> Storable | None:
         if state.measured is None:
             return None
-        return {**self.result(evaluator, state), **state.measured.result()}
+        result = dict(self.result(evaluator, state))
+        for name in stored(state.extras.rows):  # A measurement of an empty archive has none.
+            del result[name]
+        return {**result, **state.measured.result()}
 
     def reduced_result(self, state: State) -> Arrays:
         return self._scores(state)[0] | state.history.save() | state.measurements.save()
@@ -274,6 +283,7 @@ class MapElites(Algorithm[State]):
         return {
             "task": np.array(self._task.label),
             **scores,
+            **stored(state.extras.of(slots)),
             "centroids": cells.centroids,
             **cells.rule(),
             "descriptor_bounds": np.array(
@@ -315,6 +325,7 @@ class MapElites(Algorithm[State]):
             self._emitter.trunk(state.emitter),
             self._start_key,
             state.start_keys,
+            state.extras,
             state.fitness_dtype,
             Stopwatch(_PHASES),
         )

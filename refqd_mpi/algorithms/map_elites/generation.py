@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from refqd_mpi.algorithms.map_elites.slot_extras import SlotExtras
 from refqd_mpi.archives.base import Entries
 from refqd_mpi.common import randomness
 from refqd_mpi.common.finite import finite_rows
@@ -28,6 +29,7 @@ class Generation:
         separate_starts: whether each evaluation starts from its recipe's seed.
         start_key: (2,), where all episodes begin otherwise.
         start_keys: (slots, 2), where each entry's last episode began. It is changed in place.
+        extras: the entries' own, which follow their scores.
         fitness_dtype: the archive's. Fitnesses get it at once, so that a child can tie an elite.
     """
 
@@ -38,6 +40,7 @@ class Generation:
     trunk: np.ndarray
     start_key: np.ndarray
     start_keys: np.ndarray
+    extras: SlotExtras
     fitness_dtype: np.dtype
     timed: Stopwatch
     live_steps: int = field(default=0, init=False)
@@ -66,27 +69,42 @@ class Generation:
             self.submit(batch, purpose, transitions=transitions)
             return self.collect()
 
-    def replay(self, slots: np.ndarray, purpose: str) -> tuple[Entries, Evaluations]:
-        """Score the stored genotypes of (n,) slots again."""
-        recipes = self.submit(Batch([Offspring("stored", slots[:, None])], {}), purpose)
-        return self.entries(recipes, found := self.collect(), slots), found
+    def replay(
+        self, slots: np.ndarray, purpose: str, shares: np.ndarray | float = 1
+    ) -> tuple[Entries, Evaluations]:
+        """Score the stored genotypes of (n,) different slots again. `entries` has the `shares`."""
+        recipes, found = self._play_stored(slots, purpose)
+        return self.entries(recipes, found, slots, shares), found
 
     def averaged(self, entries: Entries, samples: int, purpose: str) -> Entries:
         """Play stored entries until each has that many episodes, and return their mean scores.
 
         One episode that fails makes its entry a failure.
         """
-        n, done = len(entries.slots), 1
+        slots, n, done = entries.slots, len(entries.slots), 1
         while done < samples:
             rounds = min(samples - done, max(1, _MOST_REPLAYS // n))
-            replays, _ = self.replay(np.tile(entries.slots, rounds), f"{purpose} sample {done}")
-            for rows in np.arange(rounds * n).reshape(rounds, n):
+            recipes, found = self._play_stored(np.tile(slots, rounds), f"{purpose} sample {done}")
+            for rows in (slice(start, start + n) for start in range(0, rounds * n, n)):
                 done += 1
-                entries = entries.pooled(replays.take(rows), np.full(n, 1 / done))
+                shares = np.full(n, 1 / done)
+                replays = self.entries(recipes[rows], found.part(rows), slots, shares)
+                entries = entries.pooled(replays, shares)
         return entries
 
-    def entries(self, recipes: np.ndarray, found: Evaluations, slots: np.ndarray) -> Entries:
-        """Return evaluations as the entries of (n,) slots, and record their episodes' starts."""
+    def entries(
+        self,
+        recipes: np.ndarray,
+        found: Evaluations,
+        slots: np.ndarray,
+        shares: np.ndarray | float = 1,
+    ) -> Entries:
+        """Return evaluations as the entries of (n,) slots, and record their starts and extras.
+
+        Args:
+            shares: their (n,) weights in the entries' scores, where those will be means.
+        """
+        self.extras.record(slots, found, shares)
         if self.separate_starts:
             self.start_keys[slots] = recipes["seed"]
         return Entries(found.fitness, found.descriptors, slots)
@@ -100,6 +118,10 @@ class Generation:
     def context_of(self, batch: Batch) -> Arrays:
         """Return all that the batch's operators and the rollout read."""
         return {**batch.context, "trunk": self.trunk, "start_key": self.start_key}
+
+    def _play_stored(self, slots: np.ndarray, purpose: str) -> tuple[np.ndarray, Evaluations]:
+        recipes = self.submit(Batch([Offspring("stored", slots[:, None])], {}), purpose)
+        return recipes, self.collect()
 
 
 def recipes_of(

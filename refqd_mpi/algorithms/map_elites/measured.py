@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refqd_mpi.algorithms.map_elites.slot_extras import SlotExtras
 from refqd_mpi.archives.cell_table import CellTable
+from refqd_mpi.common.extras import extras_in, stored
 from refqd_mpi.common.trees import Arrays, Rows, Storable, to_arrays
 
 MEASURED = "measured.npz"
@@ -24,21 +26,29 @@ class Measured(NamedTuple):
     start_keys: np.ndarray
     """(filled cells, 2)"""
     trunk: np.ndarray
+    extras: dict[str, np.ndarray]
+    """(cells, ...) each"""
 
     @staticmethod
     def of(
-        generation: int, fresh: CellTable, store: np.ndarray, starts: np.ndarray, trunk: np.ndarray
+        generation: int,
+        fresh: CellTable,
+        store: np.ndarray,
+        starts: np.ndarray,
+        trunk: np.ndarray,
+        extras: SlotExtras,
     ) -> "Measured":
-        """Copy the winners of `fresh`, whose slots are rows of `store` and of `starts`."""
+        """Copy the winners of `fresh`, whose slots are rows of `store`, `starts` and `extras`."""
         winners, scores = fresh.top_slots(1), (fresh.fitness[:, 0], fresh.descriptors[:, 0])
-        return Measured(np.array(generation), *scores, store[winners], starts[winners], trunk)
+        policies = (store[winners], starts[winners], trunk)
+        return Measured(np.array(generation), *scores, *policies, extras.of(fresh.slots[:, 0]))
 
     def result(self) -> Storable:
         """Return the arrays in which it differs from archive.npz."""
         filled = np.isfinite(self.fitnesses)
         rows = np.where(filled, np.cumsum(filled) - 1, -1)
         by_cell = {name: Rows(getattr(self, name), rows) for name in ("genotypes", "start_keys")}
-        return self._asdict() | by_cell
+        return {name: getattr(self, name) for name in _ARRAYS} | by_cell | stored(self.extras)
 
     def save(self) -> dict[str, np.ndarray]:
         """Return its arrays under the names that they have in a checkpoint."""
@@ -49,4 +59,9 @@ class Measured(NamedTuple):
         """Return what `save` stored, or None if the checkpoint has no measurement."""
         if f"{_PREFIX}/generation" not in arrays:
             return None
-        return Measured(*(np.array(arrays[f"{_PREFIX}/{name}"]) for name in Measured._fields))
+        fields = {name: np.array(arrays[f"{_PREFIX}/{name}"]) for name in _ARRAYS}
+        extras = extras_in(arrays, f"{_PREFIX}/")
+        return Measured(**fields, extras={name: np.array(x) for name, x in extras.items()})
+
+
+_ARRAYS = [name for name in Measured._fields if name != "extras"]

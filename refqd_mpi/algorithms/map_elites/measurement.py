@@ -37,9 +37,11 @@ class Measurement:
         archive, number = state.archive.reported, generation.streams.generation
         newest = self.settings.measures_with_newest_trunk
         trunk = self.emitter.trunk(state.emitter) if newest else state.trunk
-        # It leaves the run's own start keys, counts and times as they are.
+        # It leaves the run's own start keys, extras, counts and times as they are.
         timed, starts = Stopwatch(["time", "evaluate_time"]), state.start_keys.copy()
-        apart = dataclasses.replace(generation, trunk=trunk, start_keys=starts, timed=timed)
+        apart = dataclasses.replace(
+            generation, trunk=trunk, start_keys=starts, extras=state.extras.blank(), timed=timed
+        )
         fresh, nonfinite = self.reporting.table_of(archive.elites.take(_NONE), state.cells), 0
         figures: Row = dict.fromkeys(self.emitter.measured_columns)
         if len(archive.slots):
@@ -53,7 +55,8 @@ class Measurement:
         state.measurements.append(number, self.reporting.snapshot(fresh))
         if self.settings.shares_trunk:
             store = generation.evaluator.genotypes
-            state = state._replace(measured=Measured.of(number, fresh, store, starts, trunk))
+            measured = Measured.of(number, fresh, store, starts, trunk, apart.extras)
+            state = state._replace(measured=measured)
         seconds = sum(timed.seconds.values())
         return state, self._columns(self.reporting.metrics(fresh), nonfinite, seconds) | figures
 

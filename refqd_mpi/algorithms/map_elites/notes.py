@@ -9,6 +9,7 @@ import numpy as np
 from refqd_mpi.algorithms.precision import precision_note
 from refqd_mpi.archives.cells import Cells, Tessellation
 from refqd_mpi.archives.reporting import Reporting
+from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.numerics import narrow_bounds
@@ -51,7 +52,7 @@ class Notes:
     def on_generation(
         self, generation: int, children: Evaluations, nonfinite: int, table: Any
     ) -> None:
-        """Warn of failed episodes, a high floor of the score, rounding and stray descriptors."""
+        """Warn of failed episodes, a high floor of the score, rounding and stray values."""
         if nonfinite:
             self._say(
                 "nonfinite",
@@ -62,6 +63,13 @@ class Notes:
             self._say("floor", self._reporting.note(table))
         if not self._is_users:
             return
+        for name, values in children.extras.items():
+            if "extras" not in self._said and not finite_rows(values)[children.sound].all():
+                self._say(
+                    "extras",
+                    f"generation {generation}: the extra {name} was not finite in an evaluation "
+                    "that did not fail. Such extras are stored as they are",
+                )
         objectives = children.fitness.reshape(-1, self._spec.n_objectives).T
         for fitness in objectives:
             self._say("precision", precision_note(fitness))

@@ -7,12 +7,13 @@ import numpy as np
 from refqd_mpi.algorithms.map_elites.history import History
 from refqd_mpi.algorithms.map_elites.measured import Measured
 from refqd_mpi.algorithms.map_elites.notes import Notes
+from refqd_mpi.algorithms.map_elites.slot_extras import SlotExtras
 from refqd_mpi.archives.base import Archive
 from refqd_mpi.archives.cells import Cells
 
 
 class State(NamedTuple):
-    """The state between two generations. Its histories and start keys are changed in place."""
+    """The state between two generations. Its histories, start keys and extras change in place."""
 
     cells: Cells
     """Those on which the run is reported, whether or not its archive uses them."""
@@ -24,6 +25,7 @@ class State(NamedTuple):
     """The trunk of the last evaluation. The emitter's own has been trained since."""
     start_keys: np.ndarray
     """(slots, 2): where each entry's last episode began."""
+    extras: SlotExtras
     history: History
     """The archive at each loop's end."""
     measurements: History

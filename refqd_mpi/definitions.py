@@ -4,6 +4,7 @@ Put a definition in a module of your own, and choose it on the command line by i
 in `task=my_tasks:glider`. docs/own-task.md has examples.
 """
 
+import inspect
 import math
 import numbers
 import operator
@@ -183,6 +184,10 @@ class BraxTask(_Task):
     episode_len: int = 250
     """The most steps in an episode, unless `task.episode_len` is given."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_extras(self.extras, "state", "action")
+
 
 @dataclass(frozen=True, kw_only=True)
 class MujocoTask(_Task):
@@ -222,6 +227,7 @@ class MujocoTask(_Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_descriptor(self.descriptor, self.descriptor_bounds)
+        _check_extras(self.extras, "data")
         if isinstance(self.average, Sequence) and len(self.average) != len(self.descriptor_bounds):
             raise ValueError("average should be one flag, or one for each of descriptor_bounds")
         if not isinstance(self.model, str | os.PathLike) or "<mujoco" in str(self.model):
@@ -241,10 +247,11 @@ class GymTask(_Task):
 
     env: str | Callable[..., Any]
     """The environment's id, or a function that makes it. For `render`, that takes `render_mode`."""
-    descriptor: Callable[[Any, Any], Any] | None = None
+    descriptor: Callable[..., Any] | None = None
     """Maps an episode's (steps, ...) observations and actions to a (dimensions,) descriptor.
 
-    Each observation is the one from before its step. Only MAP-Elites needs a descriptor.
+    Each observation is the one from before its step. If it needs a third argument, that is the list
+    of the `info` that each step returned. Only MAP-Elites needs a descriptor.
     """
     descriptor_bounds: Sequence[Bounds] = ()
     reward: Callable[[Any, Any, Any, Any], Any] | None = None
@@ -252,6 +259,8 @@ class GymTask(_Task):
 
     With a `reference_point` the reward is (objectives,). MO-Gymnasium's are so by themselves.
     """
+    extras: Callable[[Any, Any, Any, Any], Mapping[str, Any]] | None = None
+    """Maps a step's (new observation, action, reward, info) to extras like those of a `JaxTask`."""
     episode_len: int | None = None
     """The most steps in an episode. The default is the environment's time limit, or else 1,000."""
     side_by_side: bool = True
@@ -260,6 +269,29 @@ class GymTask(_Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_descriptor(self.descriptor, self.descriptor_bounds)
+        _check_extras(self.extras, "observation", "action", "reward", "info")
+
+    @property
+    def describes_infos(self) -> bool:
+        """Whether the descriptor needs the infos. A third argument with a default keeps that."""
+        return _takes(self.descriptor, 3) and not _takes(self.descriptor, 2)
+
+
+def _takes(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # A compiled function may have no signature.
+        pass
+    return True
+
+
+def _check_extras(extras: Any, *arguments: str) -> None:
+    if extras is not None and not _takes(extras, len(arguments)):
+        raise ValueError(
+            f"extras should be a function of ({', '.join(arguments)}) that returns a dictionary"
+        )
 
 
 def _check_descriptor(descriptor: Any, bounds: Sequence[Bounds]) -> None:

@@ -18,6 +18,7 @@ from refqd_mpi.archives.cell_table import CellTable
 from refqd_mpi.archives.cells import Cells, cells_of, read_cells
 from refqd_mpi.archives.front_table import FrontRule, FrontTable
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.extras import extras_in, require_alike, shapes_of, stored
 from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.common.storage import Damaged, pack_json, read_arrays, unpack_json
 from refqd_mpi.common.trees import Arrays
@@ -62,6 +63,8 @@ class Trials:
     seconds: float = 0.0
     cell_rule: dict[str, Any] = field(default_factory=dict)
     """What else than the centroids says in which cell a descriptor lies."""
+    extra_sums: dict[str, np.ndarray] = field(default_factory=dict)
+    """The (cells, ...) sums of the task's extras, over the episodes that did not fail."""
 
     @staticmethod
     def empty(run: SavedRun, file: str, repetitions: int, numerics: str) -> "Trials":
@@ -114,12 +117,22 @@ class Trials:
         cells = self.filled[positions]
         sound = finite_rows(episodes.fitness)
         at, descriptors = (repetitions[sound], cells[sound]), episodes.descriptors[sound]
+        if sound.any():
+            self._add_extras(at[1], {name: x[sound] for name, x in episodes.extras.items()})
         self.fitnesses[at] = episodes.fitness[sound]
         self.distances[at] = np.linalg.norm(descriptors - self._aims(at[1]), axis=1)
         np.add.at(self.descriptor_sums, at[1], descriptors)  # In order, however they are batched.
         np.add.at(self.failures, cells[~sound], 1)
         self.played += len(cells)
         self.live_steps += int(episodes.steps.sum())
+
+    @property
+    def extras(self) -> dict[str, np.ndarray]:
+        """The (cells, ...) means of the task's extras; NaN where no episode was sound."""
+        cells, counts = self._sound_cells()
+        divisors = np.full(len(self.failures), np.nan)
+        divisors[cells] = counts
+        return {name: (sums.T / divisors).T for name, sums in self.extra_sums.items()}
 
     def expected(self, with_offset: bool = True) -> dict[str, float | None]:
         """Average each cell's episodes that did not fail, then sum up the cells, by title."""
@@ -145,6 +158,18 @@ class Trials:
         slots = np.where(np.isfinite(self.stored_fitnesses), 0, -1)
         archive = CellTable(self.stored_fitnesses[:, None], self.centroids[:, None], slots[:, None])
         return archive.metrics(self.qd_offset)
+
+    def _add_extras(self, cells: np.ndarray, extras: Arrays) -> None:
+        shapes = shapes_of(extras)
+        if self.played == self.failures.sum():
+            self.extra_sums = {
+                name: np.zeros((len(self.failures), *shapes[name])) for name in shapes
+            }
+        cure = "Undo that, or choose another out"
+        require_alike(shapes_of(self.extra_sums), shapes, "in the study so far", "now", cure)
+        for name, sums in self.extra_sums.items():
+            with np.errstate(invalid="ignore", over="ignore"):
+                np.add.at(sums, cells, extras[name])
 
     def _sound_cells(self) -> tuple[np.ndarray, np.ndarray]:
         counts = np.isfinite(self.fitnesses).sum(axis=0)
@@ -252,6 +277,7 @@ _PADDING = {
     "failures": 0,
     "cells": -1,
 }
+_SUMS = "sums/"
 
 
 @dataclass
@@ -281,6 +307,11 @@ class Study:
             if hasattr(self.trials[0], name)
         }
         facts = [{k: v for k, v in vars(run).items() if k not in _PADDING} for run in self.trials]
+        for of_run in facts:
+            if sums := of_run.pop("extra_sums"):
+                of_run["extra_shapes"] = {name: x.shape for name, x in sums.items()}
+        arrays |= stored(_stack_by_name([run.extras for run in self.trials]))
+        arrays |= stored(_stack_by_name([run.extra_sums for run in self.trials]), _SUMS)
         arrays["names"] = np.array([run.name for run in self.trials])
         arrays["sizes"] = np.array([run.centroids.shape for run in self.trials])
         if "cells" in arrays:
@@ -315,7 +346,21 @@ def _trials(arrays: Arrays, row: int, facts: Any) -> Trials:
     if has_fronts:
         shapes["cells"] = scores[:1]
     own = {name: arrays[name][row][tuple(map(slice, x))].copy() for name, x in shapes.items()}
-    return (FrontTrials if has_fronts else Trials)(**facts | own)
+    sums = {}
+    for name, shape in facts.pop("extra_shapes", {}).items():
+        padded = extras_in(arrays, _SUMS)[name][row]
+        sums[name] = padded[(*map(slice, shape), *[0] * (padded.ndim - len(shape)))].copy()
+    return (FrontTrials if has_fronts else Trials)(**facts | own, extra_sums=sums)
+
+
+def _stack_by_name(runs: Sequence[Arrays]) -> dict[str, np.ndarray]:
+    """Runs of different tasks may lack an extra, or give it fewer axes."""
+    stacks = {}
+    for name in sorted({name for run in runs for name in run}):
+        found = [run.get(name, np.zeros(0)) for run in runs]
+        axes = max(x.ndim for x in found)
+        stacks[name] = _stack([x.reshape(*x.shape, *[1] * (axes - x.ndim)) for x in found], np.nan)
+    return stacks
 
 
 def _stack(arrays: Sequence[np.ndarray], blank: float) -> np.ndarray:

@@ -3,7 +3,8 @@
 Those of n evaluations are (n, ...) float64 arrays by name, with NaN where an evaluation failed.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -41,6 +42,16 @@ def blank_extras(shapes: Shapes, n: int) -> dict[str, np.ndarray]:
 def only_where(sound: np.ndarray, extras: Arrays) -> dict[str, np.ndarray]:
     """Return (n, ...) extras with NaN in the rows that the (n,) mask leaves out."""
     return {name: np.where(sound, rows.T, np.nan).T for name, rows in extras.items()}
+
+
+def joined(parts: Sequence[Arrays | None], sizes: Sequence[int], sound: np.ndarray) -> Arrays:
+    """Return the extras of parts with so many evaluations each, of which the (n,) `sound` count."""
+    shapes, filled = shapes_of(next(filter(None, parts), {})), []
+    for extras, size, end in zip(parts, sizes, itertools.accumulate(sizes), strict=True):
+        if extras or sound[end - size : end].any():
+            require_alike(shapes, shapes_of(extras or {}))
+        filled.append(extras or blank_extras(shapes, size))
+    return only_where(sound, {name: np.concatenate([x[name] for x in filled]) for name in shapes})
 
 
 def require_alike(

@@ -3,6 +3,7 @@
 import numpy as np
 
 from refqd_mpi.common import global_generators
+from refqd_mpi.common.extras import joined
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.policies.agent import PolicyAgent
@@ -12,6 +13,7 @@ from refqd_mpi.rollout.host_stepper import HostStepper, StepLog
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import HostTask
+from refqd_mpi.tasks.extras import of_episode
 
 _CPU_WIDTH = 4  # A shared trunk then costs half as much a frame as with one, and more gain little.
 _CACHED_WEIGHTS = 250_000
@@ -57,6 +59,7 @@ class HostRollout(TaskRollout):
             np.zeros(record.shape, bool),
             seen if sees else None,
             described if unrounded else None,
+            journals := np.empty(n, object),
         )
         batch = AgentBatch(context["trunk"], genotypes, starts_of(n, context, start_keys))
         trajectories = self._stepper.play(batch, step_log)
@@ -68,9 +71,14 @@ class HostRollout(TaskRollout):
             played = (env, slice(trajectories.steps[env]))
             if self._task.describes_observations:  # By a user's function.
                 global_generators.seed(batch.start_keys[env])
-            descriptors[env] = self._task.describe(described[played], actions[played])
+            descriptors[env] = self._task.describe(
+                described[played], actions[played], journals[env].infos
+            )
         sound = mark_failures(fitness, descriptors, trajectories.finite)
-        episodes = Evaluations(fitness, descriptors, trajectories.steps, [])
+        each = [of_episode(x.extras) if ok else None for x, ok in zip(journals, sound, strict=True)]
+        episodes = Evaluations(
+            fitness, descriptors, trajectories.steps, [], joined(each, [1] * n, sound)
+        )
         for env, count in enumerate(trajectories.steps * sound if transitions else ()):
             kept = record[env, :count]
             kept["action"], kept["reward"] = (

@@ -23,6 +23,8 @@ class StepLog(NamedTuple):
     """Before each step."""
     unrounded: np.ndarray | None = None
     """The same in float64."""
+    journals: np.ndarray | None = None
+    """(n,) objects: each environment's `Journal`."""
 
 
 class HostStepper(Stepper):
@@ -110,6 +112,9 @@ class HostStepper(Stepper):
                 if over.any():
                     done[live] = over
                     occupancy.replace(done)
+            if step_log and step_log.journals is not None:
+                for env in range(n):
+                    step_log.journals[env] = envs.journal(env)
             if not options.restarts:
                 envs.verify()
             else:

@@ -149,7 +149,9 @@ class Atari(HostTask):
             **options,
         )
 
-    def describe(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def describe(
+        self, observations: np.ndarray, actions: np.ndarray, infos: Any = ()
+    ) -> np.ndarray:
         # As in RefQD, each step counts the action before it.
         counted = np.append(_NO_OP, actions[:-1])
         return np.array([np.isin(counted, kind).mean() for kind in self.descriptor], np.float32)

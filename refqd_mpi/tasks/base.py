@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -15,7 +15,7 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.settings import Count, Integer, Settings
 from refqd_mpi.common.spaces import Space
 from refqd_mpi.common.user_code import is_import_path
-from refqd_mpi.tasks.extras import Extra
+from refqd_mpi.tasks.extras import Extra, StepExtras
 from refqd_mpi.tasks.speeds import Speedometer
 
 
@@ -326,6 +326,13 @@ class JaxTask(Task):
         return None
 
 
+class Journal(NamedTuple):
+    """What a user's functions need of each step of an episode. A list that none needs is empty."""
+
+    infos: list[Any]
+    extras: list[StepExtras]
+
+
 class Environments(ABC):
     """Several environments, each with its own seed."""
 
@@ -344,6 +351,10 @@ class Environments(ABC):
     def unrounded(self, indices: np.ndarray) -> np.ndarray:
         """Return the latest observations in float64. Needed where `describes_in_float64`."""
         raise NotImplementedError
+
+    def journal(self, index: int) -> Journal:
+        """Return the journal of one environment's latest episode."""
+        return Journal([], [])
 
     def verify(self) -> None:
         """After the last step, raise a `Failure` if they are seen to disturb one another."""
@@ -412,6 +423,8 @@ class HostTask(Task):
         """Return the (points, objectives) Pareto front; no points if it is unknown."""
         return np.zeros((0, self.spec.n_objectives))
 
-    def describe(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def describe(
+        self, observations: np.ndarray, actions: np.ndarray, infos: Sequence[Any] = ()
+    ) -> np.ndarray:
         """Return an episode's descriptor. Unless `describes_observations`, those are blank."""
         return np.zeros(0, np.float32)

@@ -83,8 +83,8 @@ def of_step(given: Any, traced: bool = False) -> StepExtras:
 
 
 def of_episode(steps: Sequence[StepExtras]) -> dict[str, np.ndarray]:
-    """Return the extras of an episode that was played outside JAX."""
-    first, episode = steps[0], {}
+    """Return the (1, ...) extras of an episode that was played outside JAX."""
+    first, episode = steps[0] if steps else {}, {}
     for step in (step for step in steps if step.keys() != first.keys()):
         require_alike(*({x.name: x.shape for x in s} for s in (first, step)), "in one step")
         old, new = next(pair for pair in zip(first, step, strict=True) if pair[0] != pair[1])
@@ -95,7 +95,8 @@ def of_episode(steps: Sequence[StepExtras]) -> dict[str, np.ndarray]:
     for extra in first:
         values, how = np.array([step[extra] for step in steps]), extra.reduction
         with np.errstate(invalid="ignore", over="ignore"):
-            episode[extra.name] = values[-1] if how == "last" else getattr(values, how)(axis=0)
+            kept = values[-1] if how == "last" else getattr(values, how)(axis=0)
+        episode[extra.name] = kept[None]
     return episode
 
 

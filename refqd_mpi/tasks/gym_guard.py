@@ -4,6 +4,7 @@ They may draw from the global generators, reuse arrays, return other shapes or s
 """
 
 import contextlib
+import copy
 import logging
 import math
 import random
@@ -14,8 +15,10 @@ import numpy as np
 import xxhash
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from refqd_mpi.common.errors import Failure
+from refqd_mpi.common.errors import Failure, Refusal
 from refqd_mpi.common.spaces import Misfit
+from refqd_mpi.tasks.base import Journal
+from refqd_mpi.tasks.extras import of_step
 from refqd_mpi.tasks.gym_envs import GymEnvironments
 from refqd_mpi.tasks.gym_spaces import Spaces
 from refqd_mpi.tasks.numerics import precision
@@ -41,6 +44,10 @@ class Traits(NamedTuple):
     """Whether it has turned on JAX's float64."""
     reward: Callable[[Any, Any, Any, Any], Any] | None = None
     """A `GymTask`'s function that replaces the environment's reward."""
+    extras: Callable[[Any, Any, Any, Any], Any] | None = None
+    """A `GymTask`'s function that gives a step's extras."""
+    keeps_infos: bool = False
+    """Whether the descriptor needs each step's `info`."""
 
 
 class GuardedEnvironments(GymEnvironments):
@@ -65,12 +72,16 @@ class GuardedEnvironments(GymEnvironments):
         self._watched = (len(seeds) - 1) // 2 if len(seeds) > 1 else None
         self._turns: list[tuple[np.ndarray, np.ndarray]] = []
         self._results = xxhash.xxh3_64()
+        self._journals = [Journal([], []) for _ in seeds]
         super().__init__(make, spaces, seeds)
 
     def step(self, indices: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, ...]:
         if self._watched is not None:
             self._turns.append((indices.copy(), actions.copy()))
         return super().step(indices, actions)
+
+    def journal(self, index: int) -> Journal:
+        return self._journals[index]
 
     def verify(self) -> None:
         """Play one episode in about 32 once more, alone: what is shared may show only rarely."""
@@ -136,7 +147,7 @@ class GuardedEnvironments(GymEnvironments):
         return env
 
     def _reset(self, index: int) -> Any:
-        self._steps[index] = 0
+        self._steps[index], self._journals[index] = 0, Journal([], [])
         self._use_generators(index)
         result = self.envs[index].reset(seed=self._seeds[index])
         if not (isinstance(result, tuple | list) and len(result) == 2) or np.isscalar(result[1]):
@@ -152,6 +163,8 @@ class GuardedEnvironments(GymEnvironments):
         result = self.envs[index].step(action)
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise self._fault("step should return observation, reward, terminated, truncated, info")
+        if self._traits.keeps_infos:
+            self._journals[index].infos.append(self._copy_of(result[4]))
         own, given = self._traits.reward, result[1]
         reward = self._reward(own(result[0], action, given, result[4]) if own else given)
         terminated = self._flag("terminated", result[2])
@@ -160,7 +173,21 @@ class GuardedEnvironments(GymEnvironments):
         if index == self._watched:
             self._results.update(observation.astype(np.float32).tobytes())
             self._results.update(np.float32(reward).tobytes() + bytes((terminated, truncated)))
+        extras = self._traits.extras  # It is spared the step at which an episode fails.
+        if extras and np.isfinite(reward).all() and np.isfinite(observation).all():
+            self._journals[index].extras.append(
+                of_step(extras(result[0], action, given, result[4]))
+            )
         return observation, reward, terminated, truncated, None
+
+    def _copy_of(self, info: Any) -> Any:
+        try:
+            return copy.deepcopy(info)
+        except TypeError as error:
+            raise Refusal(
+                f"task={self._traits.name}: the descriptor gets a copy of each info, and one "
+                f"cannot be copied ({error}); take that entry out in a wrapper"
+            ) from None
 
     def _observation(self, given: Any, is_last: bool) -> np.ndarray:
         """Return a copy in the space's shape, or flat. No policy acts on an episode's last one."""

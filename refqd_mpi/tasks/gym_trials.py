@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refqd_mpi.common.errors import Failure
+from refqd_mpi.common.errors import Failure, Refusal
+from refqd_mpi.tasks.base import Journal
 from refqd_mpi.tasks.fingerprint import digest_of
 from refqd_mpi.tasks.gym_envs import GymEnvironments
 from refqd_mpi.tasks.gym_guard import GuardedEnvironments, Traits
@@ -46,6 +47,7 @@ class Episode(NamedTuple):
     actions: list[np.ndarray]
     outcomes: list[np.ndarray]
     """Each step's rewards and its two flags."""
+    journal: Journal
 
     def digest(self) -> str:
         """Return a digest of the observations and outcomes, to compare episodes by."""
@@ -116,7 +118,7 @@ def try_episodes(factory: EnvFactory, episode_len: int, may_share: bool) -> Tria
     length, began = min(episode_len, _MOST_STEPS), time.monotonic()
     try:
         (first,) = _play(factory, [0], length)
-    except Failure:
+    except (Failure, Refusal):
         raise
     except Exception:  # A policy may do better. If not, the error shows in the run.
         return Trial(False, False, None)
@@ -138,7 +140,7 @@ def try_episodes(factory: EnvFactory, episode_len: int, may_share: bool) -> Tria
 def _play(factory: EnvFactory, which: Sequence[int], length: int) -> list[Episode]:
     plans = np.stack([_random_actions(factory.spaces, number, length) for number in which])
     with contextlib.closing(factory.open(_KEYS[list(which)])) as batch:
-        episodes = [Episode([seen], [], []) for seen in batch.reset()]
+        episodes = [Episode([x], [], [], batch.journal(i)) for i, x in enumerate(batch.reset())]
         live = np.arange(len(which))
         for step in range(length):
             seen, rewards, terminated, truncated = batch.step(live, plans[live, step])

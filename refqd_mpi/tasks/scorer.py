@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 
 from refqd_mpi.common import global_generators
 from refqd_mpi.common.errors import Failure
-from refqd_mpi.common.extras import blank_extras, only_where, require_alike, shapes_of
+from refqd_mpi.common.extras import joined
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.tasks.base import unlike_objectives
@@ -86,9 +86,9 @@ class Scorer:
         *scores, extras = zip(*results, strict=True)
         fitness, descriptors, steps = (join(x, dtype=float) for x in scores)
         found = Evaluations(fitness, descriptors, steps, [])
-        if not any(extras):
+        if not any(extras):  # A cheap function would notice what follows.
             return found
-        return found._replace(extras=_joined(extras, list(map(np.size, scores[2])), found.sound))
+        return found._replace(extras=joined(extras, list(map(np.size, scores[2])), found.sound))
 
     def trace(self, genotypes: Any, keys: Any) -> Any:
         """Return the jaxpr of a function that is pure JAX, traced anew."""
@@ -258,16 +258,6 @@ def _split(result: Any) -> tuple[Any, Mapping[Any, Any]]:
     """Return a function's result without the extras that may end it, and those."""
     has_extras = isinstance(result, tuple) and result[1:] and isinstance(result[-1], Mapping)
     return (result[:-1], result[-1]) if has_extras else (result, {})
-
-
-def _joined(calls: Sequence[Arrays | None], sizes: Sequence[int], sound: np.ndarray) -> Arrays:
-    """Return the extras of calls with so many genotypes each, of which the (n,) `sound` count."""
-    shapes, parts = shapes_of(next(filter(None, calls))), []
-    for extras, size, end in zip(calls, sizes, itertools.accumulate(sizes), strict=True):
-        if extras or sound[end - size : end].any():
-            require_alike(shapes, shapes_of(extras or {}))
-        parts.append(extras or blank_extras(shapes, size))
-    return only_where(sound, {name: np.concatenate([x[name] for x in parts]) for name in shapes})
 
 
 def _end_to_end(results: jax.Array, n: int) -> np.ndarray:

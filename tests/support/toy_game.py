@@ -25,7 +25,7 @@ class ToyGame(HostTask):
     def environments(self, start_keys, threads):
         return _Environments(start_keys, self.obs_shape)
 
-    def describe(self, observations, actions):
+    def describe(self, observations, actions, infos=()):
         return np.float32([actions.mean() / (N_ACTIONS - 1)])
 
 

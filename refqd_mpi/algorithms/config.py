@@ -35,9 +35,14 @@ class Config(RunSettings):
     task: Task
 
     @property
+    def parts(self) -> dict[str, Part]:
+        """Each part by its group, in the order of the default run folder's path."""
+        return {"task": self.task, "framework": self.framework}
+
+    @property
     def part_names(self) -> dict[str, str]:
-        """The name of each part by its group, in the order of the default run folder's path."""
-        return {"task": self.task.name, "framework": self.framework.name}
+        """The name of each part by its group."""
+        return {group: part.name for group, part in self.parts.items()}
 
 
 class EmitterConfig(Config):
@@ -47,5 +52,5 @@ class EmitterConfig(Config):
     network: NetworkSettings
 
     @property
-    def part_names(self) -> dict[str, str]:
-        return super().part_names | {"emitter": self.emitter.name, "network": self.network.name}
+    def parts(self) -> dict[str, Part]:
+        return super().parts | {"emitter": self.emitter, "network": self.network}

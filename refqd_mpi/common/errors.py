@@ -1,7 +1,8 @@
 """The exit statuses, and the errors that users see without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
 
@@ -20,6 +21,16 @@ class Refusal(Exception):
 
 class Failure(Exception):
     """A fault outside the program, such as a full disk, of which a traceback would say nothing."""
+
+
+@contextlib.contextmanager
+def located(origin: str | None) -> Iterator[None]:
+    """Begin any refusal with the file and line, if the setting came from a file."""
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.args = (f"{origin}: {refusal}",) if origin else refusal.args
+        raise
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

@@ -1,12 +1,28 @@
 """The base class and value types of every part's settings."""
 
+import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+)
+
+from refqd_mpi.common.kwargs import Kwargs, for_a_folder
+from refqd_mpi.common.source import Source
 
 _PLAIN_WORDS = (
     ("a valid tuple", "a list such as [64,64]"),
+    ("a valid array", "a list such as [64,64]"),
+    ("an object", "a mapping such as {a:1}"),
     ("a valid boolean", "true or false"),
     ("a valid integer", "a whole number"),
     ("a valid string", "text"),
@@ -18,7 +34,13 @@ _PLAIN_WORDS = (
 class Settings(BaseModel):
     """Typed, immutable settings. Only a config file may set a field that is declared `frozen`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        ser_json_inf_nan="constants",
+    )
 
 
 class Part(Settings):
@@ -27,18 +49,56 @@ class Part(Settings):
     name: str = Field(frozen=True)
     """The word that chose the part, as `GA` does in `framework=GA`."""
 
+    @property
+    def folder_name(self) -> str:
+        """What it is called in the path of a run's default folder."""
+        return self.name
+
+
+class OpenPart(Part):
+    """A part that users may define, and give parameters of their own."""
+
+    kwargs: Annotated[Kwargs, PlainValidator(Kwargs), PlainSerializer(dict)] = Field(
+        Kwargs(), frozen=True, exclude_if=lambda kwargs: not kwargs
+    )
+    """The value of each of its parameters."""
+    given_kwargs: Annotated[tuple[str, ...], BeforeValidator(tuple)] = Field(
+        (), frozen=True, exclude=True
+    )
+    """The names of those that the command gave."""
+
+    @property
+    def source(self) -> Source:
+        """What finds its definition, and keys whatever is remembered of that."""
+        return Source(self.name, self.kwargs)
+
+    @property
+    def folder_name(self) -> str:
+        """Its name with the parameters that were given.
+
+        Defaults are left out, so that a command keeps its folder when one of them changes.
+        """
+        words = ",".join(self.kwargs.words()[name] for name in sorted(self.given_kwargs))
+        return f"{self.name},{for_a_folder(words)}" if words else self.name
+
 
 def explain(errors: ValidationError) -> tuple[str, str]:
     """Return the first wrong setting's dotted name, and a message in the user's terms."""
     error = errors.errors()[0]
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
-    message = re.sub(r"^(Value error,|Input|String|Tuple|Value) ", "", error["msg"])
     if isinstance(error["input"], dict) and error["type"] == "value_error":
-        return key, message  # A rule over several fields, which names them itself.
+        # A rule over several fields, which names them itself.
+        return key, error["msg"].removeprefix("Value error, ")
+    shown = "null" if error["input"] is None else repr(error["input"])
+    return key, f"{key} {in_plain_words(error['msg'])}; got {shown}"
+
+
+def in_plain_words(message: str) -> str:
+    """Return one of pydantic's messages as the rest of a sentence that a setting's name begins."""
+    message = re.sub(r"^(Value error,|Input|String|Tuple|Value) ", "", message)
     for theirs, ours in _PLAIN_WORDS:
         message = message.replace(theirs, ours)
-    shown = "null" if error["input"] is None else repr(error["input"])
-    return key, f"{key} {message}; got {shown}"
+    return message
 
 
 def share_of(count: int, proportion: float) -> int:
@@ -75,6 +135,15 @@ def _seconds(value: Any) -> Any:
     raise ValueError("should be a duration such as 90, 15m, 2h, 02:00:00 or 1-12:00:00")
 
 
+def _numbers_by_name(value: Any, info: ValidationInfo) -> Kwargs:
+    if not isinstance(value, Mapping):
+        raise ValueError("takes a number for each name, given as .NAME=NUMBER")
+    for name, number in value.items():
+        if type(number) not in (int, float) or not math.isfinite(number):
+            raise ValueError(f"{info.field_name}.{name} should be a number; got {number!r}")
+    return Kwargs({str(name): float(value[name]) for name in sorted(value, key=str)})
+
+
 _INT32_MAX = 2**31 - 1
 
 Integer = Annotated[int, BeforeValidator(_whole)]
@@ -88,3 +157,5 @@ LayerSizes = Annotated[tuple[Count, ...], AS_TUPLE, Field(max_length=32)]
 Size2D = Annotated[tuple[Count, Count], BeforeValidator(_pair)]
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=1e9)]
 """In seconds."""
+NumbersByName = Annotated[Kwargs, PlainValidator(_numbers_by_name), PlainSerializer(dict)]
+"""A setting whose keys are the user's to choose, and are given as `SETTING.NAME=NUMBER`."""

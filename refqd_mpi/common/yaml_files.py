@@ -4,6 +4,7 @@ Every value stays text, for the setting's own type to interpret. YAML's guesses 
 `12:00:00` into 43200 and `no` into false, and would not take `1e6` for a number.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from refqd_mpi.common.errors import Refusal
 
 _LARGEST_FILE = 1 << 18
 _MOST_ENTRIES = 1000
+_MOST_VALUES, _DEEPEST = 10_000, 100
+_TYPED = ("null", "bool", "int", "float")
 
 
 class Entry(NamedTuple):
@@ -22,10 +25,15 @@ class Entry(NamedTuple):
     """A list holds text, or lists of text."""
     where: str
     """The file and line, for messages."""
+    node: Any = None
+    """What `data_of` reads."""
 
 
-def read_entries(path: Path) -> dict[str, Entry]:
-    """Return a file of nested `key: value` lines by their dotted keys."""
+def read_entries(path: Path, is_whole: Callable[[str], Any] = lambda _: False) -> dict[str, Entry]:
+    """Return a file of nested `key: value` lines by their dotted keys.
+
+    Where a key `is_whole`, a list or a mapping is not looked into, and is left to `data_of`.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -55,13 +63,34 @@ def read_entries(path: Path) -> dict[str, Entry]:
         name = f"{prefix}{_text(key, where)}"
         if name in entries:
             raise Refusal(f"{where}: {name} is given twice")
-        if isinstance(node, yaml.MappingNode):
+        if isinstance(node, yaml.ScalarNode):
+            entries[name] = Entry(None if node.tag.endswith(":null") else node.value, where, node)
+        elif is_whole(name):
+            entries[name] = Entry([], where, node)
+        elif isinstance(node, yaml.MappingNode):
             pending += [(f"{name}.", *pair) for pair in reversed(node.value)]
-        elif isinstance(node, yaml.SequenceNode):
-            entries[name] = Entry(_items(node, where), where)
         else:
-            entries[name] = Entry(None if node.tag.endswith(":null") else node.value, where)
+            entries[name] = Entry(_items(node, where), where, node)
     raise Refusal(f"{path} has more than {_MOST_ENTRIES} settings")
+
+
+def data_of(entry: Entry, read: Callable[[str], Any] | None = None) -> Any:
+    """Return an entry as nested lists and dicts. Unquoted text is `read`, or else typed by YAML."""
+    budget = iter(range(_MOST_VALUES))
+
+    def data(node: Any, depth: int) -> Any:
+        if next(budget, None) is None or depth > _DEEPEST:
+            raise Refusal("this value is too large, or holds itself")
+        if isinstance(node, yaml.SequenceNode):
+            return [data(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return {_text(key, "a key"): data(item, depth + 1) for key, item in node.value}
+        kind = node.tag.rpartition(":")[2]
+        if read and not (node.style or kind == "null" or node.value.lower().endswith(".inf")):
+            return read(node.value)
+        return yaml.safe_load(node.value) if kind in _TYPED and not node.style else node.value
+
+    return data(entry.node, 0)
 
 
 def _items(node: Any, where: str) -> list[Any]:

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from refqd_mpi.common.kwargs import Kwargs
 from refqd_mpi.common.paths import anchored
-from refqd_mpi.common.user_code import find, is_import_path
+from refqd_mpi.common.source import Source
+from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask, MujocoTask
 from refqd_mpi.emitter_definitions import Emitter, Mixture, StatefulEmitter
 
 GROUPS = ("framework", "task", "emitter", "network")
-_DEFINITIONS = {
+DEFINITIONS = {
     "task": (FunctionTask, JaxTask, BraxTask, GymTask, MujocoTask),
     "emitter": (Emitter, StatefulEmitter, Mixture),
 }
@@ -41,7 +43,7 @@ class Catalog:
         """Return the names of a group's config files, without the templates."""
         return sorted(path.stem for path in (self.folder / group).glob("*.yaml"))
 
-    def find(self, group: str, name: str) -> Choice | None:
+    def find(self, group: str, name: str, kwargs: Kwargs | None = None) -> Choice | None:
         """Return the part that `name` means, in any letter case and with - for _, or None."""
         if spelt := spelling(name, self.choices(group)):
             return Choice(spelt, spelt)
@@ -49,9 +51,9 @@ class Catalog:
             # Many models are called scene.xml, so their folder is part of the name.
             parts = [part for part in Path(name).parts if part not in ("/", "..", "~")]
             return Choice("/".join(parts[-2:]), "own/MJCF", str(anchored(name)))
-        if group in _DEFINITIONS and is_import_path(name):
-            kinds = _DEFINITIONS[group]
-            found = find(name, *kinds)
+        if group in DEFINITIONS and is_import_path(name):
+            kinds = DEFINITIONS[group]
+            found = Source(name, kwargs or Kwargs()).find(*kinds)
             return Choice(name, next(f"own/{k.__name__}" for k in kinds if isinstance(found, k)))
         if group != "task" or not re.fullmatch(r"[\w.:/-]+[-_][vV]\d+", name):
             return None

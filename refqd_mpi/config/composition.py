@@ -3,14 +3,14 @@
 Hydra composes the config files. Each part's file names its settings class in `_target_`.
 """
 
-import contextlib
 import copy
 import functools
 import logging
 import os
 import pkgutil
+import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,25 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from refqd_mpi.algorithms.config import Config, EmitterConfig, Framework
-from refqd_mpi.common.errors import Refusal, nearest
+from refqd_mpi.common.errors import Refusal, located, nearest
+from refqd_mpi.common.kwargs import Kwargs
 from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.settings import Settings, explain
+from refqd_mpi.common.source import Source
 from refqd_mpi.common.storage import check_version
+from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.common.yaml_files import Entry, read_entries
-from refqd_mpi.config.catalog import GROUPS, Catalog, Choice, spelling
+from refqd_mpi.config.arguments import ArgumentReader, Arguments, listing, refuse_clashes
+from refqd_mpi.config.catalog import DEFINITIONS, GROUPS, Catalog, Choice, spelling
 from refqd_mpi.config.refqd_habits import counterpart, meaningless
-from refqd_mpi.config.words import is_text, parse_value, split_words, unquote
+from refqd_mpi.config.words import (
+    UnknownSetting,
+    is_text,
+    parse_data,
+    parse_value,
+    split_words,
+    unquote,
+)
 from refqd_mpi.emitters.settings import EmitterSettings
 from refqd_mpi.run.settings import flatten
 
@@ -48,38 +59,48 @@ def compose(words: Sequence[str], catalog: Catalog) -> Tree:
 
 
 def compose_runs(
-    words: Sequence[str], catalog: Catalog, unless_typed: Mapping[str, str] | None = None
+    words: Sequence[str],
+    catalog: Catalog,
+    unless_typed: Mapping[str, str] | None = None,
+    without: Collection[str] = (),
 ) -> list[Tree]:
-    """Return a valid tree for each seed, from the configs, a `config=FILE` and the other words."""
+    """Return a valid tree for each seed, from the configs, a `config=FILE` and the other words.
+
+    Args:
+        unless_typed: the text of settings that the words override.
+        without: keys to pass over, in the words and in the file.
+    """
     typed = {**(unless_typed or {}), **split_words(words, catalog)}
     filed = _read_file(unquote(typed.pop("config")), typed) if "config" in typed else {}
-    was_saved = filed.pop("format_version", None)
-    filed = {key: entry for key, entry in filed.items() if key not in typed}
+    was_saved = "format_version" in filed
+    filed = {k: v for k, v in filed.items() if k not in (*typed, *without, "format_version")}
+    typed = {key: text for key, text in typed.items() if key not in without}
     origins = {key: entry.where for key, entry in filed.items()}
-
-    choices = {}
-    for group in GROUPS:
-        if group in typed or group in filed:
-            with _located(origins.get(group)):
-                name = unquote(typed.pop(group)) if group in typed else filed.pop(group).value
-                choices[group] = _choice(group, str(name), catalog)
-    tree = _compose_parts(choices, catalog)
+    tree = _chosen_parts(typed, filed, was_saved, catalog)
     implied = _take_implied(tree)
 
     fields, fixed = settable_fields(tree), flatten(tree)
     unused = _class_of(tree, "framework").unused_settings
     ignored = meaningless(key for key in (*filed, *typed) if key not in fields)
+    by_name: dict[str, Tree] = {k: {} for k, field in fields.items() if field.annotation is Kwargs}
     for key in (key for key in (*filed, *typed) if key not in ignored):
-        with _located(origins.get(key)):
+        with located(origins.get(key)):
             if key in unused and (key in typed or not was_saved):
                 raise Refusal(f"{key} means nothing to framework={tree['framework']['name']}")
             if key in fields:
                 text = typed[key] if key in typed else _as_typed(filed[key], fields[key])
                 _assign(tree, key, parse_value(key, text, fields[key]))
+            elif owner := next((k for k in by_name if key.startswith(f"{k}.")), None):
+                text = typed[key] if key in typed else str(filed[key].value)
+                by_name[owner][key.removeprefix(f"{owner}.")] = parse_data(key, text)
             elif key in typed or key not in fixed:
                 raise _unknown_key(key, fields, tree)
             elif filed[key].value != str(fixed[key]):  # A saved cfg.yaml records these too.
                 raise Refusal(f"{key} is {fixed[key]} and cannot be changed")
+    for key in (key for key in by_name if by_name[key]):
+        if key in typed:
+            raise Refusal(f"give {key} whole or by its names, but not both")
+        _assign(tree, key, by_name[key])
     given = {*filed, *typed, *["typ=time"] * (tree.get("typ") == "time")}
     for key, value in implied.items():
         if given.isdisjoint((key, *_RIVALS.get(key, ()))):
@@ -103,7 +124,7 @@ def validate(tree: Tree, origins: Mapping[str, str] | None = None) -> Config:
         return _model(tree).model_validate(values)
     except pydantic.ValidationError as error:
         key, message = explain(error)
-        with _located((origins or {}).get(key)):
+        with located((origins or {}).get(key)):
             raise Refusal(message) from None
 
 
@@ -122,31 +143,51 @@ def settable_fields(tree: Tree) -> dict[str, FieldInfo]:
     return walk(_model(tree), "")
 
 
+def _chosen_parts(
+    typed: dict[str, str], filed: dict[str, Entry], was_saved: bool, catalog: Catalog
+) -> Tree:
+    """Return the parts with their parameters, and take the keys for those out of the settings."""
+    choices, arguments = {}, dict[str, Arguments]()
+    for group in (group for group in GROUPS if group in typed or group in filed):
+        where = filed[group].where if group in filed else None
+        name = unquote(typed.pop(group)) if group in typed else str(filed.pop(group).value)
+        kwargs = Kwargs()
+        if group in DEFINITIONS and is_import_path(name):  # Its kind may depend on its arguments.
+            with located(where):
+                reader = ArgumentReader(group, name, Source(name).signature(*DEFINITIONS[group]))
+            arguments[group] = reader.take(typed, filed, was_saved)
+            kwargs = arguments[group].kwargs
+        with located(where):
+            choices[group] = _choice(group, name, kwargs, catalog)
+    tree = _compose_parts(choices, catalog)
+    task, name = _class_of(tree, "task"), tree["task"]["name"]
+    has_keys = any(key.startswith("task.kwargs") for key in (*typed, *filed))
+    if has_keys and (signature := task.signature(name)):
+        arguments["task"] = ArgumentReader("task", name, signature).take(typed, filed, was_saved)
+    for group, found in arguments.items():
+        refuse_clashes(group, tree[group]["name"], found, _class_of(tree, group).model_fields)
+        if found.kwargs:
+            tree[group] |= {"kwargs": dict(found.kwargs), "given_kwargs": found.given}
+    return tree
+
+
 def _for_each_seed(tree: Tree, origins: Mapping[str, str]) -> list[Tree]:
     if not isinstance(listed := tree.get("seed"), list):
         validate(tree, origins)
         return [tree]
     seeds = [validate(tree | {"seed": seed}, origins).seed for seed in listed[: _MOST_SEEDS + 1]]
     if not 0 < len(set(seeds)) == len(seeds) <= _MOST_SEEDS:
-        with _located(origins.get("seed")):
+        with located(origins.get("seed")):
             raise Refusal(f"a list of seeds takes from 1 to {_MOST_SEEDS:,}, each of them once")
     out = tree.get("out")
     return [tree | {"seed": seed, "out": out and os.path.join(out, str(seed))} for seed in seeds]
 
 
-@contextlib.contextmanager
-def _located(origin: str | None) -> Iterator[None]:
-    """Begin any refusal with the file and line, if the setting came from a file."""
-    try:
-        yield
-    except Refusal as refusal:
-        raise Refusal(f"{origin}: {refusal}" if origin else str(refusal)) from None
-
-
 def _read_file(name: str, typed: Mapping[str, str]) -> dict[str, Entry]:
     path = anchored(name)
     parts = {f"{group}.name": group for group in GROUPS}
-    entries = {parts.get(key, key): entry for key, entry in read_entries(path).items()}
+    read = read_entries(path, is_whole=re.compile(r"\w+\.kwargs\..").match)
+    entries = {parts.get(key, key): entry for key, entry in read.items()}
     if version := entries.get("format_version"):  # A run wrote this file.
         if str(version.value).isdecimal():
             check_version(path, int(str(version.value)))
@@ -182,9 +223,9 @@ def _assign(tree: Tree, key: str, value: Any) -> None:
     tree[name] = value
 
 
-def _choice(group: str, name: str, catalog: Catalog) -> Choice:
+def _choice(group: str, name: str, kwargs: Kwargs, catalog: Catalog) -> Choice:
     known = catalog.choices(group)
-    if found := catalog.find(group, name):
+    if found := catalog.find(group, name, kwargs):
         return found
     guess = nearest(name, known)
     hint = f" Did you mean {guess}?" if guess else ""
@@ -197,14 +238,28 @@ def _choice(group: str, name: str, catalog: Catalog) -> Choice:
 
 def _unknown_key(key: str, fields: Mapping[str, FieldInfo], tree: Tree) -> Refusal:
     group, last = key.partition(".")[0], key.rpartition(".")[2]
-    owner = f" for {group}={tree[group]['name']}" if group in GROUPS and group in tree else ""
+    part = tree[group] if group in GROUPS and group in tree else {}
+    owner = f" for {group}={part['name']}" if part else ""
     # A right name in the wrong group is the likeliest slip, then a misspelling.
-    by_last_part = {name.rpartition(".")[2]: name for name in fields}
+    known = [*fields, *_parameter_keys(tree)]
+    by_last_part = {name.rpartition(".")[2]: name for name in known}
     guess = counterpart(key, fields) or by_last_part.get(last)
-    guess = guess or nearest(key.lstrip("-"), [*fields, *GROUPS, "config"])
+    guess = guess or nearest(key.lstrip("-"), [*known, *GROUPS, "config"])
     guess = guess or by_last_part.get(nearest(last, by_last_part) or "")
     hint = f"Did you mean {guess}?" if guess else "docs/settings.md lists them all"
-    return Refusal(f"unknown setting {key!r}{owner}. {hint}")
+    if is_import_path(part.get("name", "")) and "kwargs" in part:
+        ours = "" if guess else ", and docs/settings.md lists its other settings"
+        hint = f"{hint} " * bool(guess) + listing(part["kwargs"]) + ours
+    return UnknownSetting(key, f"unknown setting {key!r}{owner}. {hint}")
+
+
+def _parameter_keys(tree: Tree) -> list[str]:
+    if signature := _class_of(tree, "task").signature(tree["task"]["name"]):
+        of_task = [f"task.kwargs.{name}" for name in signature.parameters]
+    else:
+        of_task = [f"task.{name}" for name in tree["task"].get("kwargs", ())]
+    others = (group for group in GROUPS if group in tree and group != "task")
+    return of_task + [f"{g}.{name}" for g in others for name in tree[g].get("kwargs", ())]
 
 
 def _compose_parts(choices: Mapping[str, Choice], catalog: Catalog) -> Tree:

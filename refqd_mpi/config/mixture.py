@@ -13,7 +13,7 @@ from refqd_mpi.algorithms.config import EmitterConfig
 from refqd_mpi.archives.cell_archive import CellArchive
 from refqd_mpi.archives.cells import Cells
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.user_code import find, is_import_path
+from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import compose, validate
 from refqd_mpi.emitters.base import Emitter
@@ -52,7 +52,7 @@ class MixtureSettings(UserEmitterSettings):
 
     @property
     def _definition(self) -> definitions.Mixture:
-        return find(self.name, definitions.Mixture)
+        return self.source.find(definitions.Mixture)
 
     def _sizes(self) -> dict[str, int]:
         sizes = apportion(self._definition.shares, self.env_batch_size)

@@ -17,6 +17,14 @@ _LONGEST_WORD = 4096
 CommandSettings = TypeVar("CommandSettings", bound=Settings)
 
 
+class UnknownSetting(Refusal):
+    """A key that a run does not have, although a run of another task or emitter might."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
 def split_words(words: Sequence[str], catalog: Catalog) -> dict[str, str]:
     """Return each key's value as it was typed."""
     texts: dict[str, str] = {}
@@ -40,6 +48,26 @@ def parse_value(key: str, text: str, field: FieldInfo) -> Any:
         return None
     if (override := _parse(text)) is None:
         return text  # Validation then says what was expected.
+    return _one_value(key, text, override)
+
+
+def parse_data(key: str, text: str, in_a_file: bool = False) -> Any:
+    """Return a value that may be of any type. Commas are text if it is `in_a_file`."""
+    if text == "None":
+        return None
+    override = _parse(text)
+    if override is None and text.startswith(("[", "{", "(")):
+        raise Refusal(
+            f"{key}={text} cannot be read. Write a list as [1,2] and a mapping as {{a:1,b:2}}, "
+            "and put text with other marks in quotes"
+        )
+    if override is None or (in_a_file and override.is_sweep_override()):
+        return text
+    value = _one_value(key, text, override)
+    return unquote(text) if isinstance(value, str) else value
+
+
+def _one_value(key: str, text: str, override: Any) -> Any:
     if override.is_sweep_override():
         raise Refusal(
             f"{key}={text}: give one value, or a list in brackets such as [64,64]. "

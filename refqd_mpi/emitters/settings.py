@@ -15,7 +15,7 @@ from refqd_mpi.archives.cell_archive import CellArchive
 from refqd_mpi.archives.cells import Cells
 from refqd_mpi.archives.reporting import BestOfCells, Reporting
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.settings import Count, Integer, Settings
+from refqd_mpi.common.settings import Count, Integer, OpenPart, Settings
 from refqd_mpi.emitters.base import Emitter
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.tasks.base import Task, TaskSpec
@@ -25,7 +25,7 @@ Actions = Literal["continuous", "discrete"]
 Samples = Annotated[Count, Field(le=10_000)]
 
 
-class EmitterSettings(Settings):
+class EmitterSettings(OpenPart):
     """What every method has. As in RefQD, the archive is part of an emitter's preset."""
 
     shares_trunk: ClassVar[bool] = False
@@ -39,7 +39,6 @@ class EmitterSettings(Settings):
     analysis: ClassVar[str | None] = None
     """The module that reads its saved runs, if the framework's cannot."""
 
-    name: str = Field(frozen=True)
     env_batch_size: Count = 100
     reeval_factor: Count = 5
     samples: Samples = 1

@@ -1,7 +1,6 @@
 """`emitter=MODULE:NAME`, where that is a user's `Emitter` or `StatefulEmitter`."""
 
 from refqd_mpi import emitter_definitions as definitions
-from refqd_mpi.common.user_code import find
 from refqd_mpi.emitters.base import Emitter
 from refqd_mpi.emitters.mixture import Mixture, Part
 from refqd_mpi.emitters.settings import CellSettings
@@ -15,10 +14,10 @@ PREFIX = "emitter/"
 
 
 class UserEmitterSettings(CellSettings):
-    """A user's emitter has no settings of its own."""
+    """A user's emitter. Its only settings of its own are its `kwargs`."""
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
-        definition = find(self.name, definitions.Emitter, definitions.StatefulEmitter)
+        definition = self.source.find(definitions.Emitter, definitions.StatefulEmitter)
         emitter = emitter_of(self.name, definition, self.env_batch_size, spec, policy)
         is_plain = isinstance(definition, definitions.Emitter)
         return emitter if is_plain else Mixture([Part(emitter, PREFIX)])

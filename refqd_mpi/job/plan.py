@@ -105,7 +105,8 @@ def run_of(config: Config) -> Run:
 
 def default_folder(config: Config, root: Path = Path("logs")) -> Path:
     """Return the run's folder if `out` is not set. It is named after the parts and the seed."""
-    return root.joinpath(*config.part_names.values(), config.code, config.run, str(config.seed))
+    names = (part.folder_name for part in config.parts.values())
+    return root.joinpath(*names, config.code, config.run, str(config.seed))
 
 
 def settle_numerics(

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
-from pydantic import Field
 
-from refqd_mpi.common.settings import Settings
+from refqd_mpi.common.settings import OpenPart
 from refqd_mpi.policies.mlp import MLP
 from refqd_mpi.policies.network import LayeredNetwork, Network, linear
 
@@ -37,7 +36,7 @@ class Policy(Generic[Head]):
         return self.trunk.layout("trunk") | self.head.layout("head")
 
 
-class NetworkSettings(Settings):
+class NetworkSettings(OpenPart):
     """A policy's settings. A file in `configs/network/` makes a subclass a choice of `network=`."""
 
     family: ClassVar[str] = "QDaxBrax"
@@ -45,8 +44,6 @@ class NetworkSettings(Settings):
     shares_trunk: ClassVar[bool] = False
     default_emitter: ClassVar[str | None] = None
     """The emitter of a run that names this network and no emitter."""
-
-    name: str = Field(frozen=True)
 
     def suits(self, family: str) -> bool:
         """Return whether it can play the tasks of that family."""

@@ -24,7 +24,15 @@ from refqd_mpi.common.storage import (
 from refqd_mpi.common.trees import Arrays, Storable
 from refqd_mpi.run.checkpoints import Checkpoint, Checkpoints
 from refqd_mpi.run.lock import LOCK_NAME, WriterLock
-from refqd_mpi.run.settings import FREE_TO_CHANGE, can_be_forced, defaults_of, flatten
+from refqd_mpi.run.settings import (
+    FREE_TO_CHANGE,
+    UNSET,
+    can_be_forced,
+    changed_parameters,
+    defaults_of,
+    flatten,
+    is_parameter,
+)
 
 log = logging.getLogger(__name__)
 _VERSION = {"format_version": FORMAT_VERSION}
@@ -232,9 +240,10 @@ class RunFolder:
         old = flatten(defaults_of(settings)) | flatten(stored)
         new = flatten(settings.model_dump(mode="json"))
         changed = [key for key in new | old if key not in ignored and old.get(key) != new.get(key)]
-        if parts := [key for key in changed if key.endswith(".name")]:
-            changed = parts  # Another emitter differs in dozens of keys, and its name says it all.
-        changes = {key: (old.get(key), new.get(key)) for key in changed}
+        changes = {key: (old.get(key), new.get(key)) for key in changed if not is_parameter(key)}
+        # Another emitter differs in dozens of keys, and its name says it all.
+        parts = {key: pair for key, pair in changes.items() if key.endswith(".name")}
+        changes = parts or changes | changed_parameters(stored, settings)
         if not (changes and settings.resume.startswith("force")):
             self.refuse_changes(changes)
             return
@@ -251,10 +260,12 @@ class RunFolder:
 
     def refuse_changes(self, changes: Changes, what: str = "other settings") -> None:
         """Raise a `Refusal` that lists the changed settings, if there are any."""
+        # A parameter's old value on the command line would lead to another default folder.
+        how = f", as config={self.config_path} does" * any(map(is_parameter, changes))
         if changes:
             raise Refusal(
                 f"{self.path} holds a run with {what}: {_listing(changes)}. Use those to resume "
-                f"it, or {_ELSEWHERE}"
+                f"it{how}, or {_ELSEWHERE}"
             )
 
     def _take_lock(self) -> None:
@@ -264,8 +275,12 @@ class RunFolder:
 
 
 def _listing(changes: Changes) -> str:
+    def shown(value: Any) -> str:
+        return "unset" if value is UNSET else json.dumps(value)
+
     return "; ".join(
-        f"{key.removesuffix('.name')} was {json.dumps(old)} and is now {json.dumps(new)}"
+        f"{key if is_parameter(key) else key.removesuffix('.name')} was {shown(old)} and is now "
+        f"{shown(new)}"
         for key, (old, new) in changes.items()
     )
 

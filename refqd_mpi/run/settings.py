@@ -4,6 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from refqd_mpi.common.kwargs import as_text
+from refqd_mpi.common.settings import OpenPart
+
 FREE_TO_CHANGE = frozenset(
     {
         "generations",
@@ -28,6 +31,8 @@ FREE_TO_CHANGE = frozenset(
     }
 )
 """Settings that cannot affect a generation's result. All others must stay as a run began."""
+UNSET = object()
+"""In a change, the value of a parameter that one side lacks."""
 
 
 def can_be_forced(key: str, value: Any) -> bool:
@@ -43,6 +48,28 @@ def defaults_of(settings: BaseModel) -> dict[str, Any]:
     nested = {name: defaults_of(part) for name, part in settings if isinstance(part, BaseModel)}
     plain = defaults.keys() - nested.keys()
     return settings.model_copy(update=defaults).model_dump(mode="json", include=plain) | nested
+
+
+def is_parameter(key: str) -> bool:
+    """Return whether a dotted key lies within a part's `kwargs`."""
+    return key.split(".")[1:2] == ["kwargs"]
+
+
+def changed_parameters(stored: dict[str, Any], settings: BaseModel) -> dict[str, tuple[Any, Any]]:
+    """Return the old and the new value of each parameter that differs, if only in its type.
+
+    A parameter that a function has gained since counts as having had its default.
+    """
+    changes = {}
+    for group, part in settings:
+        if isinstance(part, OpenPart):
+            new, then = dict(part.kwargs), stored.get(group)
+            old = {name: value for name, value in new.items() if name not in part.given_kwargs}
+            old |= then.get("kwargs", {}) if isinstance(then, dict) else {}
+            for name in new | old:
+                if name not in old.keys() & new.keys() or as_text(old[name]) != as_text(new[name]):
+                    changes[f"{group}.kwargs.{name}"] = (old.get(name, UNSET), new.get(name, UNSET))
+    return changes
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -12,8 +12,10 @@ from pydantic import Field
 
 from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.settings import Count, Integer, Settings
+from refqd_mpi.common.parameters import Signature
+from refqd_mpi.common.settings import Count, Integer, OpenPart
 from refqd_mpi.common.spaces import Space
+from refqd_mpi.common.text import printable
 from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.tasks.extras import Extra, StepExtras
 from refqd_mpi.tasks.speeds import Speedometer
@@ -139,7 +141,7 @@ class Video(NamedTuple):
     """Gives a Pillow image."""
 
 
-class Task(Settings):
+class Task(OpenPart):
     """A task's settings, which also know how to build it."""
 
     family: ClassVar[str]
@@ -151,7 +153,6 @@ class Task(Settings):
     process_bytes: ClassVar[int] = 160_000_000
     """What a rank takes once it has loaded and compiled, apart from the run's arrays."""
 
-    name: str = Field(frozen=True)
     episode_len: Count = 250
     total_steps: Integer = Field(150_000_000, ge=1)
     log_period: Count = 10
@@ -166,7 +167,13 @@ class Task(Settings):
     @property
     def label(self) -> str:
         """The name, and whatever else makes it another task than its namesakes."""
-        return self.name
+        words = ", ".join(self.kwargs.words().values())
+        return f"{self.name} ({printable(words)})" if words else self.name
+
+    @classmethod
+    def signature(cls, name: str) -> Signature | None:
+        """Return what `task.kwargs` may hold, if a library makes the task of that name."""
+        return None
 
     @property
     def is_users(self) -> bool:

@@ -14,7 +14,7 @@ from refqd_mpi.common import randomness
 from refqd_mpi.common.errors import Failure, Refusal
 from refqd_mpi.common.extras import shapes_of
 from refqd_mpi.common.settings import Count, Integer
-from refqd_mpi.common.user_code import blaming, find, is_import_path
+from refqd_mpi.common.user_code import blaming, is_import_path
 from refqd_mpi.tasks.base import Task, TaskSpec, Video, descriptor_fields
 from refqd_mpi.tasks.fingerprint import digest_of, fingerprint, require_pure, with_extras
 from refqd_mpi.tasks.numerics import fixed_numerics, float64_is_on, narrow_bounds
@@ -46,7 +46,7 @@ class VectorTask(Task):
     @property
     def definition(self) -> definitions.FunctionTask:
         """The function and its bounds. A built-in task overrides this."""
-        return find(self.name, definitions.FunctionTask)
+        return self.source.find(definitions.FunctionTask)
 
     @property
     def holds_interpreter(self) -> bool:

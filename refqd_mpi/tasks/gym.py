@@ -17,8 +17,10 @@ from pydantic import Field, model_validator
 
 from refqd_mpi.common import global_generators
 from refqd_mpi.common.errors import Failure, Refusal, missing_extra, nearest
+from refqd_mpi.common.parameters import Signature, loose_signature_of
 from refqd_mpi.common.settings import Count, Size2D
-from refqd_mpi.common.user_code import blaming, find, import_module_of, is_import_path
+from refqd_mpi.common.source import Source
+from refqd_mpi.common.user_code import blaming, import_module_of, is_import_path
 from refqd_mpi.definitions import GymTask
 from refqd_mpi.tasks.base import HostTask, TaskSpec, Video, unlike_objectives
 from refqd_mpi.tasks.fingerprint import digest_of
@@ -31,6 +33,11 @@ from refqd_mpi.tasks.numerics import float64_is_on
 from refqd_mpi.tasks.terminations import Termination, termination_of
 
 WITHOUT_A_LIMIT = 1000
+_NOT_KWARGS = {
+    "max_episode_steps": "give task.episode_len",
+    "render_mode": "the command render sets it",
+    "disable_env_checker": "the checker is always off",
+}
 
 
 def registry(name: str) -> dict[str, Any]:
@@ -49,27 +56,28 @@ def registry(name: str) -> dict[str, Any]:
     return gymnasium.registry
 
 
-def make(name: str, **options: Any) -> Any:
+def make(source: Source, **options: Any) -> Any:
     """Return a new environment, without a time limit: that is the rollout's."""
-    source = _definition(name).env
-    known = registry(source if isinstance(source, str) else "")
+    env = _definition(source).env
+    known = registry(env if isinstance(env, str) else "")
     import gymnasium
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About old versions and the spaces' precision.
-        if not isinstance(source, str):
-            return source(**options)
+        if not isinstance(env, str):
+            return env(**options)
         return gymnasium.make(
-            known[source.rpartition(":")[2]],
+            known[env.rpartition(":")[2]],
             max_episode_steps=-1,
             disable_env_checker=True,
+            **({} if is_import_path(source.name) else source.kwargs),
             **options,
         )
 
 
-def _definition(name: str) -> GymTask:
+def _definition(source: Source) -> GymTask:
     """Return a user's definition, or the one that a bare id stands for."""
-    return find(name, GymTask) if is_import_path(name) else GymTask(env=name)
+    return source.find(GymTask) if is_import_path(source.name) else GymTask(env=source.name)
 
 
 class _Facts(NamedTuple):
@@ -88,17 +96,17 @@ class _Facts(NamedTuple):
         return self.asked_len or max(self.wrapped_len or 0, WITHOUT_A_LIMIT)
 
 
-def _registered(name: str) -> Any:
+def _registered(source: Source) -> Any:
     """Return Gymnasium's record of the id, or None if a function makes the environment."""
-    if not isinstance(source := _definition(name).env, str):
+    if not isinstance(env := _definition(source).env, str):
         return None
-    known, env_id = registry(source), source.rpartition(":")[2]
+    known, env_id = registry(env), env.rpartition(":")[2]
     if env_id not in known:
         guess = nearest(env_id, known)
         hints = [f"Did you mean {guess}?"] if guess else []
         if not find_spec("mo_gymnasium"):
             hints.append(missing_extra("Multi-objective tasks", "morl"))
-        raise Refusal(" ".join([f"unknown task {source!r}: Gymnasium has no such id.", *hints]))
+        raise Refusal(" ".join([f"unknown task {env!r}: Gymnasium has no such id.", *hints]))
     return known[env_id]
 
 
@@ -114,10 +122,9 @@ def _wrapped_len(env: Any) -> int | None:
 
 
 @functools.cache
-def _facts(name: str) -> _Facts:
-    record = _registered(name)
-    definition = _definition(name)
-    with blaming(f"task={name} cannot be made"), contextlib.closing(make(name)) as env:
+def _facts(source: Source) -> _Facts:
+    name, record, definition = source.name, _registered(source), _definition(source)
+    with blaming(f"task={name} cannot be made"), contextlib.closing(make(source)) as env:
         spaces, wrapped_len = Spaces.of(env, name), _wrapped_len(env)
         termination = termination_of(env.unwrapped)
     is_gymnasiums = (
@@ -125,6 +132,7 @@ def _facts(name: str) -> _Facts:
         and str(record.entry_point).startswith("gymnasium.envs.")
         and not record.additional_wrappers
         and not definition.reward
+        and not source.kwargs  # With some, FrozenLake draws a new map each time it is made.
         and not spaces.composite_observation  # The guard flattens those.
     )
     traits = (
@@ -135,7 +143,7 @@ def _facts(name: str) -> _Facts:
     with blaming(f"task={name}"):
         try:
             factory, n_objectives, observes_float32 = first_step(
-                EnvFactory(functools.partial(make, name), spaces, traits)
+                EnvFactory(functools.partial(make, source), spaces, traits)
             )
         except Failure as failure:
             raise Refusal(str(failure)) from None
@@ -165,7 +173,7 @@ class Gym(HostTask):
     @model_validator(mode="before")
     @classmethod
     def _with_its_own_time_limit(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"episode_len": _facts(values["name"]).default_len, **values}
+        return {"episode_len": _facts(Source.of(values)).default_len, **values}
 
     @model_validator(mode="after")
     def _has_images_to_resize(self) -> Self:
@@ -174,6 +182,18 @@ class Gym(HostTask):
             raise ValueError(f"task.obs_shape resizes grey or RGB images, and {self.name} has none")
         return self
 
+    @classmethod
+    def signature(cls, name: str) -> Signature | None:
+        if is_import_path(name):
+            return None
+        creator = _registered(Source(name)).entry_point
+        from gymnasium.envs.registration import load_env_creator
+
+        with blaming(f"task={name} cannot be made"):
+            found = loose_signature_of(creator if callable(creator) else load_env_creator(creator))
+        offered = {key: kind for key, kind in found.parameters.items() if key not in _NOT_KWARGS}
+        return found._replace(parameters=offered, fixed=_NOT_KWARGS)
+
     @property
     def holds_interpreter(self) -> bool:
         return True
@@ -181,30 +201,32 @@ class Gym(HostTask):
     @property
     def factory(self) -> EnvFactory:
         """What makes this task's environments, with any resizing of images."""
-        factory = _facts(self.name).factory
+        factory = _facts(self.source).factory
         return factory._replace(spaces=factory.spaces._replace(resized=self.obs_shape))
 
     @property
     def has_its_wrappers_length(self) -> bool:
         """Whether the episodes' length comes only from a `TimeLimit` around the environment."""
-        facts = _facts(self.name)
+        facts = _facts(self.source)
         return not facts.asked_len and facts.wrapped_len == self.episode_len
 
     @property
     def is_declared_alone(self) -> bool:
-        return not _definition(self.name).side_by_side
+        return not _definition(self.source).side_by_side
 
     @property
     def side_by_side(self) -> bool:
-        return _facts(self.name).factory.traits is None or _trial(self).side_by_side
+        return _facts(self.source).factory.traits is None or _trial(self).side_by_side
 
     @property
     def describes_in_float64(self) -> bool:
         is_vector = not (self.spec.sees_images or self.factory.spaces.discrete_observations)
-        return self.describes_observations and is_vector and not _facts(self.name).observes_float32
+        return (
+            self.describes_observations and is_vector and not _facts(self.source).observes_float32
+        )
 
     def check_new_run(self) -> None:
-        facts = _facts(self.name)
+        facts = _facts(self.source)
         is_asked = facts.asked_len or self.episode_len != facts.default_len
         if is_asked and facts.wrapped_len and facts.wrapped_len < self.episode_len:
             raise Refusal(
@@ -214,7 +236,7 @@ class Gym(HostTask):
             )
 
     def notes(self) -> list[str]:
-        if (facts := _facts(self.name)).factory.traits is None:
+        if (facts := _facts(self.source)).factory.traits is None:
             return []
         trial, notes = _trial(self), []
         if trial.episode is None:
@@ -240,7 +262,8 @@ class Gym(HostTask):
         return "its episodes disturbed one another" if traits and _trial(self).shares else None
 
     def fingerprint(self) -> str | None:
-        if ":" not in self.name or not ((trial := _trial(self)).repeats and trial.episode):
+        is_stock = ":" not in self.name and not self.kwargs
+        if is_stock or not ((trial := _trial(self)).repeats and trial.episode):
             return None
         observations, actions, outcomes = trial.episode
         results = [*observations, *outcomes]
@@ -259,7 +282,7 @@ class Gym(HostTask):
 
     @property
     def spec(self) -> TaskSpec:
-        spaces, n_objectives = self.factory.spaces, _facts(self.name).n_objectives
+        spaces, n_objectives = self.factory.spaces, _facts(self.source).n_objectives
         return TaskSpec(
             observation_shape=spaces.observation_shape,
             action_size=spaces.action_size,
@@ -282,23 +305,23 @@ class Gym(HostTask):
             return len(batch.save(0)) if saver_for(batch.envs[0]) else super().state_size()
 
     def termination(self) -> Termination | None:
-        return _facts(self.name).termination
+        return _facts(self.source).termination
 
     def true_front(self, discount: float) -> np.ndarray:
         with contextlib.closing(self.environments(np.zeros((1, 2), np.uint32), 1)) as batch:
             front = getattr(batch.envs[0].unwrapped, "pareto_front", None)
-            if not front or _definition(self.name).reward:  # It is of the environment's own.
+            if not front or _definition(self.source).reward:  # It is of the environment's own.
                 return super().true_front(discount)
             return np.array(front(discount), float)
 
     def video(self, start_key: np.ndarray, actions: np.ndarray) -> Video | None:
         from PIL import Image
 
-        with contextlib.closing(make(self.name)) as env:
+        with contextlib.closing(make(self.source)) as env:
             if "rgb_array" not in env.metadata.get("render_modes", ()):
                 return None
             seconds = 1 / env.metadata.get("render_fps", 25)
-        maker = functools.partial(make, self.name, render_mode="rgb_array")
+        maker = functools.partial(make, self.source, render_mode="rgb_array")
         try:
             batch = self.factory._replace(make=maker).open(start_key[None])
             with contextlib.closing(batch):

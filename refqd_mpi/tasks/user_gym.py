@@ -6,7 +6,6 @@ from typing import ClassVar
 import numpy as np
 
 from refqd_mpi.common.errors import Failure
-from refqd_mpi.common.user_code import find
 from refqd_mpi.definitions import GymTask
 from refqd_mpi.tasks.base import TaskSpec, descriptor_fields
 from refqd_mpi.tasks.gym import Gym
@@ -20,15 +19,15 @@ class UserGym(Gym):
 
     @property
     def spec(self) -> TaskSpec:
-        fields = descriptor_fields(find(self.name, GymTask))
+        fields = descriptor_fields(self.source.find(GymTask))
         return dataclasses.replace(super().spec, fitness_dtype=np.float64, **fields)
 
     def notes(self) -> list[str]:
-        bounds = find(self.name, GymTask).descriptor_bounds
+        bounds = self.source.find(GymTask).descriptor_bounds
         return [*super().notes(), *narrow_bounds(self.name, "descriptors", bounds)]
 
     def describe(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        definition, spaces = find(self.name, GymTask), self.factory.spaces
+        definition, spaces = self.source.find(GymTask), self.factory.spaces
         if definition.descriptor is None:
             return super().describe(observations, actions)
         if self.describes_in_float64:

@@ -13,7 +13,8 @@ from pydantic import model_validator
 
 from refqd_mpi import definitions
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.user_code import blaming, find
+from refqd_mpi.common.source import Source
+from refqd_mpi.common.user_code import blaming
 from refqd_mpi.common.user_files import user_sources
 from refqd_mpi.tasks import speeds, user_brax
 from refqd_mpi.tasks.base import (
@@ -144,8 +145,8 @@ class _Loaded(NamedTuple):
 
 
 @functools.cache
-def _load(name: str) -> _Loaded:
-    definition = find(name, definitions.JaxTask, definitions.BraxTask)
+def _load(source: Source) -> _Loaded:
+    name, definition = source.name, source.find(definitions.JaxTask, definitions.BraxTask)
     env, reset_itself = None, False
     with blaming(name), fixed_numerics():
         if isinstance(definition, definitions.BraxTask):
@@ -180,25 +181,25 @@ class UserJax(JaxTask):
     @model_validator(mode="before")
     @classmethod
     def _with_its_own_length(cls, values: dict[str, Any]) -> dict[str, Any]:
-        definition = find(values["name"], definitions.JaxTask, definitions.BraxTask)
+        definition = Source.of(values).find(definitions.JaxTask, definitions.BraxTask)
         return {"episode_len": definition.episode_len, **values}
 
     @property
     def spec(self) -> TaskSpec:
-        return _load(self.name).spec
+        return _load(self.source).spec
 
     def dynamics(self) -> Dynamics:
-        return _load(self.name).dynamics
+        return _load(self.source).dynamics
 
     def identity(self) -> list[str]:
         return [self.fingerprint()]
 
     def fingerprint(self) -> str:
-        loaded = _load(self.name)
+        loaded = _load(self.source)
         return with_extras(loaded.fingerprint, loaded.spec.extras)
 
     def check_new_run(self) -> None:
-        loaded, sources = _load(self.name), user_sources(self.name.partition(":")[0])
+        loaded, sources = _load(self.source), user_sources(self.name.partition(":")[0])
         definition = loaded.dynamics.definition
         # A script may also have float64 on for the sake of something else, such as its optimiser.
         mentions = [b"x64" in text.lower() for text in sources.values()] or [True]  # A notebook's.
@@ -213,7 +214,7 @@ class UserJax(JaxTask):
             require_pure(f"task={self.name}", loaded.fingerprint, lambda: _trace(again))
 
     def notes(self) -> list[str]:
-        loaded = _load(self.name)
+        loaded = _load(self.source)
         notes = narrow_bounds(
             self.name, "descriptors", loaded.dynamics.definition.descriptor_bounds
         )
@@ -224,7 +225,7 @@ class UserJax(JaxTask):
         """Without a robot or a `draw`, it shows the observations."""
         from refqd_mpi.tasks.pictures import as_picture, draw_values
 
-        dynamics, _, _, env, *_ = _load(self.name)
+        dynamics, _, _, env, *_ = _load(self.source)
         if hasattr(env, "sys"):
             return video_of(env, states.inner[0].pipeline_state)
         seen, users_draw = np.asarray(states.observation), dynamics.definition.draw
@@ -250,7 +251,7 @@ class UserBrax(UserJax):
         return super().identity() + ([repr(speedometer.limit), source] if speedometer else [])
 
     def speedometer(self) -> speeds.Speedometer | None:
-        env = _load(self.name).brax
+        env = _load(self.source).brax
         if not (hasattr(env, "sys") and hasattr(self._first().pipeline_state, "xd")):
             return None
         return speeds.of_links(env, lambda state: state.inner[0].pipeline_state)
@@ -259,7 +260,7 @@ class UserBrax(UserJax):
         """Return the shapes of Brax's first state."""
         with fixed_numerics():
             key = jax.eval_shape(jax.random.key, 0)
-            return jax.eval_shape(_load(self.name).dynamics.reset, key)[0].inner[0]
+            return jax.eval_shape(_load(self.source).dynamics.reset, key)[0].inner[0]
 
     def check_new_run(self) -> None:
         super().check_new_run()
@@ -268,7 +269,7 @@ class UserBrax(UserJax):
                 f"task={self.name} resets by itself in an AutoResetWrapper that cannot be taken "
                 "off, so the descriptor would see the first state. Make it with auto_reset=False"
             )
-        limit = user_brax.time_limit(_load(self.name).brax)
+        limit = user_brax.time_limit(_load(self.source).brax)
         if limit and limit < self.episode_len != definitions.BraxTask.episode_len:
             raise Refusal(
                 f"task={self.name} should play {self.episode_len:,} steps, but its EpisodeWrapper "
@@ -276,7 +277,7 @@ class UserBrax(UserJax):
             )
 
     def notes(self) -> list[str]:
-        limit = user_brax.time_limit(_load(self.name).brax)
+        limit = user_brax.time_limit(_load(self.source).brax)
         if limit and limit > self.episode_len == definitions.BraxTask.episode_len:
             cut = (
                 f"episodes of {self.name} are cut after {self.episode_len} steps, although its "
@@ -286,9 +287,9 @@ class UserBrax(UserJax):
         return super().notes()
 
     def correction(self) -> str | None:
-        was_wrapped = _load(self.name).reset_itself
+        was_wrapped = _load(self.source).reset_itself
         return "its descriptor saw the state that Brax had reset" if was_wrapped else None
 
     def page(self, states: _State) -> str | None:
-        env = _load(self.name).brax
+        env = _load(self.source).brax
         return page_of(env, states.inner[0].pipeline_state) if hasattr(env, "sys") else None

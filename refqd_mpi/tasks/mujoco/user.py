@@ -12,7 +12,8 @@ from pydantic import model_validator
 from refqd_mpi import definitions
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.paths import start_folder
-from refqd_mpi.common.user_code import blaming, find, import_module_of
+from refqd_mpi.common.source import Source
+from refqd_mpi.common.user_code import blaming, import_module_of
 from refqd_mpi.tasks.base import TaskSpec, descriptor_fields
 from refqd_mpi.tasks.fingerprint import fingerprint, require_pure, with_extras
 from refqd_mpi.tasks.mujoco.digests import digest_of_files, digest_of_model
@@ -95,12 +96,12 @@ class UserMujoco(OwnModel):
     @model_validator(mode="before")
     @classmethod
     def _with_its_own_length(cls, values: dict[str, Any]) -> dict[str, Any]:
-        definition = find(values["name"], definitions.MujocoTask)
+        definition = Source.of(values).find(definitions.MujocoTask)
         float64_is_on(values["name"])  # A run is about to turn that off.
         return {"episode_len": definition.episode_len, **values}
 
     def definition(self) -> definitions.MujocoTask:
-        definition = find(self.name, definitions.MujocoTask)
+        definition = self.source.find(definitions.MujocoTask)
         file = getattr(import_module_of(self.name), "__file__", None)  # A notebook has none.
         folder = (start_folder() / file).parent if file else start_folder()
         return dataclasses.replace(definition, model=folder / Path(definition.model).expanduser())

@@ -138,7 +138,10 @@ class JaxTask(_Task):
     """
 
     reset: Callable[[Any], tuple[Any, Any]]
-    """Maps a JAX key to the first state, which is any tree of arrays, and its observation."""
+    """Maps a JAX key to the first state, which is any tree of arrays, and its observation.
+
+    That is an array, or dictionaries and tuples of arrays, which are joined with sorted keys.
+    """
     step: Callable[[Any, Any], tuple[Any, ...]]
     """Maps a state and an (action_size,) action to (state, observation, reward, done, descriptor).
 
@@ -181,12 +184,19 @@ class BraxTask(_Task):
     """Maps the `State` after a step, and its action, to extras like those of a `JaxTask`."""
     average: bool = False
     """Whether the episode's descriptor is the mean over its steps, and not the last."""
+    observation_keys: Sequence[str] = ()
+    """If `state.obs` is a dictionary, the entries that a policy sees, in this order.
+
+    By default it sees all, in the order of their sorted keys.
+    """
     episode_len: int = 250
     """The most steps in an episode, unless `task.episode_len` is given."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_extras(self.extras, "state", "action")
+        if not isinstance(keys := self.observation_keys, list | tuple):
+            raise ValueError(f"observation_keys should be a list of keys; got {keys!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,7 +222,10 @@ class MujocoTask(_Task):
     extras: Callable[[Any], Mapping[str, Any]] | None = None
     """Maps the data to extras like those of a `JaxTask`. These keep their shapes."""
     observation: Callable[[Any], Any] | None = None
-    """Maps the data to an array. The default is qpos, qvel and act, without the robot's x and y."""
+    """Maps the data to an array, or to a dictionary of arrays, which are joined with sorted keys.
+
+    The default is qpos, qvel and act, without the robot's x and y.
+    """
     frame_skip: int | None = None
     """The model's timesteps in one step. By default they add up to about 0.02 s."""
     keyframe: str | None = None
@@ -240,7 +253,7 @@ class MujocoTask(_Task):
 
 @dataclass(frozen=True, kw_only=True)
 class GymTask(_Task):
-    """A task given as a Gymnasium environment whose spaces are Box or Discrete.
+    """A task given as a Gymnasium environment whose spaces have a fixed size.
 
     A genotype is a policy, and its fitness is the sum of an episode's rewards.
     """
@@ -250,6 +263,7 @@ class GymTask(_Task):
     descriptor: Callable[..., Any] | None = None
     """Maps an episode's (steps, ...) observations and actions to a (dimensions,) descriptor.
 
+    Of a Dict or a Tuple space it gets a dictionary or a tuple of such arrays.
     Each observation is the one from before its step. If it needs a third argument, that is the list
     of the `info` that each step returned. Only MAP-Elites needs a descriptor.
     """

@@ -1,6 +1,7 @@
 """A user's Brax environment as the two functions of a `JaxTask`."""
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -54,14 +55,20 @@ def _inner_attribute(env: Any) -> str:
 def as_jax_task(name: str, env: Any, task: definitions.BraxTask) -> definitions.JaxTask:
     """Return a `JaxTask` whose state is Brax's state, the descriptors' sum and the steps."""
 
+    def observe(state: Any) -> Any:
+        if not (keys := task.observation_keys):
+            return state.obs
+        known = list(state.obs) if isinstance(state.obs, Mapping) else []
+        if not set(keys) <= set(known):
+            has = f"has the keys {known}" if known else "is no dictionary"
+            raise Refusal(
+                f"task={name}: observation_keys is {list(keys)}, and the observation {has}"
+            )
+        return OrderedDict((key, state.obs[key]) for key in keys)
+
     def reset(key: Array) -> tuple[Any, Array]:
         state = env.reset(key)
-        if isinstance(state.obs, Mapping):
-            raise Refusal(
-                f"task={name}: the observation is a dictionary of {', '.join(state.obs)}, and must "
-                "be one array; pick or join its values in a wrapper"
-            )
-        return (state, jnp.zeros(len(task.descriptor_bounds)), 0.0), state.obs
+        return (state, jnp.zeros(len(task.descriptor_bounds)), 0.0), observe(state)
 
     def step(before: Any, action: Array) -> tuple[Any, ...]:
         old, total, steps = before
@@ -74,7 +81,7 @@ def as_jax_task(name: str, env: Any, task: definitions.BraxTask) -> definitions.
         state = state.replace(done=jnp.asarray(state.done, old.done.dtype))
         reward = task.reward(state, action) if task.reward else state.reward
         extras = task.extras(state, action) if task.extras else {}
-        return (state, total, steps), state.obs, reward, state.done, descriptor, extras
+        return (state, total, steps), observe(state), reward, state.done, descriptor, extras
 
     return definitions.JaxTask(
         reset=reset,

@@ -1,7 +1,6 @@
 """A user's JAX or Brax environment. The task's name is its import path."""
 
 import functools
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from pydantic import model_validator
 from refqd_mpi import definitions
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.source import Source
+from refqd_mpi.common.spaces import Space
 from refqd_mpi.common.user_code import blaming
 from refqd_mpi.common.user_files import user_sources
 from refqd_mpi.tasks import speeds, user_brax
@@ -28,6 +28,7 @@ from refqd_mpi.tasks.base import (
 )
 from refqd_mpi.tasks.extras import Extra, of_step, packed
 from refqd_mpi.tasks.fingerprint import fingerprint, require_pure, with_extras
+from refqd_mpi.tasks.jax_observations import is_one_array, joined
 from refqd_mpi.tasks.numerics import fixed_numerics, float64_is_on, narrow_bounds
 from refqd_mpi.tasks.robots import page_of, video_of
 
@@ -45,15 +46,16 @@ class _Checked:
     def __init__(self, name: str, definition: definitions.JaxTask) -> None:
         self.name, self.definition = name, definition
         self.observation_shape: tuple[int, ...] = ()
-        """Known once `reset` has been traced."""
+        self.observation_space: Space | None = None
+        """These two are known once `reset` has been traced."""
         self.extras: tuple[Extra, ...] = ()
         """Known once `step` has been traced."""
         self.reset, self.step = jax.jit(self._reset), jax.jit(self._step)  # To trace them once.
 
     def _reset(self, key: Array) -> tuple[_State, Array]:
         inner, observation = self._parts("reset", self.definition.reset(key), "state observation")
-        state = self._state(inner, observation)
-        self.observation_shape = jnp.asarray(observation).shape
+        observation, self.observation_space = self._observed(observation)
+        state, self.observation_shape = _state(inner, observation), observation.shape
         return state, state.observation
 
     def _step(self, before: _State, action: Array) -> Step:
@@ -61,11 +63,12 @@ class _Checked:
         has_extras = isinstance(result, tuple | list) and len(result) == 6
         result, extras = (result[:5], of_step(result[5], True)) if has_extras else (result, {})
         self.extras = tuple(extras)
-        *parts, reward, done, descriptor = self._parts(
+        inner, observation, reward, done, descriptor = self._parts(
             "step", result, "state observation reward done descriptor"
         )
-        after, size = self._state(*parts), len(self.definition.descriptor_bounds)
-        old, new = _layout(before), _layout(after)
+        observation, space = self._observed(observation)
+        after, size = _state(inner, observation), len(self.definition.descriptor_bounds)
+        old, new = _layout(before, self.observation_space), _layout(after, space)
         for path in (path for path in old | new if old.get(path) != new.get(path)):
             raise Refusal(
                 f"task={self.name}: {path} is {old.get(path, 'missing')} after reset and "
@@ -98,13 +101,17 @@ class _Checked:
             raise Refusal(f"task={self.name}: the {what} has {flat.size} values, not {size}")
         return flat
 
-    def _state(self, inner: Any, observation: Any) -> _State:
-        if isinstance(observation, Mapping):
-            raise Refusal(
-                f"task={self.name}: the observation is a dictionary, and must be one array; join "
-                "its values with jnp.concatenate"
-            )
-        return _State(jax.tree.map(_strong, inner), jnp.asarray(observation, jnp.float32).ravel())
+    def _observed(self, observation: Any) -> tuple[Array, Space | None]:
+        if is_one_array(observation):
+            return jnp.asarray(observation, jnp.float32), None
+        try:
+            return joined(observation)
+        except Refusal as refusal:
+            raise Refusal(f"task={self.name}: {refusal}") from None
+
+
+def _state(inner: Any, observation: Array) -> _State:
+    return _State(jax.tree.map(_strong, inner), observation.ravel())
 
 
 def _strong(leaf: Any) -> Array:
@@ -113,11 +120,12 @@ def _strong(leaf: Any) -> Array:
     return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
 
-def _layout(state: _State) -> dict[str, str]:
+def _layout(state: _State, space: Space | None) -> dict[str, str]:
     leaves = jax.tree.leaves_with_path(state.inner)
     named = {f"the state{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
     named["the observation"] = state.observation
-    return {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in named.items()}
+    layout = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in named.items()}
+    return layout | ({"the observation": str(space)} if space else {})
 
 
 class _FailingOnBlowUp:
@@ -154,7 +162,8 @@ def _load(source: Source) -> _Loaded:
             definition = user_brax.as_jax_task(name, env, definition)
         traced = fingerprint(_trace(dynamics := _Checked(name, definition)))
     shape, size = dynamics.observation_shape or (1,), int(definition.action_size)
-    spec = TaskSpec(shape, size, extras=dynamics.extras, **descriptor_fields(definition))
+    fields, space = descriptor_fields(definition), dynamics.observation_space
+    spec = TaskSpec(shape, size, extras=dynamics.extras, observation_space=space, **fields)
     return _Loaded(dynamics, spec, traced, env, float64_is_on(name), reset_itself)
 
 
@@ -277,14 +286,20 @@ class UserBrax(UserJax):
             )
 
     def notes(self) -> list[str]:
-        limit = user_brax.time_limit(_load(self.source).brax)
+        notes, limit = super().notes(), user_brax.time_limit(_load(self.source).brax)
         if limit and limit > self.episode_len == definitions.BraxTask.episode_len:
-            cut = (
+            notes.append(
                 f"episodes of {self.name} are cut after {self.episode_len} steps, although its "
                 f"EpisodeWrapper allows {limit:,}; for more, set episode_len"
             )
-            return [*super().notes(), cut]
-        return super().notes()
+        keys = space.keys if (space := self.spec.observation_space) else ()
+        privileged = [key for key in keys if str(key).startswith("privileged")]
+        if privileged and not self.source.find(definitions.BraxTask).observation_keys:
+            notes.append(
+                f"the policies of {self.name} see all of its observation, {privileged[0]} too; "
+                "observation_keys chooses what they see"
+            )
+        return notes
 
     def correction(self) -> str | None:
         was_wrapped = _load(self.source).reset_itself

@@ -149,7 +149,7 @@ def test_the_descriptor_is_of_the_last_state_although_brax_would_reset(world, wr
         ("cut_short", "should play 3 steps, but its EpisodeWrapper ends after 2"),
         ("hidden", "AutoResetWrapper that cannot be taken off"),
         ("batch", "VmapWrapper makes a batch"),
-        ("named", "the observation is a dictionary of state, and must be one array"),
+        ("named", r"obs\['state'\] is float32\[1\] after reset and missing after step"),
     ],
 )
 def test_what_does_not_fit_is_refused(train, write, name, message):

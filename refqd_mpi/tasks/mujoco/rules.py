@@ -11,8 +11,10 @@ from jax import Array
 
 from refqd_mpi import definitions
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.spaces import Space
 from refqd_mpi.tasks.base import unlike_objectives
 from refqd_mpi.tasks.extras import Extra, StepExtras, of_step, packed
+from refqd_mpi.tasks.jax_observations import joined
 from refqd_mpi.tasks.mujoco import defaults
 from refqd_mpi.tasks.mujoco.data import Data
 from refqd_mpi.tasks.mujoco.model import id_of
@@ -28,6 +30,7 @@ class Rules:
         home: the `MjData` of the pose that episodes start from, without noise.
         averaged: (dimensions,) flags, for the descriptor.
         at_reset, after_step: all that is read then, sorted.
+        observation_space: that of an observation that is a dictionary.
         kept: what is read through `data.before`, and so must outlast its step.
         extras: those that each step gives.
     """
@@ -37,6 +40,7 @@ class Rules:
         self.dt = float(model.opt.timestep) * frame_skip
         self.averaged = np.full(len(definition.descriptor_bounds), definition.average, bool)
         self.home = _home(model, definition.keyframe)
+        self.observation_space: Space | None = None
         observed, observed_before, observation = self._noting_reads(self._observe)
         judged, judged_before, _ = self._noting_reads(self._judge)
         measured, measured_before, extras = self._noting_reads(self._extras)
@@ -93,7 +97,9 @@ class Rules:
 
     def _observe(self, data: Data) -> Array:
         function = self.definition.observation or functools.partial(defaults.observation, self.home)
-        if not (observation := _flat("observation", function(data))).size:
+        if isinstance(observation := function(data), Mapping):
+            observation, self.observation_space = joined(observation)
+        if not (observation := _flat("observation", observation)).size:
             raise Refusal("the observation is empty")
         return observation
 

@@ -42,8 +42,13 @@ class OwnModel(MujocoTask):
     @property
     def spec(self) -> TaskSpec:
         rules = self.rules()
-        fields = descriptor_fields(rules.definition)
-        return TaskSpec((rules.observation_size,), rules.model.nu, extras=rules.extras, **fields)
+        return TaskSpec(
+            (rules.observation_size,),
+            rules.model.nu,
+            extras=rules.extras,
+            observation_space=rules.observation_space,
+            **descriptor_fields(rules.definition),
+        )
 
     def rules(self) -> Rules:
         return _load(self).rules

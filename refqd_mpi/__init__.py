@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 from refqd_mpi.common.version import __version__
 
 if TYPE_CHECKING:
-    from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask, MujocoTask
+    from refqd_mpi.definitions import (
+        BraxTask,
+        Descriptor,
+        FunctionTask,
+        GymTask,
+        JaxTask,
+        MujocoTask,
+    )
     from refqd_mpi.emitter_definitions import Emitter, Mixture, Preset, StatefulEmitter
     from refqd_mpi.library.evaluator import Evaluator, Scores
     from refqd_mpi.library.policy import Policy
@@ -18,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BraxTask",
+    "Descriptor",
     "Emitter",
     "Evaluator",
     "FunctionTask",
@@ -41,6 +49,7 @@ _HOMES = {
     **dict.fromkeys(("Emitter", "Mixture", "Preset", "StatefulEmitter"), "emitter_definitions"),
     **dict.fromkeys(("Evaluator", "Scores"), "library.evaluator"),
     **dict.fromkeys(("Run", "load"), "library.run"),
+    "Descriptor": "definitions",
     "Policy": "library.policy",
 }
 

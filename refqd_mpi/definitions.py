@@ -308,6 +308,39 @@ def _check_extras(extras: Any, *arguments: str) -> None:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Descriptor:
+    """Another descriptor for a robot, chosen as in `task=ant_uni task.descriptor=my_file:name`."""
+
+    function: Callable[[Any], Any]
+    """Maps what a step has led to, in pure JAX, to (dimensions,) values or to a list of them.
+
+    It gets the `data` on MuJoCo, and on Brax the `State`, whose `info` has the `action` and the
+    feet's `contacts`.
+    """
+    bounds: Sequence[Bounds]
+    """The (lowest, highest) value of each dimension."""
+    average: bool | Sequence[bool] = False
+    """Whether the descriptor, or each dimension of it, is the mean over the steps, not the last."""
+    names: Sequence[str] = ()
+    """What figures call the dimensions."""
+
+    def __post_init__(self) -> None:
+        if not len(self.bounds):
+            raise ValueError("bounds should have a (lowest, highest) pair for each dimension")
+        for bounds in self.bounds:
+            _check_bounds("each of bounds", bounds)
+        _check_names(self, "names", "bounds")
+        if len(self.averaged) != len(self.bounds):
+            raise ValueError("average should be one flag, or one for each of bounds")
+
+    @property
+    def averaged(self) -> list[bool]:
+        """A flag for each dimension."""
+        flags = self.average
+        return list(map(bool, flags if isinstance(flags, Sequence) else [flags] * len(self.bounds)))
+
+
 def _check_descriptor(descriptor: Any, bounds: Sequence[Bounds]) -> None:
     if descriptor is None and len(bounds):
         raise ValueError("descriptor_bounds are given, but no descriptor")
@@ -352,7 +385,7 @@ def _check_objectives(point: Any) -> None:
         )
 
 
-def _check_names(task: _Task, field: str, named: str) -> None:
+def _check_names(task: object, field: str, named: str) -> None:
     names, count = getattr(task, field), len(getattr(task, named))
     is_text = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
     if not is_text or len(names) not in (0, count):

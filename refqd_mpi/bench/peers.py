@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,11 @@ def has_qdax() -> bool:
 
 def qdax_has_task(task: Task) -> bool:
     """Return whether QDax runs the task. Its ant has no feet, and its other tasks fail to run."""
-    return type(task) is Locomotion and task.robot != "ant"
+    return _is_plain_locomotion(task) and task.robot != "ant"
+
+
+def _is_plain_locomotion(task: Task) -> TypeGuard[Locomotion]:
+    return type(task) is Locomotion and not (task.changes_physics or task.descriptor)
 
 
 def qdax_has_job(config: Config) -> bool:
@@ -46,7 +50,7 @@ def qdax_has_job(config: Config) -> bool:
     task, emitter, network, cells = config.task, config.emitter, config.network, config.framework
     return (
         has_qdax()
-        and type(task) is Locomotion
+        and _is_plain_locomotion(task)
         and not task.random_starts
         and type(network) is MLPSettings
         and bool(network.mlp_hidden_layer_sizes)
@@ -73,7 +77,7 @@ def qdax_memory_need(config: Config) -> Need:
 
 def brax_rollouts(task: RobotTask, network: MLPSettings, batch: int) -> Work:
     """Return a call that plays a batch on Brax's robot under `jit(vmap)`, without descriptors."""
-    env, rng = load_environment(task.robot, task.backend), np.random.default_rng(0)
+    env, rng = task.changed(load_environment(task.robot, task.backend)), np.random.default_rng(0)
     start = jax.jit(env.reset)(jax.random.key(0))
     policy = network.policy(start.obs.shape, env.action_size)
     heads = jnp.stack([policy.head.init(rng) for _ in range(batch)])

@@ -117,6 +117,10 @@ def _tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
+def _items(value: Any) -> Any:
+    return tuple(sorted(value.items())) if isinstance(value, dict) else value
+
+
 def _pair(value: Any) -> Any:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ValueError("takes each size as [height,width]")
@@ -153,6 +157,9 @@ NonNegative = Annotated[float, Field(ge=0, le=1e30)]
 Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 AS_TUPLE = BeforeValidator(_tuple)
+BY_NAME = BeforeValidator(_items)
+"""Marks a setting whose entries are given as `SETTING.NAME=VALUE`, and held as sorted pairs."""
+Factors = Annotated[tuple[tuple[str, NonNegative], ...], BY_NAME, PlainSerializer(dict)]
 LayerSizes = Annotated[tuple[Count, ...], AS_TUPLE, Field(max_length=32)]
 Size2D = Annotated[tuple[Count, Count], BeforeValidator(_pair)]
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=1e9)]

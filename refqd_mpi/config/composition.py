@@ -21,7 +21,7 @@ from refqd_mpi.algorithms.config import Config, EmitterConfig, Framework
 from refqd_mpi.common.errors import Refusal, located, nearest
 from refqd_mpi.common.kwargs import Kwargs
 from refqd_mpi.common.paths import anchored
-from refqd_mpi.common.settings import Settings, explain
+from refqd_mpi.common.settings import BY_NAME, Settings, explain
 from refqd_mpi.common.source import Source
 from refqd_mpi.common.storage import check_version
 from refqd_mpi.common.user_code import is_import_path
@@ -87,7 +87,12 @@ def compose_runs(
         with located(origins.get(key)):
             if key in unused and (key in typed or not was_saved):
                 raise Refusal(f"{key} means nothing to framework={tree['framework']['name']}")
-            if key in fields:
+            if owner := _owner_of_entry(key, fields):
+                text = typed[key] if key in typed else _as_typed(filed[key], FieldInfo())
+                entry = {key.removeprefix(f"{owner}."): parse_value(key, text, FieldInfo())}
+                group, name = owner.split(".")
+                tree[group][name] = tree[group].get(name, {}) | entry
+            elif key in fields:
                 text = typed[key] if key in typed else _as_typed(filed[key], fields[key])
                 _assign(tree, key, parse_value(key, text, fields[key]))
             elif owner := next((k for k in by_name if key.startswith(f"{k}.")), None):
@@ -214,6 +219,16 @@ def _as_typed(entry: Entry, field: FieldInfo) -> str:
         items = (x if isinstance(x, str) else f"[{','.join(x)}]" for x in entry.value)
         return f"[{','.join(items)}]"
     return "null" if entry.value is None else f"'{entry.value}'" if is_text(field) else entry.value
+
+
+def _owner_of_entry(key: str, fields: Mapping[str, FieldInfo]) -> str | None:
+    """Return the setting of which `key` names an entry, as `task.strength.hip` does."""
+    owner = ".".join(key.split(".")[:2])
+    if owner not in fields or BY_NAME not in fields[owner].metadata:
+        return None
+    if key == owner:
+        raise Refusal(f"give each entry of {key} by itself, as {key}.NAME=VALUE")
+    return owner
 
 
 def _assign(tree: Tree, key: str, value: Any) -> None:

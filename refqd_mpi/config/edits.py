@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def user_versions(config: Config) -> dict[str, str]:
     """Return a digest of each file behind a user's task or emitter, and that task's sizes."""
-    names = config.part_names.values()
+    names = [*config.part_names.values(), *config.task.user_descriptors]
     versions = {name: source_digest(name) for name in names if is_import_path(name)}
     for name in (name for name in names if ":" in name and not is_model_file(name)):
         module = name.partition(":")[0]

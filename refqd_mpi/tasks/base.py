@@ -181,6 +181,11 @@ class Task(OpenPart):
         return is_import_path(self.name)
 
     @property
+    def user_descriptors(self) -> list[str]:
+        """The import paths of the descriptors of a user's that its settings name."""
+        return []
+
+    @property
     def compilable(self) -> "JaxTask | None":
         """The task itself if its steps are JAX functions, which an engine compiles; else None."""
         return None

@@ -50,19 +50,19 @@ class _Variant(RobotTask):
     random_starts: bool = True
 
     @property
-    def spec(self) -> TaskSpec:
-        spec = super().spec  # type: ignore[safe-super]
+    def own_spec(self) -> TaskSpec:
+        spec = super().own_spec  # type: ignore[safe-super]
         shape = (spec.observation_size + 1,)
         return dataclasses.replace(spec, observation_shape=shape, rewards_can_be_negative=False)
 
-    def dynamics(self) -> Dynamics:
-        return _Timed(super().dynamics(), self.episode_len)  # type: ignore[safe-super]
+    def own_dynamics(self, robot: Robot) -> Dynamics:
+        return _Timed(super().own_dynamics(robot), self.episode_len)  # type: ignore[safe-super]
 
     def identity(self) -> list[str]:
         return [*super().identity(), str(self.episode_len)]
 
-    def physics_of(self, state: Any) -> Any:
-        return super().physics_of(state[0])
+    def own_physics(self, state: Any) -> Any:
+        return super().own_physics(state[0])
 
 
 class DcrlLocomotion(_Variant, Locomotion):

@@ -1,8 +1,8 @@
 """What a process remembers of users' definitions, so that it tries and traces each only once."""
 
 from refqd_mpi.common.source import forget_results
-from refqd_mpi.tasks import functions, gym, numerics, user_jax
-from refqd_mpi.tasks.mujoco import model, user
+from refqd_mpi.tasks import changeable, functions, gym, numerics, user_jax
+from refqd_mpi.tasks.mujoco import model, task, user
 
 
 def forget_definitions() -> None:
@@ -10,6 +10,6 @@ def forget_definitions() -> None:
     forget_results()
     for remembered in (
         *(gym._facts, gym._trial, functions._sampled, user_jax._load),
-        *(numerics._was_on, user._load, model._load),
+        *(numerics._was_on, user._load, model._load, task._rules, changeable._traced),
     ):
         remembered.cache_clear()

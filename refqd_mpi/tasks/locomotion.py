@@ -48,19 +48,19 @@ class Locomotion(RobotTask):
     """A `*_uni` task, with the robot's own reward and observation."""
 
     @property
-    def spec(self) -> TaskSpec:
+    def own_spec(self) -> TaskSpec:
         facts = ROBOTS[self.robot]
-        spec = TaskSpec(
+        return TaskSpec(
             observation_shape=(facts.observation_size,),
             action_size=facts.action_size,
             descriptor_low=(0.0,) * len(facts.foot_geoms),
             descriptor_high=(1.0,) * len(facts.foot_geoms),
+            descriptor_names=self.names_in("feet"),
             qd_offset=self.offset_per_step * self.episode_len,
         )
-        return self.with_objectives(spec)
 
-    def dynamics(self) -> Dynamics:
-        return LocomotionDynamics(self.load_robot())
+    def own_dynamics(self, robot: Robot) -> Dynamics:
+        return LocomotionDynamics(robot)
 
-    def physics_of(self, state: LocomotionState) -> Any:
+    def own_physics(self, state: LocomotionState) -> Any:
         return state.physics

@@ -37,22 +37,19 @@ class Navigation(RobotTask):
 
     low: ClassVar[tuple[float, float]]
     high: ClassVar[tuple[float, float]]
-    walls: ClassVar[tuple[Wall, ...]] = ()
     added_observations: ClassVar[int] = 0
 
     @property
-    def spec(self) -> TaskSpec:
+    def own_spec(self) -> TaskSpec:
         facts, offset = ROBOTS[self.robot], self.offset_per_step * self.episode_len
         shape = (facts.observation_size + self.added_observations,)
-        return self.with_objectives(TaskSpec(shape, facts.action_size, self.low, self.high, offset))
-
-    def load_robot(self) -> Robot:
-        return Robot(
-            self.robot, self.backend, self.walls, self.multi_objective, **self.brax_options
+        names = self.names_in("final_position")
+        return TaskSpec(
+            shape, facts.action_size, self.low, self.high, offset, descriptor_names=names
         )
 
-    def dynamics(self) -> Dynamics:
-        return NavigationDynamics(self, self.load_robot())
+    def own_dynamics(self, robot: Robot) -> Dynamics:
+        return NavigationDynamics(self, robot)
 
     def reward(self, step: RobotStep) -> Array:
         """Return the task's reward for one step of the robot."""

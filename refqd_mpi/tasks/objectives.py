@@ -5,13 +5,18 @@ Multi-Objective Quality-Diversity through Gradient Assistance and Crowding Explo
 """
 
 import dataclasses
+from abc import abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from refqd_mpi.common.settings import AS_TUPLE
-from refqd_mpi.tasks.base import JaxTask, TaskSpec
+from refqd_mpi.tasks.actuators import actuators_in, names_of, strengths
+from refqd_mpi.tasks.base import TaskSpec
+from refqd_mpi.tasks.changeable import ChangeableRobot
+from refqd_mpi.tasks.descriptors import Anatomy, ready_made, spec_fields
 
 RobotName = Literal["hopper", "walker2d", "halfcheetah", "ant", "humanoid"]
 OBJECTIVE_NAMES = ("forward reward", "minus control cost")
@@ -35,6 +40,13 @@ _WORST: Mapping[str, _Worst] = {
     "ant": _Worst(-3.0, 8, 0.5),
     "humanoid": _Worst(-3.0, 17 * 0.4**2, 0.1),  # Its controls reach ±0.4.
 }
+_ANATOMIES: Mapping[str, Anatomy] = {
+    "hopper": Anatomy(["foot"], (), 1.25, 30, "x"),
+    "walker2d": Anatomy(["right foot", "left foot"], (), 1.25, 30, "x"),
+    "halfcheetah": Anatomy(["back foot", "front foot"], (), 0.7, 100, "x"),
+    "ant": Anatomy([f"foot {number}" for number in (1, 2, 3, 4)], (), 0.75, 30),
+    "humanoid": Anatomy(["right foot", "left foot"], (), 1.4, 30),
+}
 
 
 def reference_point(robot: str, episode_len: int, cost_weight: float | None) -> tuple[float, ...]:
@@ -44,7 +56,7 @@ def reference_point(robot: str, episode_len: int, cost_weight: float | None) -> 
     return worst.forward_reward * episode_len, -round(cost * episode_len, 9)
 
 
-class StandardRobotTask(JaxTask):
+class StandardRobotTask(ChangeableRobot):
     """A task on one of the five robots, which may set speed against energy."""
 
     single_objective_reason: ClassVar[str | None] = None
@@ -73,21 +85,44 @@ class StandardRobotTask(JaxTask):
             )
         return self
 
-    @property
-    def marks(self) -> list[str]:
-        """The words for whatever makes it another task than its namesakes."""
-        return ["multi-objective"] * self.multi_objective
+    @model_validator(mode="after")
+    def _actuators_exist(self) -> Self:
+        if self.strength:
+            strengths(self.strength, actuators_in(self.model_file))
+        return self
 
     @property
-    def label(self) -> str:
-        return f"{self.name} ({', '.join(self.marks)})" if self.marks else self.name
+    @abstractmethod
+    def model_file(self) -> Path:
+        """The robot's MJCF file."""
+
+    @property
+    @abstractmethod
+    def own_spec(self) -> TaskSpec:
+        """The spec with the task's own descriptor, and one objective."""
+
+    @property
+    def spec(self) -> TaskSpec:
+        spec, chosen = self._with_objectives(self.own_spec), self.chosen_descriptor()
+        return dataclasses.replace(spec, **spec_fields(chosen)) if chosen else spec
+
+    @property
+    def marks(self) -> list[str]:
+        return super().marks + ["multi-objective"] * self.multi_objective
+
+    def anatomy(self) -> Anatomy:
+        return _ANATOMIES[self.robot]._replace(actuators=names_of(actuators_in(self.model_file)))
+
+    def names_in(self, descriptor: str) -> tuple[str, ...]:
+        """Return what figures call the dimensions of a ready-made descriptor."""
+        return tuple(ready_made(descriptor, self.anatomy(), self.readers()).names)
 
     @property
     def cost_weight(self) -> float | None:
         """The weight of the control cost, if it is not the robot's own."""
         return None
 
-    def with_objectives(self, spec: TaskSpec) -> TaskSpec:
+    def _with_objectives(self, spec: TaskSpec) -> TaskSpec:
         """Return the spec with speed and energy as its objectives, if the settings ask for them."""
         if not self.multi_objective:
             return spec

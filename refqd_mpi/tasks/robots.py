@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import io
 import warnings
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -15,8 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from refqd_mpi.tasks import speeds
-from refqd_mpi.tasks.base import Video
+from refqd_mpi.tasks import brax_changes, speeds
+from refqd_mpi.tasks.actuators import actuators_in, strengths
+from refqd_mpi.tasks.base import Dynamics, Video
+from refqd_mpi.tasks.descriptors import Readers
 from refqd_mpi.tasks.objectives import RobotName, StandardRobotTask
 from refqd_mpi.tasks.walls import Wall, with_walls
 
@@ -66,8 +69,21 @@ class RobotTask(StandardRobotTask):
     """A task on one of Brax's robots."""
 
     brax_options: ClassVar[Mapping[str, Any]] = {}
+    walls: ClassVar[tuple[Wall, ...]] = ()
 
     backend: Backend = "spring"
+
+    @abstractmethod
+    def own_dynamics(self, robot: "Robot") -> Dynamics:
+        """Build the task's functions, with its own descriptor."""
+
+    def own_physics(self, state: Any) -> Any:
+        """Return the part of their state that is Brax's."""
+        return state
+
+    @property
+    def model_file(self) -> Path:
+        return _brax_files(self.robot)[1]
 
     @property
     def marks(self) -> list[str]:
@@ -78,9 +94,11 @@ class RobotTask(StandardRobotTask):
         return self.brax_options.get("ctrl_cost_weight")
 
     def identity(self) -> list[str]:
-        parts: list[type] = [Wall, *(c for c in type(self).__mro__ if issubclass(c, RobotTask))]
+        classes = (c for c in type(self).__mro__ if issubclass(c, StandardRobotTask))
+        parts: list[type] = [Wall, brax_changes.Described, *classes]
         sources = dict.fromkeys(Path(inspect.getfile(part)) for part in parts)
         return [
+            *super().identity(),
             f"{type(self).__name__} {self.robot} {self.backend} {self.multi_objective}",
             *(f"{package} {version(package)}" for package in ("brax", "mujoco", "mujoco-mjx")),
             *(path.read_text(encoding="utf-8") for path in (*sources, *_brax_files(self.robot))),
@@ -88,11 +106,35 @@ class RobotTask(StandardRobotTask):
 
     def load_robot(self) -> "Robot":
         """Import Brax, and return the robot with this task's physics and any walls."""
-        return Robot(self.robot, self.backend, (), self.multi_objective, **self.brax_options)
+        options = (self.robot, self.backend, self.walls, self.multi_objective)
+        self.changed((robot := Robot(*options, **self.brax_options)).env)
+        return robot
+
+    def changed(self, env: Any) -> Any:
+        """Give Brax's environment the gravity, friction and strengths of the settings."""
+        if self.changes_physics:
+            factors = strengths(self.strength, actuators_in(self.model_file))
+            changes = (self.gravity, self.friction_scale or 1.0, factors)
+            env.sys = brax_changes.changed_system(env.sys, *changes)
+        return env
+
+    def dynamics(self) -> Dynamics:
+        dynamics = self.own_dynamics(robot := self.load_robot())
+        if not (chosen := self.chosen_descriptor()):
+            return dynamics
+        return brax_changes.Described(dynamics, chosen, self.own_physics, robot.foot_contacts)
+
+    def readers(self) -> Readers:
+        return brax_changes.readers(len(self.anatomy().axes))
+
+    def trace_descriptor(self) -> Any:
+        dynamics, spec = self.dynamics(), self.spec
+        assert isinstance(dynamics, brax_changes.Described)
+        return dynamics.trace(spec.action_size, spec.reward_shape)
 
     def physics_of(self, state: Any) -> Any:
         """Return the part of the task's state that is Brax's."""
-        return state
+        return self.own_physics(state.inner if self.descriptor else state)
 
     def speedometer(self) -> speeds.Speedometer:
         return speeds.of_links(self.load_robot().env, self.physics_of)

@@ -1,8 +1,9 @@
 """The `mj_*` tasks: Gymnasium's robots, with the descriptors of their namesakes on Brax."""
 
+import dataclasses
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +11,10 @@ from jax import Array
 from pydantic import model_validator
 
 from refqd_mpi import definitions
-from refqd_mpi.tasks.base import JaxTask, TaskSpec
-from refqd_mpi.tasks.mujoco import gymnasium_robots
+from refqd_mpi.tasks import objectives
+from refqd_mpi.tasks.base import TaskSpec
+from refqd_mpi.tasks.descriptors import Readers, ready_made, spec_fields
+from refqd_mpi.tasks.mujoco import changes, gymnasium_robots
 from refqd_mpi.tasks.mujoco.data import Data
 from refqd_mpi.tasks.mujoco.gymnasium_robots import ROBOTS
 from refqd_mpi.tasks.mujoco.task import MujocoTask
@@ -20,8 +23,6 @@ from refqd_mpi.tasks.objectives import StandardRobotTask
 
 class BuiltIn(StandardRobotTask, MujocoTask):
     """A task on one of Gymnasium's robots. Its sizes are known without loading the model."""
-
-    averages_descriptor: ClassVar[bool]
 
     clip_rewards: bool = False
 
@@ -34,36 +35,42 @@ class BuiltIn(StandardRobotTask, MujocoTask):
             )
         return self
 
-    @property
     @abstractmethod
-    def descriptor_bounds(self) -> list[tuple[float, float]]:
-        """The (lowest, highest) value of each dimension."""
-
-    @abstractmethod
-    def describe(self, data: Data) -> Array:
-        """Return the (dimensions,) descriptor of the state in which an action is chosen."""
+    def own_descriptor(self) -> definitions.Descriptor:
+        """Return the descriptor that it has unless `task.descriptor` names another."""
 
     @abstractmethod
     def reward(self, data: Data) -> Array:
         """Return a step's reward before any clipping."""
 
     @property
-    def spec(self) -> TaskSpec:
-        robot, (low, high) = ROBOTS[self.robot], zip(*self.descriptor_bounds, strict=True)
-        spec = TaskSpec(
+    def model_file(self) -> Path:
+        return ROBOTS[self.robot].path
+
+    @property
+    def own_spec(self) -> TaskSpec:
+        robot = ROBOTS[self.robot]
+        return TaskSpec(
             observation_shape=(robot.observation_size,),
             action_size=robot.action_size,
-            descriptor_low=low,
-            descriptor_high=high,
             qd_offset=0.0 if self.clip_rewards else self.offset_per_step * self.episode_len,
             rewards_can_be_negative=not self.clip_rewards,
+            **spec_fields(self.own_descriptor()),
         )
-        return self.with_objectives(spec)
+
+    def readers(self) -> Readers:
+        """As on Brax, the feet and the position are those from before the action."""
+        feet, n_axes = ROBOTS[self.robot].feet, len(self.anatomy().axes)
+        return {
+            **changes.readers("torso", feet),
+            "feet": lambda data: data.before.touching(*feet),
+            "final_position": lambda data: data.before.qpos[:n_axes],
+        }
 
     @property
     def marks(self) -> list[str]:
-        options = (name for name in MujocoTask.model_fields if name not in JaxTask.model_fields)
-        changed = [f"{name}={x}" for name in options if (x := getattr(self, name)) is not None]
+        options = self.options | {"frame_skip": self.frame_skip}
+        changed = [f"{name}={value}" for name, value in options.items() if value is not None]
         return changed + ["clipped rewards"] * self.clip_rewards + super().marks
 
     @property
@@ -79,7 +86,7 @@ class BuiltIn(StandardRobotTask, MujocoTask):
         ]
 
     def identity(self) -> list[str]:
-        sources = (__file__, gymnasium_robots.__file__, ROBOTS[self.robot].path)
+        sources = (__file__, gymnasium_robots.__file__, objectives.__file__, self.model_file)
         return [
             *super().identity(),
             f"{type(self).__name__} {self.robot} {self.multi_objective} {self.clip_rewards}",
@@ -93,7 +100,7 @@ class BuiltIn(StandardRobotTask, MujocoTask):
 
     def definition(self) -> definitions.MujocoTask:
         robot = ROBOTS[self.robot]
-        return definitions.MujocoTask(
+        task = definitions.MujocoTask(
             model=robot.path,
             frame_skip=robot.frame_skip,
             start=robot.start,
@@ -101,10 +108,8 @@ class BuiltIn(StandardRobotTask, MujocoTask):
             reward=self._reward_as_set,
             reference_point=self.spec.reference_point,
             done=lambda data: ~robot.is_healthy(data),
-            descriptor=lambda data: self.describe(data.before),
-            descriptor_bounds=self.descriptor_bounds,
-            average=self.averages_descriptor,
         )
+        return changes.described(task, self.own_descriptor())
 
     def _reward_as_set(self, data: Data) -> Any:
         if self.multi_objective:
@@ -118,14 +123,8 @@ class BuiltIn(StandardRobotTask, MujocoTask):
 class Locomotion(BuiltIn):
     """A `mj_*_uni` task: Gymnasium's reward, and the share of time each foot is on the floor."""
 
-    averages_descriptor = True
-
-    @property
-    def descriptor_bounds(self) -> list[tuple[float, float]]:
-        return [(0.0, 1.0)] * len(ROBOTS[self.robot].feet)
-
-    def describe(self, data: Data) -> Array:
-        return data.touching(*ROBOTS[self.robot].feet)
+    def own_descriptor(self) -> definitions.Descriptor:
+        return ready_made("feet", self.anatomy(), self.readers())
 
     def reward(self, data: Data) -> Array:
         robot = ROBOTS[self.robot]
@@ -135,15 +134,13 @@ class Locomotion(BuiltIn):
 class AntOmni(BuiltIn):
     """`mj_ant_omni`: the ant may go anywhere, and is rewarded for surviving with little effort."""
 
-    averages_descriptor = False
     single_objective_reason = "gives no reward for speed"
 
-    @property
-    def descriptor_bounds(self) -> list[tuple[float, float]]:
-        return [(-30.0, 30.0)] * 2
-
-    def describe(self, data: Data) -> Array:
-        return jnp.clip(data.qpos[:2], *self.descriptor_bounds[0])
+    def own_descriptor(self) -> definitions.Descriptor:
+        place = ready_made("final_position", self.anatomy(), self.readers())
+        return dataclasses.replace(
+            place, function=lambda data: jnp.clip(place.function(data), *place.bounds[0])
+        )
 
     def reward(self, data: Data) -> Array:
         return ROBOTS[self.robot].reward_without_speed(data)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 from jax import Array
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from refqd_mpi import definitions
 from refqd_mpi.common.errors import Refusal
@@ -13,6 +13,9 @@ from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.settings import AS_TUPLE, NonNegative, Positive
 from refqd_mpi.tasks import objectives
 from refqd_mpi.tasks.base import TaskSpec
+from refqd_mpi.tasks.changeable import Names
+from refqd_mpi.tasks.descriptors import Anatomy, Readers, joined
+from refqd_mpi.tasks.mujoco import changes
 from refqd_mpi.tasks.mujoco.data import Data
 from refqd_mpi.tasks.mujoco.defaults import FREE, SLIDE
 from refqd_mpi.tasks.mujoco.model import id_of, listing, main_body
@@ -22,22 +25,12 @@ _SLOWEST, _MARGIN = -3.0, 1.1
 """For the default reference point: a mean speed in m/s, and a factor on the greatest cost."""
 
 
-def _names(value: Any) -> Any:
-    """Read `[a,b]` or `a` as text, so that a name such as `1` or `arm/tip` stays what it is."""
-    if isinstance(value, str):
-        listed = value.strip().removeprefix("[").removesuffix("]")
-        value = [name.strip().strip("'\"") for name in listed.split(",")] if listed.strip() else []
-    if isinstance(value, list | tuple) and len(set(value)) < len(value):
-        raise ValueError("has a name twice")
-    return tuple(value) if isinstance(value, list) else value
-
-
 class ModelFile(OwnModel):
     """Its name is the end of the path that was typed. docs/mujoco.md explains the settings."""
 
     file: Annotated[str, Field(min_length=1), AfterValidator(lambda path: str(anchored(path)))]
     body: str | None = None
-    feet: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
+    feet: Names = ()
     final_position: Positive | None = None
     forward_weight: float | None = None
     control_weight: NonNegative = 0.001
@@ -70,8 +63,8 @@ class ModelFile(OwnModel):
         return self
 
     @property
-    def label(self) -> str:
-        return f"{self.name} (multi-objective)" if self.multi_objective else self.name
+    def marks(self) -> list[str]:
+        return super().marks + ["multi-objective"] * self.multi_objective
 
     @property
     def spec(self) -> TaskSpec:
@@ -84,22 +77,31 @@ class ModelFile(OwnModel):
         point = self.reference_point or (slowest, -round(_MARGIN * most_cost, 9))
         return dataclasses.replace(spec, qd_offset=offset, reference_point=point)
 
+    def anatomy(self) -> Anatomy:
+        anatomy = self.anatomy_of(self._without_descriptor(), self.body)
+        return anatomy._replace(feet=self.feet, reach=self.final_position or anatomy.reach)
+
+    def readers(self) -> Readers:
+        return changes.readers(self.body, self.feet)
+
     def definition(self) -> definitions.MujocoTask:
+        names = [name for name in ("feet", "final_position") if getattr(self, name)]
+        task = self._without_descriptor()
+        if not names:
+            return task
+        return changes.described(task, joined(names, (), self.anatomy(), self.readers()))
+
+    def _without_descriptor(self) -> definitions.MujocoTask:
         if not anchored(self.file).is_file():
             several = " For one run per file, use the command sweep." * ("," in self.file)
             raise Refusal(
                 f"there is no file {self.file}.{several} If a stored run's model has moved, "
                 "correct task.file in its cfg.yaml"
             )
-        reach = [(-self.final_position, self.final_position)] * 2 if self.final_position else []
-        bounds = [(0.0, 1.0)] * len(self.feet) + reach
         return definitions.MujocoTask(
             model=self.file,
             reward=self._reward,
             done=self._has_fallen if self._can_fall else None,
-            descriptor=self._descriptor if bounds else None,
-            descriptor_bounds=bounds,
-            average=[True] * len(self.feet) + [False] * len(reach),
             keyframe=self.keyframe,
             start_noise=self.start_noise,
             reference_point=(0.0, 0.0) * self.multi_objective,  # The spec has the real one.
@@ -107,6 +109,7 @@ class ModelFile(OwnModel):
         )
 
     def check_new_run(self) -> None:
+        super().check_new_run()
         height = self.rules().home.xpos[self._body_id(), 2]
         if self.min_height is not None and height < self.min_height:
             raise Refusal(
@@ -130,8 +133,8 @@ class ModelFile(OwnModel):
         if not self.spec.descriptor_size:
             raise Refusal(
                 f"task={self.name} has no descriptor, which MAP-Elites needs. Name geoms or bodies "
-                "in task.feet=[a,b], give task.final_position=METRES, or use framework=GA. "
-                + listing(self.model(), ["geom", "body"])
+                "in task.feet=[a,b], give task.final_position=METRES, choose a "
+                "task.descriptor, or use framework=GA. " + listing(self.model(), ["geom", "body"])
             )
 
     @property
@@ -165,7 +168,3 @@ class ModelFile(OwnModel):
 
     def _has_fallen(self, data: Data) -> Array:
         return data.has_fallen(self.body, min_height=self.min_height, max_tilt=self.max_tilt)
-
-    def _descriptor(self, data: Data) -> list[Array]:
-        contacts = [data.touching(*self.feet)] if self.feet else []
-        return contacts + ([data.displacement(self.body)[:2]] if self.final_position else [])

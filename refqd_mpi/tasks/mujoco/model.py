@@ -77,6 +77,17 @@ def set_options(model: Any, options: Mapping[str, Any]) -> None:
         setattr(model.opt, name, value)
 
 
+def home_of(model: Any, keyframe: str | None) -> Any:
+    """Return the `MjData` of the pose that episodes start from: the keyframe's, or `qpos0`."""
+    import mujoco
+
+    home = mujoco.MjData(model)
+    if keyframe is not None:
+        mujoco.mj_resetDataKeyframe(model, home, id_of(model, "keyframe", keyframe))
+    mujoco.mj_kinematics(model, home)
+    return home
+
+
 def control_range(model: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return the (nu,) controls that the actions -1 and 1 stand for: `ctrlrange`, or else ±1."""
     low, high = model.actuator_ctrlrange.T

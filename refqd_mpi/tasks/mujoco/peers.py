@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from refqd_mpi.tasks.base import JaxTask
 from refqd_mpi.tasks.mujoco.built_in import BuiltIn
 from refqd_mpi.tasks.mujoco.gymnasium_robots import ROBOTS
 from refqd_mpi.tasks.mujoco.model import set_options
@@ -20,10 +19,9 @@ def bare_environment(task: BuiltIn) -> Any:
         import gymnasium
 
         env: Any = gymnasium.make(ROBOTS[task.robot].env_id, disable_env_checker=True).unwrapped
-    names = MujocoTask.model_fields.keys() - JaxTask.model_fields.keys()
-    changed = {name: value for name in names if (value := getattr(task, name)) is not None}
-    env.frame_skip = changed.pop("frame_skip", env.frame_skip)
-    set_options(env.model, changed)
+    env.frame_skip = task.frame_skip or env.frame_skip
+    set_options(env.model, task.options)
+    task.change_physics(env.model)
     return env
 
 

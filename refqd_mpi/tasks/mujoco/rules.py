@@ -17,7 +17,7 @@ from refqd_mpi.tasks.extras import Extra, StepExtras, of_step, packed
 from refqd_mpi.tasks.jax_observations import joined
 from refqd_mpi.tasks.mujoco import defaults
 from refqd_mpi.tasks.mujoco.data import Data
-from refqd_mpi.tasks.mujoco.model import id_of
+from refqd_mpi.tasks.mujoco.model import home_of
 from refqd_mpi.tasks.mujoco.physics import Reading, Touch
 
 Values = Mapping[Reading, Array]
@@ -39,7 +39,7 @@ class Rules:
         self.definition, self.model, self.frame_skip = definition, model, frame_skip
         self.dt = float(model.opt.timestep) * frame_skip
         self.averaged = np.full(len(definition.descriptor_bounds), definition.average, bool)
-        self.home = _home(model, definition.keyframe)
+        self.home = home_of(model, definition.keyframe)
         self.observation_space: Space | None = None
         observed, observed_before, observation = self._noting_reads(self._observe)
         judged, judged_before, _ = self._noting_reads(self._judge)
@@ -132,16 +132,6 @@ class Rules:
 
         data = self._data(functools.partial(read, now), functools.partial(read, before))
         return now, before, jax.eval_shape(lambda: function(data))
-
-
-def _home(model: Any, keyframe: str | None) -> Any:
-    import mujoco
-
-    home = mujoco.MjData(model)
-    if keyframe is not None:
-        mujoco.mj_resetDataKeyframe(model, home, id_of(model, "keyframe", keyframe))
-    mujoco.mj_kinematics(model, home)
-    return home
 
 
 def _flat(what: str, values: Any) -> Array:

@@ -12,8 +12,10 @@ import numpy as np
 from refqd_mpi import definitions
 from refqd_mpi.common.settings import Count, NonNegative, Positive
 from refqd_mpi.tasks import speeds
-from refqd_mpi.tasks.base import JaxTask, Video
-from refqd_mpi.tasks.mujoco import defaults
+from refqd_mpi.tasks.actuators import strengths
+from refqd_mpi.tasks.base import Video
+from refqd_mpi.tasks.changeable import ChangeableRobot
+from refqd_mpi.tasks.mujoco import changes, defaults
 from refqd_mpi.tasks.mujoco.dynamics import MujocoDynamics
 from refqd_mpi.tasks.mujoco.mjx_physics import MjxPhysics
 from refqd_mpi.tasks.mujoco.model import control_range, id_of, load_model, set_options
@@ -22,10 +24,13 @@ from refqd_mpi.tasks.mujoco.rules import Rules
 from refqd_mpi.tasks.numerics import fixed_numerics
 
 _OPTIONS = ("integrator", "solver", "iterations", "ls_iterations", "tolerance", "timestep")
-_SOURCES = ("data", "defaults", "dynamics", "mjx_physics", "model", "physics", "rules", "task")
+_SOURCES = (
+    *("changes", "data", "defaults", "dynamics", "mjx_physics"),
+    *("model", "physics", "rules", "task"),
+)
 
 
-class MujocoTask(JaxTask):
+class MujocoTask(ChangeableRobot):
     """A task on a MuJoCo model. Each setting that is None leaves the model's own value."""
 
     integrator: Literal["Euler", "RK4", "implicit", "implicitfast"] | None = None
@@ -41,6 +46,11 @@ class MujocoTask(JaxTask):
     def definition(self) -> definitions.MujocoTask:
         """Return its functions, and the absolute path of its model."""
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of the model's options that the settings override."""
+        return {name: value for name in _OPTIONS if (value := getattr(self, name)) is not None}
+
     def rules(self) -> Rules:
         """Load the model and trace the task's own functions, once in each process."""
         return _rules(self)
@@ -54,13 +64,21 @@ class MujocoTask(JaxTask):
         return MujocoDynamics(self.rules(), physics)
 
     def identity(self) -> list[str]:
-        """A subclass adds all that its model and its functions depend on."""
         return [
-            repr([getattr(self, name) for name in (*_OPTIONS, "frame_skip")]),
+            *super().identity(),
+            repr((self.options, self.frame_skip)),
             *(f"{package} {version(package)}" for package in ("mujoco", "mujoco-mjx")),
             Path(speeds.__file__).read_text(encoding="utf-8"),
             *(Path(__file__).with_stem(name).read_text(encoding="utf-8") for name in _SOURCES),
         ]
+
+    def trace_descriptor(self) -> Any:
+        return self.rules().trace()
+
+    def change_physics(self, model: Any) -> None:
+        """Give an `MjModel` the gravity, friction and strengths of the settings, in place."""
+        factors = strengths(self.strength, changes.actuators_of(model))
+        changes.change_model(model, self.gravity, self.friction_scale or 1.0, factors)
 
     def control_range(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the (nu,) controls that the actions -1 and 1 stand for. This loads the model."""
@@ -84,9 +102,10 @@ class MujocoTask(JaxTask):
 
         definition = self.definition()
         model = copy.copy(load_model(Path(definition.model)))
-        options = {
-            name: getattr(self, name) for name in _OPTIONS if getattr(self, name) is not None
-        }
+        if chosen := self.chosen_descriptor():
+            definition = changes.described(definition, chosen)
+        self.change_physics(model)
+        options = self.options
         if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
             options.setdefault("solver", "Newton")
         set_options(model, options)

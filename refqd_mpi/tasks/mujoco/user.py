@@ -14,13 +14,19 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.paths import start_folder
 from refqd_mpi.common.source import Source
 from refqd_mpi.common.user_code import blaming, import_module_of
+from refqd_mpi.tasks.actuators import names_of
 from refqd_mpi.tasks.base import TaskSpec, descriptor_fields
+from refqd_mpi.tasks.descriptors import Anatomy, Readers
 from refqd_mpi.tasks.fingerprint import fingerprint, require_pure, with_extras
+from refqd_mpi.tasks.mujoco import changes
 from refqd_mpi.tasks.mujoco.digests import digest_of_files, digest_of_model
-from refqd_mpi.tasks.mujoco.model import load_model, warnings_on
+from refqd_mpi.tasks.mujoco.model import home_of, id_of, load_model, main_body, warnings_on
 from refqd_mpi.tasks.mujoco.rules import Rules
 from refqd_mpi.tasks.mujoco.task import MujocoTask
 from refqd_mpi.tasks.numerics import fixed_numerics, float64_is_on, narrow_bounds
+
+_REACH = 10.0
+"""The metres within which a robot is taken to end, unless its settings say."""
 
 
 class _Loaded(NamedTuple):
@@ -52,6 +58,21 @@ class OwnModel(MujocoTask):
 
     def rules(self) -> Rules:
         return _load(self).rules
+
+    def anatomy(self) -> Anatomy:
+        return self.anatomy_of(self.definition(), None)
+
+    @staticmethod
+    def anatomy_of(task: definitions.MujocoTask, body: str | None) -> Anatomy:
+        """Return that of a definition's robot, by that body or the main one, without feet."""
+        model = load_model(Path(task.model))
+        number = main_body(model) if body is None else id_of(model, "body", body)
+        height = round(float(home_of(model, task.keyframe).xpos[number, 2]), 6)
+        controls = np.repeat(names_of(changes.actuators_of(model)), model.actuator_ctrlnum)
+        return Anatomy((), controls.tolist(), height, _REACH)
+
+    def readers(self) -> Readers:
+        return changes.readers(None, ())
 
     def identity(self) -> list[str]:
         return [*super().identity(), self.fingerprint()]

@@ -139,6 +139,10 @@ class Video(NamedTuple):
     seconds_per_picture: float
     draw: Callable[[int], Any]
     """Gives a Pillow image."""
+    stills: Callable[[Sequence[int]], list[tuple[Any, str]]] | None = None
+    """Gives those steps' pictures for a filmstrip, closer and with their captions apart."""
+    in_own_colours: Callable[[], "Video"] | None = None
+    """Gives the same episode without the colours that tell a robot's limbs apart."""
 
 
 class Task(OpenPart):

@@ -3,9 +3,11 @@
 import mujoco
 import numpy as np
 import pytest
+from matplotlib.colors import rgb_to_hsv
 
 from refqd_mpi.tasks.drawing import video_of_joints, video_of_links
 from refqd_mpi.tasks.drawing.camera import AXES, HEIGHT, WIDTH, Camera, follow
+from refqd_mpi.tasks.drawing.limbs import colours_of_limbs
 from refqd_mpi.tasks.drawing.raster import rasterise
 from refqd_mpi.tasks.drawing.scene import Scene
 
@@ -123,7 +125,55 @@ def test_limbs_of_one_colour_are_told_apart_and_a_tendon_is_drawn():
     assert np.ptp(columns) > WIDTH / 3
     # The legs lie straight below the tendon's ends.
     ends = [(rows[end] + 45, columns[end]) for end in (columns.argmin(), columns.argmax())]
-    assert [pixels[end].argmax() for end in ends] == [2, 1]  # Blue and green.
+    assert [pixels[end].argmax() for end in ends] == [2, 0]  # Blue and amber.
+
+
+def link(*inner, colour=""):
+    return f'<body pos=".3 0 0"><joint/><geom size=".1" {colour}/>{"".join(inner)}</body>'
+
+
+def test_each_leg_has_one_hue_down_to_its_toes():
+    leg = link(link(link(), link()))
+    colours = colours_of_limbs(model_of(link(leg, leg, leg)))
+    trunk, legs = colours[1], colours[2:].reshape(3, 4, 3)
+    hues = rgb_to_hsv(legs)[..., 0]
+    assert np.ptp(trunk) < 0.05 and np.ptp(hues, axis=1).max() < 1e-6
+    assert np.diff(np.sort(hues[:, 0])).min() > 0.1
+    assert (legs[:, 1].sum(axis=1) > legs[:, 0].sum(axis=1) + 0.2).all()  # The knee shows.
+
+
+def test_a_model_keeps_its_colours_if_they_tell_limbs_apart_or_on_request():
+    def shows_red(video):
+        pixels = np.array(video.draw(0)).astype(int)
+        return (reds(pixels) & (pixels[..., 1] < 40)).any()
+
+    for other, is_kept in ((RED, False), ('rgba="0 1 0 1"', True)):
+        model = model_of(link(link(colour=RED), link(colour=f'pos="0 0 .3" {other}')))
+        video = video_of_joints(model, model.qpos0[None], 0.04)
+        assert (shows_red(video), shows_red(video.in_own_colours())) == (is_kept, True)
+
+
+@pytest.mark.parametrize("speck", ["", '<geom size=".005"/>'])
+def test_a_body_with_nothing_to_see_is_drawn_by_the_hidden_geoms_that_collide(speck):
+    def body(geoms):
+        return picture(model_of(f"<body><freejoint/>{speck}{geoms}</body>"))
+
+    ghost = '<geom type="box" size=".1 .1 .1" contype="0" conaffinity="0" {}/>'
+    hidden = body('<geom size=".1" group="3"/>' + ghost.format('group="5"'))
+    np.testing.assert_array_equal(
+        hidden, body('<geom size=".1"/>' + ghost.format('rgba="0 0 0 0"'))
+    )
+    assert hidden[HEIGHT // 2, WIDTH // 2].max() < 170 < hidden[-1, 0].min()
+
+
+def test_stills_are_close_at_one_scale_and_say_when_and_where():
+    model = model_of(FLOOR + ball())
+    poses = model.qpos0 + np.c_[:11] * np.eye(7)[0] / 2
+    stills = video_of_joints(model, poses, 0.04).stills([0, 10])
+    assert [label for _, label in stills] == ["0.00 s\nx = 0.00 m", "0.40 s\nx = 5.00 m"]
+    first, last = (reds(np.array(still).astype(int)) for still, _ in stills)
+    assert first.sum() == pytest.approx(last.sum(), rel=0.01) and first.any(axis=1).mean() > 0.55
+    assert not (first[[0, -1]].any() or first[:, [0, -1]].any())
 
 
 def test_a_robot_shows_through_a_wall_and_has_a_shadow():

@@ -1,7 +1,9 @@
 """An episode as a video: the model is posed for each step, and then drawn."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mujoco
@@ -10,8 +12,8 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from refqd_mpi.tasks.base import Video
-from refqd_mpi.tasks.drawing.camera import follow
-from refqd_mpi.tasks.drawing.picture import draw
+from refqd_mpi.tasks.drawing.camera import Camera, close_in, follow
+from refqd_mpi.tasks.drawing.picture import draw, square_for, with_caption
 from refqd_mpi.tasks.drawing.scene import Scene
 
 _FARTHEST = 1e6
@@ -48,7 +50,11 @@ def video_of_links(
 
 
 def _video(
-    model: Any, pose: Callable[[Any, np.ndarray], None], steps: np.ndarray, seconds: float
+    model: Any,
+    pose: Callable[[Any, np.ndarray], None],
+    steps: np.ndarray,
+    seconds: float,
+    own_colours: bool = False,
 ) -> Video:
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
@@ -65,13 +71,29 @@ def _video(
         return data
 
     cameras = follow(model, map(posed, range(len(steps))), seconds)
-    scene = Scene(model, data, cameras[0].pixel)
+    scene, square = Scene(model, data, cameras[0].pixel, own_colours), square_for(cameras[0])
+    digits = max(0, 1 - math.floor(math.log10(square)))
+
+    def seen(step: int, camera: Camera) -> Image.Image:
+        return draw(camera, square, *scene.surfaces(posed(step), camera))
+
+    def facts(step: int) -> list[str]:
+        x, y = (f"{value:z.{digits}f}" for value in cameras[step].focus[:2])
+        return [f"{step * seconds:.2f} s", f"x = {x} m", f"y = {y} m"]
 
     @functools.lru_cache(1)  # A long step fills several of a video's frames.
     def picture(step: int) -> Image.Image:
-        return draw(cameras[step], *scene.surfaces(posed(step), cameras[step]))
+        caption = f"{', '.join(facts(step))}; squares of {square:g} m"
+        return with_caption(seen(step, cameras[step]), caption)
 
-    return Video(len(steps), seconds, picture)
+    def stills(chosen: Sequence[int]) -> list[tuple[Image.Image, str]]:
+        near = close_in(model, map(posed, chosen), [cameras[step] for step in chosen])
+        moves = np.ptp([cameras[step].focus[:2] for step in chosen], axis=0) > square / 4
+        labels = ("\n".join(itertools.compress(facts(step), [True, *moves])) for step in chosen)
+        return list(zip(map(seen, chosen, near), labels, strict=True))
+
+    unchanged = functools.partial(_video, model, pose, steps, seconds, own_colours=True)
+    return Video(len(steps), seconds, picture, stills, unchanged)
 
 
 def _matrices(quaternions: np.ndarray) -> np.ndarray:

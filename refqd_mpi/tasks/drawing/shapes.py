@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_SIDES = 24
+_SIDES = 36
 
 
 class Shape(NamedTuple):

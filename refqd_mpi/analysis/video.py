@@ -23,10 +23,10 @@ def require_encoder(suffix: str) -> None:
         )
 
 
-def encode(video: Video, suffix: str) -> bytes:
-    """Return the bytes of a .gif or an .mp4 file."""
+def encode(video: Video, suffix: str, start: int, end: int) -> bytes:
+    """Return the bytes of a .gif or an .mp4 file of the steps from `start` to `end`."""
     each = 1 / (_FRAMES_PER_SECOND * video.seconds_per_picture)
-    steps = [*np.arange(0, video.length - 1, each).astype(int).tolist(), video.length - 1]
+    steps = [*np.arange(start, end, each).astype(int).tolist(), end]
     first, others = video.draw(steps[0]), map(video.draw, steps[1:])
     if suffix == ".gif":
         output = io.BytesIO()

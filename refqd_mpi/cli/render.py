@@ -1,8 +1,8 @@
-"""`render RUN`: one policy's episode, as a page or a video."""
+"""`render RUN`: one policy's episode, as a page, a video or a filmstrip."""
 
 import html
+import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from refqd_mpi.analysis.reading import (
     analysis_of,
@@ -13,7 +13,7 @@ from refqd_mpi.analysis.reading import (
 )
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import find_runs
-from refqd_mpi.analysis.settings.render import RenderSettings
+from refqd_mpi.analysis.settings.render import STRIPS, RenderSettings
 from refqd_mpi.analysis.video import encode, require_encoder
 from refqd_mpi.cluster.devices import start_jax
 from refqd_mpi.cluster.placement import Placement
@@ -24,9 +24,11 @@ from refqd_mpi.config.composition import validate
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.identity import fingerprint_of
 
+log = logging.getLogger(__name__)
+
 
 def run(words: Sequence[str], catalog: Catalog) -> Exit:
-    """Play the chosen policy of one run, write its page or video, and print the file's path."""
+    """Play the chosen policy of one run, write its episode, and print the file's path."""
     places, settings = places_and_settings(words, RenderSettings, catalog)
     saved, *others = find_runs(places)[1]
     if others:
@@ -35,10 +37,7 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     group = "framework" if analysis.__name__ == config.framework.analysis else "emitter"
     settings.require_among(analysis.CHOICES, config.part_names[group])
     task = config.task
-    has_page = task.has_page
-    suffix = Path(settings.out).suffix.lower() if settings.out else ".html" if has_page else ".gif"
-    if suffix == ".html" and not has_page:
-        raise Refusal(f"{task.name} has no interactive page; let out end in .gif or .mp4")
+    suffix = settings.ending(task.name, task.has_page)
     require_encoder(suffix)
 
     start_jax(Placement(threads=1, gpus=[], evaluates_on_gpu=False))
@@ -47,16 +46,29 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     name, shown = analysis.perform(saved, config, settings, replay)
     default = saved.path / "figures" / f"{name.replace(' ', '-')}{suffix}"
     out = anchored(settings.out) if settings.out else default
-    write_output(out, _contents(shown, suffix, f"{saved.name}, {name}", task))
+    write_output(out, _contents(shown, suffix, f"{saved.name}, {name}", task, settings))
     print(f"{out}")
     return Exit.FINISHED
 
 
-def _contents(shown: Shown, suffix: str, title: str, task: Task) -> bytes:
+def _contents(shown: Shown, suffix: str, title: str, task: Task, settings: RenderSettings) -> bytes:
     if shown is None:
         raise Refusal(f"{task.name} cannot draw its episodes")
     if isinstance(shown, str):
         before, _, rest = shown.partition("<title>")
         head = f'<meta charset="utf-8"><title>{html.escape(title)}</title>'
         return (before + head + rest.partition("</title>")[2]).encode(errors="replace")
-    return encode(shown, suffix)
+    if settings.colours == "model" and shown.in_own_colours:
+        shown = shown.in_own_colours()
+    last = shown.length - 1
+    start, end = settings.steps or (0, last)
+    if start > last:
+        raise Refusal(f"steps begins at {start}, and this episode ends at step {last}")
+    if end > last:
+        log.warning("this episode ends at step %d", end := last)
+    if suffix not in STRIPS:
+        return encode(shown, suffix, start, end)
+    # Imported late: Matplotlib takes a second, and videos do not need it.
+    from refqd_mpi.analysis.figures.filmstrip import filmstrip
+
+    return filmstrip(shown, start, end, settings.frames, settings.width).to_bytes(suffix[1:])

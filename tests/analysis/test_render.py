@@ -13,6 +13,7 @@ from PIL import Image
 from refqd_mpi.common.errors import Refusal
 from tests.support.jobs import arrays, replace, run_job, small
 from tests.support.requirements import needs
+from tests.support.tables import plotted
 
 pytestmark = [pytest.mark.hasty, pytest.mark.usefixtures("one_core")]
 
@@ -72,12 +73,28 @@ def test_a_mean_of_several_episodes_is_not_blamed_on_the_task(render, train, tmp
         ("out=a.html", "no interactive page"),
         ("out=a.avi", "should end in .html, .gif, .mp4"),
         ("out=a.mp4", "needs the program ffmpeg"),
+        ("out=a.gif frames=3", "frames is for a filmstrip"),
+        ("steps=[5,2]", r"should be \[first,last\]"),
+        ("steps=[31,40]", "begins at 31, and this episode ends at step 30"),
     ],
 )
 def test_bad_input(command, maze, monkeypatch, word, message):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(Refusal, match=message):
-        command("render", maze, word)
+        command("render", maze, *word.split())
+
+
+def test_a_filmstrip_and_a_video_show_the_chosen_steps(render, command, maze, capsys):
+    cell, *_ = render(maze, "steps=[10,20]")
+    (strip,) = plotted(command, capsys, maze, "steps=[10,20]", "frames=3", name="render").values()
+    assert [axes.get_xlabel() for axes in strip.axes] == ["step 10", "step 15", "step 20"]
+    with Image.open(maze / f"figures/cell-{cell}.gif") as video:
+        for axes, frame in ((strip.axes[0], 0), (strip.axes[2], video.n_frames - 1)):
+            video.seek(frame)
+            np.testing.assert_array_equal(axes.images[0].get_array(), video.convert("RGB"))
+    assert "this episode ends at step 30" in render(maze, "steps=[0,99]", "width=4")[-1]
+    with Image.open(maze / f"figures/cell-{cell}.png") as picture:
+        assert picture.width == 4 * 300
 
 
 @needs("ffmpeg")
@@ -130,8 +147,11 @@ def test_an_atari_video(render, train, tmp_path):
         assert video.size == (320, 420) and video.n_frames > 30
 
 
-def test_a_mujoco_robots_video_is_of_the_scored_episode(render, command, train, tmp_path):
+@pytest.mark.parametrize("network", [None, "Sine"])
+def test_a_mujoco_robots_video_is_of_the_scored_episode(render, command, train, tmp_path, network):
     words = [*small("ME", "tests.support.pogo:pogo"), "engine=mujoco", "task.episode_len=8"]
+    if network:
+        words = [word for word in words if not word.startswith("network")] + [f"network={network}"]
     train(*words, "generations=0", f"out={tmp_path}")
     cell, fitness, steps, notes = render(tmp_path)
     assert (arrays(tmp_path / "archive.npz")["fitnesses"].max(), notes) == (fitness, "")

@@ -15,14 +15,14 @@ def report_rows(command, capsys, *words):
     return list(csv.DictReader(io.StringIO(output.out))), output.err
 
 
-def plotted(command, capsys, *words):
+def plotted(command, capsys, *words, name="plot"):
     """Return `plot`'s figures by their files' names, without the time that drawing them takes."""
     figures = []
     capsys.readouterr()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
-        assert command("plot", *words) == 0
-    paths = capsys.readouterr().out.splitlines()
+        assert command(name, *words) == 0
+    paths = [line for line in capsys.readouterr().out.splitlines() if line.endswith(".png")]
     names = (path.rpartition("/")[2].removesuffix(".png") for path in paths)
     return dict(zip(names, figures, strict=True))
 

@@ -1,15 +1,16 @@
 """The settings of `render`."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from refqd_mpi.analysis.settings.values import ArchiveName, Point
+from refqd_mpi.analysis.settings.values import ArchiveName, Inches, Point
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.settings import Count, Natural, Settings
+from refqd_mpi.common.settings import AS_TUPLE, Count, Natural, Settings
 
-_SUFFIXES = (".html", ".gif", ".mp4")
+STRIPS = (".png", ".pdf")
+_SUFFIXES = (".html", ".gif", ".mp4", *STRIPS)
 
 
 class Choice(Settings):
@@ -45,10 +46,35 @@ class RenderSettings(Choice):
     """Which policy to show, and the file to write."""
 
     out: str | None = None
-    """A file that ends in .html, .gif or .mp4. By default it goes into the run's figures/."""
+    """A page (.html), a video (.gif, .mp4) or a filmstrip (.png, .pdf). By default it goes into the
+    run's figures/."""
+    steps: Annotated[tuple[Natural, ...], AS_TUPLE] | None = None
+    """The first and the last step to show, such as [100,140] for one stride."""
+    frames: Annotated[Count, Field(le=100)] | None = None
+    """The pictures of a filmstrip, at equal intervals. By default there are 8."""
+    width: Inches | None = None
+    """A filmstrip's width in inches. By default it is 7."""
+    colours: Literal["limbs", "model"] = "limbs"
+    """Whether a robot whose limbs look alike gets a colour for each, or keeps its model's."""
 
     @model_validator(mode="after")
-    def _known_ending(self) -> Self:
+    def _known_ending_and_steps(self) -> Self:
         if self.out is not None and not self.out.lower().endswith(_SUFFIXES):
             raise ValueError(f"out={self.out} should end in {', '.join(_SUFFIXES)}")
+        if self.steps is not None and (len(self.steps) != 2 or self.steps[0] > self.steps[1]):
+            raise ValueError(f"steps={list(self.steps)} should be [first,last]")
         return self
+
+    def ending(self, task: str, has_page: bool) -> str:
+        """Return the file's ending, or refuse settings that mean nothing to such a file."""
+        of_strip = [name for name in ("frames", "width") if getattr(self, name)]
+        of_pictures = ["steps"] * bool(self.steps) + ["colours"] * (self.colours != "limbs")
+        default = ".png" if of_strip else ".html" if has_page and not of_pictures else ".gif"
+        ending = f".{self.out.rpartition('.')[2].lower()}" if self.out else default
+        if ending == ".html" and not has_page:
+            raise Refusal(f"{task} has no interactive page; let out end in .gif, .mp4 or .png")
+        if of_strip and ending not in STRIPS:
+            raise Refusal(f"{of_strip[0]} is for a filmstrip; let out end in .png or .pdf")
+        if of_pictures and ending == ".html":
+            raise Refusal(f"{of_pictures[0]} is not for a page; let out end in .gif, .mp4 or .png")
+        return ending

@@ -19,9 +19,10 @@ if TYPE_CHECKING:
         MujocoTask,
     )
     from refqd_mpi.emitter_definitions import Emitter, Mixture, Preset, StatefulEmitter
-    from refqd_mpi.library.evaluator import Evaluator, Scores
+    from refqd_mpi.library.evaluator import Evaluator
     from refqd_mpi.library.policy import Policy
     from refqd_mpi.library.run import Run, load
+    from refqd_mpi.library.scores import Scores, Trajectories
 
 __all__ = [
     "BraxTask",
@@ -38,6 +39,7 @@ __all__ = [
     "Run",
     "Scores",
     "StatefulEmitter",
+    "Trajectories",
     "__version__",
     "load",
 ]
@@ -47,7 +49,8 @@ _HOMES = {
         ("BraxTask", "FunctionTask", "GymTask", "JaxTask", "MujocoTask"), "definitions"
     ),
     **dict.fromkeys(("Emitter", "Mixture", "Preset", "StatefulEmitter"), "emitter_definitions"),
-    **dict.fromkeys(("Evaluator", "Scores"), "library.evaluator"),
+    "Evaluator": "library.evaluator",
+    **dict.fromkeys(("Scores", "Trajectories"), "library.scores"),
     **dict.fromkeys(("Run", "load"), "library.run"),
     "Descriptor": "definitions",
     "Policy": "library.policy",

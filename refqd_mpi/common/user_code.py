@@ -16,6 +16,8 @@ from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.paths import start_folder
 
 _NAME = r"[^\W\d]\w*"
+IN_MEMORY = "in_memory"
+"""The module of the definitions that a program has given the library as objects."""
 
 
 def is_import_path(name: str) -> bool:
@@ -39,7 +41,10 @@ def find(path: str, *kinds: type) -> Any:
 
 def source_digest(path: str) -> str:
     """Return a digest of the file of the module that `path` names."""
-    file = getattr(import_module_of(path), "__file__", None)
+    module, name = import_module_of(path), path.partition(":")[2]
+    if module.__name__ == IN_MEMORY:
+        return str(module.__versions__[name])
+    file = getattr(module, "__file__", None)
     return short_digest(Path(file).read_bytes() if file and os.path.isfile(file) else b"")
 
 
@@ -86,7 +91,12 @@ def users_line(frames: Iterable[tuple[str, int | None]]) -> str | None:
 
 def import_module_of(path: str) -> Any:
     """Import the module of `module:name`, or raise a `Refusal` that says why that fails."""
-    name = path.partition(":")[0]
+    name, _, variable = path.partition(":")
+    if name == IN_MEMORY and not hasattr(sys.modules.get(name), variable):
+        raise Refusal(
+            f"{path} was defined in a script or a notebook, and cannot be imported. Give the "
+            "library the definition itself; a command needs one that a module holds"
+        )
     if str(start_folder()) not in sys.path:  # As under `python -m`, but behind everything else.
         sys.path.append(str(start_folder()))
     with blaming(path):

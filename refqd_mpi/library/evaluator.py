@@ -2,26 +2,33 @@
 
 import atexit
 import dataclasses
+import numbers
+import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
-from jax.experimental import io_callback
 
 from refqd_mpi.cluster.borrowed_comm import BorrowedComm
 from refqd_mpi.cluster.devices import Devices, cpu_device
 from refqd_mpi.cluster.environment import anchor_cache
-from refqd_mpi.common import global_generators, randomness
+from refqd_mpi.common import global_generators
 from refqd_mpi.common.run_settings import DEFAULT_TIMEOUT
+from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask, MujocoTask
 from refqd_mpi.evaluator.evaluator import RolloutFailed
 from refqd_mpi.evaluator.operators import STORED
 from refqd_mpi.evaluator.recipes import RECIPE, OperatorTable
+from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.evaluator.workload import Workload
 from refqd_mpi.job.start import start_evaluator
+from refqd_mpi.library.parts import Settings, as_words, given_parts
+from refqd_mpi.library.qdax_scoring import Sizes, score_for_qdax
 from refqd_mpi.library.refusals import as_value_errors
+from refqd_mpi.library.scores import Scores, scores_of
+from refqd_mpi.library.setup import Setup
 from refqd_mpi.library.subjects import FunctionSubject, TaskSubject
 from refqd_mpi.tasks.scorer import Scorer
 
@@ -29,17 +36,8 @@ _FOR_EVER = 1e8  # Seconds. The user's optimiser may think for as long as it lik
 _WORKLOAD = Workload(  # Genotypes come with each call, so nothing is built or stored.
     genotype_size=1, n_slots=1, operators=OperatorTable({"given": STORED}), survives_errors=True
 )
-
-
-class Scores(NamedTuple):
-    """The results of a batch of n genotypes."""
-
-    fitness: np.ndarray
-    """(n,) or (n, objectives) float64."""
-    descriptors: np.ndarray
-    """(n, descriptor size) float64."""
-    steps: np.ndarray
-    """(n,) int64."""
+_TASKS = (str, os.PathLike, Setup, FunctionTask, JaxTask, BraxTask, GymTask, MujocoTask)
+_BYTES_AT_ONCE = 1 << 26  # Of the genotypes' copies for several episodes.
 
 
 class Evaluator:
@@ -48,9 +46,13 @@ class Evaluator:
     Every rank makes one. On rank 0 that returns, and the others work for it until it closes.
 
     Args:
-        subject: a task's name, or a function from a genotype to its fitness, or to a tuple of
-            fitness, descriptor and perhaps steps.
-        settings: for a task, `key=value` words for `task.*`, `network`, `seed` and `engine`.
+        subject: a task's name or its definition. Or a function from a genotype to its fitness, or
+            to a tuple of fitness, descriptor, perhaps steps, and perhaps a dict of extras.
+        network: for a task, the policy's name or its definition.
+        settings: for a task, `key=value` words or a dict, for `task.*`, `network.*`, `seed` and
+            `engine`.
+        episodes: how often each genotype is evaluated. Its scores are the means.
+        trajectories: whether a task's scores hold every step.
         jit: whether the function is pure JAX, to be compiled.
         batched: whether it takes and gives a whole chunk.
         stochastic: whether it also takes a JAX key, or without `jit` a NumPy generator.
@@ -67,10 +69,13 @@ class Evaluator:
 
     def __init__(
         self,
-        subject: str | Callable[..., Any],
+        subject: Any,
         /,
         *,
-        settings: Sequence[str] = (),
+        network: Any = None,
+        settings: Settings = (),
+        episodes: int = 1,
+        trajectories: bool = False,
         jit: bool = False,
         batched: bool = False,
         stochastic: bool = False,
@@ -81,12 +86,13 @@ class Evaluator:
         timeout: float = DEFAULT_TIMEOUT,
         exit_workers: bool = True,
     ) -> None:
+        is_task = isinstance(subject, _TASKS)
         if chunk_size is None:
-            chunk_size = 16 if isinstance(subject, str) or jit or batched else 1
-        if not isinstance(n_objectives, int) or n_objectives < 1:
-            raise ValueError(f"n_objectives should be a whole number above 0; got {n_objectives!r}")
-        has_options = jit or batched or stochastic or n_objectives > 1
-        _check(subject, settings, has_options, chunk_size, device, timeout)
+            chunk_size = 16 if is_task or jit or batched else 1
+        _check_counts(n_objectives=n_objectives, episodes=episodes, chunk_size=chunk_size)
+        for_tasks = bool(words := as_words(settings)) or network is not None or trajectories
+        for_functions = jit or batched or stochastic or n_objectives > 1
+        _check(subject, for_functions if is_task else for_tasks, device, timeout)
         anchor_cache()
         with as_value_errors():
             self._borrowed = BorrowedComm(comm, min(timeout, _FOR_EVER))
@@ -97,8 +103,10 @@ class Evaluator:
             # A client of its own has one thread, and can be called from inside the user's jit.
             gpus = jax.local_devices(backend="gpu") if device == "gpu" else []
             chosen = gpus[world.node.rank % len(gpus)] if gpus else cpu_device()
-            if isinstance(subject, str):
-                self._subject = TaskSubject(world, subject, settings, chunk_size, bool(gpus))
+            if is_task:
+                setup = Setup(given_parts(task=subject, network=network), words)
+                setup = subject if isinstance(subject, Setup) else setup
+                self._subject = TaskSubject(world, setup, chunk_size, bool(gpus), trajectories)
             else:
                 scorer = Scorer(
                     subject,
@@ -113,69 +121,97 @@ class Evaluator:
             devices, patience = Devices([chosen], None, None), None if self.is_root else _FOR_EVER
             workload = dataclasses.replace(_WORKLOAD, is_uneven=self._subject.is_uneven)
             self._ranks = start_evaluator(world, workload, self._subject, devices, patience)
-        self._lock, self._calls = threading.Lock(), 0
-        self._descriptor_size: int | None = self._subject.descriptor_size
+        self._lock, self._calls, self._episodes = threading.Lock(), 0, episodes
+        self._none: Evaluations | None = None  # Of no genotypes, in the latest results' shapes.
         if self.is_root:
             atexit.register(self.close)
             return
+        self._subject.close()
         self._borrowed.give_back(ranks_stay=not exit_workers)
         if exit_workers:
             sys.exit(0)
 
-    def __call__(self, genotypes: Any, seed: int | None = None) -> Scores:
+    def __call__(
+        self,
+        genotypes: Any,
+        seed: int | None = None,
+        *,
+        episodes: int | None = None,
+        start_keys: Any = None,
+    ) -> Scores:
         """Score an array, or a tree of arrays, with the batch first.
 
-        Any chance derives from `seed`, by default the number of earlier calls, and a genotype's
-        place in the batch. But unless `task.random_starts`, a task has one start, which the setting
-        `seed` picks. An error or a `sys.exit` in the function, on any rank, is a `RuntimeError`.
+        An error or a `sys.exit` in the function, on any rank, is a `RuntimeError`.
+
+        Args:
+            seed: any chance derives from this and from a genotype's place in the batch. By default
+                it is the number of earlier calls. But unless `task.random_starts`, all genotypes of
+                all calls have the same start for each episode, which the setting `seed` picks.
+            episodes: in place of the Evaluator's own number.
+            start_keys: (n, 2), to play one episode of each genotype again. Scores and a run's
+                archive hold such keys.
         """
+        if episodes is None:
+            episodes = self._episodes if start_keys is None else 1
+        _check_counts(episodes=episodes)
         with self._lock:
             if self._ranks is None:
                 raise RuntimeError("this Evaluator is closed" if self.is_root else "not rank 0")
             rows, context = self._subject.encode(genotypes)
-            if len(rows) == 0:
-                empty = np.zeros((0, self._descriptor_size or 0))
-                fitness = np.zeros((0, *self._subject.fitness_shape))
-                return Scores(fitness, empty, np.zeros(0, np.int64))
-            recipes, number = np.zeros(len(rows), RECIPE), self._calls if seed is None else seed
-            recipes["seed"] = randomness.keys(number, "evaluator", 0, len(rows))
+            if (n := len(rows)) == 0:
+                return self._no_scores(episodes)
+            if start_keys is None:
+                keys = self._subject.start_keys(self._calls if seed is None else seed, episodes, n)
+            else:
+                keys = _given_keys(start_keys, episodes, n)
             self._calls += 1
+            steps, at_once = self._subject.blank_steps(episodes, n), _episodes_at_once(rows)
             with self._borrowed.failing_together(RolloutFailed), global_generators.kept():
-                separate_starts = self._subject.separate_starts
-                found = self._ranks.evaluate(
-                    recipes, context, separate_starts=separate_starts, given=rows
-                )
-            fitness, descriptors, steps, *_ = found
-            self._descriptor_size = descriptors.shape[1]
-            return Scores(fitness.astype(float), descriptors.astype(float), steps.astype(np.int64))
+                rounds = [
+                    self._play(rows, context, keys[first : first + at_once], steps is not None)
+                    for first in range(0, episodes, at_once)
+                ]
+            self._none = rounds[-1].first(0)
+            return scores_of(rounds, keys, steps)
 
-    def scoring_function(self, genotypes: Any, key: Any) -> tuple[Any, Any, dict[str, Any]]:
-        """Score in QDax's form, also inside `jit` and `scan`. The extra scores hold `steps`.
+    def scoring_function(
+        self,
+        genotypes: Any,
+        key: Any,
+        *,
+        transition: Any = None,
+        then: Callable[[Any, Scores], Any] | None = None,
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        """Score in QDax's form, also inside `jit` and `scan`.
 
-        If the very first call is compiled, a function is first tried on a genotype of zeros, for
-        the length of its descriptor.
+        The extra scores hold `steps`, the task's extras and, with `trajectories`, `transitions`. An
+        extra of one of those two names is under `extras/NAME`. If the very first call is compiled,
+        one genotype is tried first, for the shapes: zeros for a function, and else a random one.
+
+        Args:
+            key: the JAX key from which any chance derives.
+            transition: the class of the `transitions`, if not QDax's `QDTransition`.
+            then: is called with the genotypes and their `Scores`, outside any compiled code.
         """
-        kinds = [jax.dtypes.canonicalize_dtype(kind) for kind in (float, float, int)]
 
-        def score(genotypes: Any, words: Any) -> list[np.ndarray]:
-            scores = self(genotypes, int.from_bytes(np.asarray(words).tobytes(), "little"))
-            return [x.astype(kind) for x, kind in zip(scores, kinds, strict=True)]
+        def score(genotypes: Any, seed: int) -> Scores:
+            scores = self(genotypes, seed)
+            if then:
+                then(genotypes, scores)
+            return scores
 
-        inputs = (genotypes, jax.random.key_data(key))
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs)):
-            n, size = len(jax.tree.leaves(genotypes)[0]), self._size_for(genotypes)
-            sizes = [(n, *self._subject.fitness_shape), (n, size), (n,)]
-            shapes = list(map(jax.ShapeDtypeStruct, sizes, kinds))
-            fitness, descriptors, steps = io_callback(score, shapes, *inputs)
-        else:
-            fitness, descriptors, steps = map(jax.numpy.asarray, score(*inputs))
-        return fitness, descriptors, {"steps": steps}
+        return score_for_qdax(score, self._shapes_for, genotypes, key, transition)
+
+    @property
+    def env(self) -> Sizes:
+        """A task's sizes and descriptor limits. QDax's emitters take this as their `env`."""
+        task = task_subject(self, "has sizes").task
+        return Sizes.of(task.spec, task.episode_len * self._episodes)
 
     def random_genotypes(self, n: int, seed: int = 0) -> np.ndarray:
         """Return (n, weights) genotypes for a task, such as a run would start with."""
-        if not isinstance(self._subject, TaskSubject):
-            raise TypeError("only a task has random genotypes")
-        draw, rng = self._subject.random_genotype, np.random.default_rng(seed)
+        draw = task_subject(self, "has random genotypes").random_genotype
+        rng = np.random.default_rng(seed)
         return np.array([draw(rng) for _ in range(n)], np.float32)
 
     def close(self) -> None:
@@ -188,6 +224,7 @@ class Evaluator:
             atexit.unregister(self.close)
             with self._borrowed.failing_together():
                 ranks.close()
+                self._subject.close()
                 self._borrowed.give_back(ranks_stay=not self._exit_workers)
 
     def __enter__(self) -> Self:
@@ -196,30 +233,75 @@ class Evaluator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _size_for(self, traced: Any) -> int:
-        if self._descriptor_size is None:
-            zeros = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), traced)
+    def _play(self, rows: np.ndarray, context: Any, keys: np.ndarray, records: bool) -> Evaluations:
+        """Evaluate n genotypes from each of their (episodes, n, 2) keys."""
+        assert self._ranks
+        recipes = np.zeros(len(keys) * len(rows), RECIPE)
+        recipes["seed"] = keys.reshape(-1, 2)
+        given = np.tile(rows, (len(keys), 1)) if len(keys) > 1 else rows
+        return self._ranks.evaluate(
+            recipes, context, transitions=records, separate_starts=True, given=given
+        )
+
+    def _no_scores(self, episodes: int) -> Scores:
+        subject = self._subject
+        shapes = (subject.fitness_shape, (subject.descriptor_size or 0,))
+        fitness, descriptors = (np.zeros((0, *shape)) for shape in shapes)
+        none = self._none or Evaluations(fitness, descriptors, np.zeros(0, int), [])
+        keys = np.zeros((episodes, 0, 2), np.uint32)
+        return scores_of([none], keys, subject.blank_steps(episodes, 0))
+
+    def _shapes_for(self, traced: Any) -> Scores:
+        """Return the scores of no genotypes. Only an evaluation tells all of their shapes."""
+        if self._none is None:
             with jax.core.eval_context():
-                return int(self(zeros).descriptors.shape[1])
-        return self._descriptor_size
+                if isinstance(self._subject, TaskSubject):
+                    self(self.random_genotypes(1), episodes=1)
+                    self._calls -= 1
+                else:
+                    zeros = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), traced)
+                    self(zeros, episodes=1)
+        return self._no_scores(self._episodes)
 
 
-def _check(
-    subject: Any, settings: Any, has_options: bool, chunk_size: Any, device: str, timeout: float
-) -> None:
-    is_task = isinstance(subject, str)
-    if not (is_task or callable(subject)):
+def task_subject(evaluator: Evaluator, what: str) -> TaskSubject:
+    """Return what plays an Evaluator's task, or raise a `TypeError`: only a task does `what`."""
+    if not isinstance(evaluator._subject, TaskSubject):
+        raise TypeError(f"only a task {what}; refqd_mpi.FunctionTask makes one of a function")
+    return evaluator._subject
+
+
+def _episodes_at_once(rows: np.ndarray) -> int:
+    return max(1, _BYTES_AT_ONCE // max(1, rows.nbytes))
+
+
+def _given_keys(start_keys: Any, episodes: int, n: int) -> np.ndarray:
+    keys = np.array(start_keys)
+    if episodes != 1:
+        raise ValueError(f"start_keys are for one episode of each genotype, and not {episodes}")
+    if (keys.shape, keys.dtype) != ((n, 2), np.uint32):
+        raise ValueError(f"start_keys should be ({n}, 2) uint32, and are {keys.shape} {keys.dtype}")
+    return keys[None]
+
+
+def _check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if not (isinstance(count, int | numbers.Integral) and int(count) > 0):
+            raise ValueError(f"{name} should be a whole number above 0; got {count!r}")
+
+
+def _check(subject: Any, has_the_others_options: bool, device: str, timeout: float) -> None:
+    if not (isinstance(subject, _TASKS) or callable(subject)):
         raise TypeError(
-            "an Evaluator takes a function or a task's name; that of a definition in this script "
-            "is '__main__:name'"
+            "an Evaluator takes a function, a task's name or its definition; this is of type "
+            f"{type(subject).__name__}"
         )
-    if not isinstance(settings, list | tuple):
-        raise TypeError("settings should be a list of words, such as ['task.episode_len=100']")
-    if has_options if is_task else settings:
+    if has_the_others_options:
         raise ValueError(
-            "settings are for a task; jit, batched, stochastic and n_objectives are for a function"
+            "network, settings and trajectories are for a task; jit, batched, stochastic and "
+            "n_objectives are for a function"
         )
-    if not isinstance(chunk_size, int) or chunk_size < 1 or not timeout > 0:
-        raise ValueError("chunk_size should be a whole number, and it and timeout above 0")
+    if not timeout > 0:
+        raise ValueError(f"timeout should be above 0; got {timeout!r}")
     if device not in ("cpu", "gpu"):
         raise ValueError(f"device should be 'cpu' or 'gpu'; got {device!r}")

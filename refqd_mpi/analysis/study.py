@@ -147,11 +147,18 @@ class Trials:
 
     def corrected(self) -> dict[str, float | None]:
         """Return the metrics of an archive that has each policy at its mean descriptor."""
+        return self._corrected_table().metrics(self.qd_offset)
+
+    def corrected_cells(self) -> np.ndarray:
+        """Return the (cells,) scores of that archive, with -inf where it is empty."""
+        return self._corrected_table().fitness[:, 0]
+
+    def _corrected_table(self) -> CellTable:
         cells, counts = self._sound_cells()
         fitness, descriptors = _sums(self.fitnesses)[cells], self.descriptor_sums[cells]
         entries = Entries(fitness / counts, descriptors / counts[:, None], cells)
         empty = CellTable.empty(len(self.centroids), 1, self.centroids.shape[1], np.float64)
-        return empty.insert(self._cells(), entries).metrics(self.qd_offset)
+        return empty.insert(self._cells(), entries)
 
     def raw(self) -> dict[str, float | None]:
         """Return the archive's metrics by its stored fitnesses, for comparison."""
@@ -239,6 +246,10 @@ class FrontTrials(Trials):
     def corrected(self) -> dict[str, float | None]:
         rule = FrontRule(**self.front_rule)
         return FrontTable.of(self._means(), self._cells(), rule).metrics(rule)
+
+    def corrected_cells(self) -> np.ndarray:
+        table = FrontTable.of(self._means(), self._cells(), FrontRule(**self.front_rule))
+        return np.where(table.sizes, table.hypervolumes, -np.inf)
 
     def raw(self) -> dict[str, float | None]:
         stored = Entries(self.stored_fitnesses, self._aims(self.filled), self.filled)

@@ -1,19 +1,18 @@
 """The base class and value types of every part's settings."""
 
-import math
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     PlainSerializer,
     PlainValidator,
     ValidationError,
-    ValidationInfo,
 )
 
 from refqd_mpi.common.kwargs import Kwargs, for_a_folder
@@ -59,11 +58,11 @@ class OpenPart(Part):
     """A part that users may define, and give parameters of their own."""
 
     kwargs: Annotated[Kwargs, PlainValidator(Kwargs), PlainSerializer(dict)] = Field(
-        Kwargs(), frozen=True, exclude_if=lambda kwargs: not kwargs
+        default=Kwargs(), frozen=True, exclude_if=lambda kwargs: not kwargs
     )
     """The value of each of its parameters."""
     given_kwargs: Annotated[tuple[str, ...], BeforeValidator(tuple)] = Field(
-        (), frozen=True, exclude=True
+        default=(), frozen=True, exclude=True
     )
     """The names of those that the command gave."""
 
@@ -117,10 +116,6 @@ def _tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _items(value: Any) -> Any:
-    return tuple(sorted(value.items())) if isinstance(value, dict) else value
-
-
 def _pair(value: Any) -> Any:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ValueError("takes each size as [height,width]")
@@ -139,13 +134,14 @@ def _seconds(value: Any) -> Any:
     raise ValueError("should be a duration such as 90, 15m, 2h, 02:00:00 or 1-12:00:00")
 
 
-def _numbers_by_name(value: Any, info: ValidationInfo) -> Kwargs:
-    if not isinstance(value, Mapping):
-        raise ValueError("takes a number for each name, given as .NAME=NUMBER")
-    for name, number in value.items():
-        if type(number) not in (int, float) or not math.isfinite(number):
-            raise ValueError(f"{info.field_name}.{name} should be a number; got {number!r}")
-    return Kwargs({str(name): float(value[name]) for name in sorted(value, key=str)})
+def _by_name(kind: Any) -> GetPydanticSchema:
+    """Hold `Kwargs` in the order of their names, once each value is found to be of that kind."""
+    plain = Annotated[
+        dict[str, kind],
+        AfterValidator(lambda values: Kwargs(dict(sorted(values.items())))),
+        PlainSerializer(dict),
+    ]
+    return GetPydanticSchema(lambda _, handler: handler(plain))
 
 
 _INT32_MAX = 2**31 - 1
@@ -157,12 +153,9 @@ NonNegative = Annotated[float, Field(ge=0, le=1e30)]
 Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 AS_TUPLE = BeforeValidator(_tuple)
-BY_NAME = BeforeValidator(_items)
-"""Marks a setting whose entries are given as `SETTING.NAME=VALUE`, and held as sorted pairs."""
-Factors = Annotated[tuple[tuple[str, NonNegative], ...], BY_NAME, PlainSerializer(dict)]
 LayerSizes = Annotated[tuple[Count, ...], AS_TUPLE, Field(max_length=32)]
 Size2D = Annotated[tuple[Count, Count], BeforeValidator(_pair)]
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=1e9)]
 """In seconds."""
-NumbersByName = Annotated[Kwargs, PlainValidator(_numbers_by_name), PlainSerializer(dict)]
-"""A setting whose keys are the user's to choose, and are given as `SETTING.NAME=NUMBER`."""
+Factors = Annotated[Kwargs, _by_name(NonNegative)]
+"""Like any setting that holds `Kwargs`, it is given by its entries, as `SETTING.NAME=VALUE`."""

@@ -1,4 +1,4 @@
-"""Reads the values that a command line or a file gives to the parameters of a part.
+"""Reads what a command line or a file gives by name: a part's parameters, or `task.strength`.
 
 `task.kwargs.wind` is the full key, which a run records, so that no later setting of ours can take
 its name. For a user's own function, `task.wind` means the same.
@@ -47,7 +47,7 @@ class ArgumentReader:
                     short_keys[key] = where
                 with located(where):
                     is_text = self._parameter(key, path[0]).is_text and len(path) == 1
-                    _put(values, path, _value(key, given, is_text, was_saved), key)
+                    _put(values, path, entry_value(key, given, was_saved, is_text), key)
                 places[path[0]] = (key.removesuffix("".join(f".{x}" for x in path[1:])), where)
         for name, (key, where) in places.items():
             with located(where):
@@ -69,9 +69,7 @@ class ArgumentReader:
             group, *path = key.split(".")
             if group != self._group or not path:
                 continue
-            if path == ["kwargs"]:
-                raise Refusal(f"give each of {key} by itself, as {key}.NAME=VALUE")
-            if path[0] == "kwargs":
+            if entry_name(key, f"{group}.kwargs"):
                 del path[0]
             elif not (may_be_short and path[0] in names):
                 continue
@@ -110,7 +108,15 @@ def refuse_clashes(group: str, name: str, arguments: Arguments, ours: Collection
                 )
 
 
-def _value(key: str, given: str | Entry, is_text: bool, was_saved: bool) -> Any:
+def entry_name(key: str, owner: str) -> str | None:
+    """Return NAME if the key is `owner.NAME`. The setting `owner` cannot be given whole."""
+    if key == owner:
+        raise Refusal(f"give each entry of {key} by itself, as {key}.NAME=VALUE")
+    return key.removeprefix(f"{owner}.") if key.startswith(f"{owner}.") else None
+
+
+def entry_value(key: str, given: str | Entry, was_saved: bool, is_text: bool = False) -> Any:
+    """Return a typed or a filed value as plain data. A file that `was_saved` is a run's own."""
     if isinstance(given, str):
         is_null = given in ("null", "None")
         return unquote(given) if is_text and not is_null else parse_data(key, given)

@@ -21,18 +21,24 @@ from refqd_mpi.algorithms.config import Config, EmitterConfig, Framework
 from refqd_mpi.common.errors import Refusal, located, nearest
 from refqd_mpi.common.kwargs import Kwargs
 from refqd_mpi.common.paths import anchored
-from refqd_mpi.common.settings import BY_NAME, Settings, explain
+from refqd_mpi.common.settings import Settings, explain
 from refqd_mpi.common.source import Source
 from refqd_mpi.common.storage import check_version
 from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.common.yaml_files import Entry, read_entries
-from refqd_mpi.config.arguments import ArgumentReader, Arguments, listing, refuse_clashes
+from refqd_mpi.config.arguments import (
+    ArgumentReader,
+    Arguments,
+    entry_name,
+    entry_value,
+    listing,
+    refuse_clashes,
+)
 from refqd_mpi.config.catalog import DEFINITIONS, GROUPS, Catalog, Choice, spelling
 from refqd_mpi.config.refqd_habits import counterpart, meaningless
 from refqd_mpi.config.words import (
     UnknownSetting,
     is_text,
-    parse_data,
     parse_value,
     split_words,
     unquote,
@@ -82,30 +88,22 @@ def compose_runs(
     fields, fixed = settable_fields(tree), flatten(tree)
     unused = _class_of(tree, "framework").unused_settings
     ignored = meaningless(key for key in (*filed, *typed) if key not in fields)
-    by_name: dict[str, Tree] = {k: {} for k, field in fields.items() if field.annotation is Kwargs}
+    by_name = [key for key, field in fields.items() if field.annotation is Kwargs]
     for key in (key for key in (*filed, *typed) if key not in ignored):
         with located(origins.get(key)):
             if key in unused and (key in typed or not was_saved):
                 raise Refusal(f"{key} means nothing to framework={tree['framework']['name']}")
-            if owner := _owner_of_entry(key, fields):
-                text = typed[key] if key in typed else _as_typed(filed[key], FieldInfo())
-                entry = {key.removeprefix(f"{owner}."): parse_value(key, text, FieldInfo())}
+            if owner := next((owner for owner in by_name if entry_name(key, owner)), None):
+                value = entry_value(key, typed[key] if key in typed else filed[key], was_saved)
                 group, name = owner.split(".")
-                tree[group][name] = tree[group].get(name, {}) | entry
+                tree[group].setdefault(name, {})[entry_name(key, owner)] = value
             elif key in fields:
                 text = typed[key] if key in typed else _as_typed(filed[key], fields[key])
                 _assign(tree, key, parse_value(key, text, fields[key]))
-            elif owner := next((k for k in by_name if key.startswith(f"{k}.")), None):
-                text = typed[key] if key in typed else str(filed[key].value)
-                by_name[owner][key.removeprefix(f"{owner}.")] = parse_data(key, text)
             elif key in typed or key not in fixed:
                 raise _unknown_key(key, fields, tree)
             elif filed[key].value != str(fixed[key]):  # A saved cfg.yaml records these too.
                 raise Refusal(f"{key} is {fixed[key]} and cannot be changed")
-    for key in (key for key in by_name if by_name[key]):
-        if key in typed:
-            raise Refusal(f"give {key} whole or by its names, but not both")
-        _assign(tree, key, by_name[key])
     given = {*filed, *typed, *["typ=time"] * (tree.get("typ") == "time")}
     for key, value in implied.items():
         if given.isdisjoint((key, *_RIVALS.get(key, ()))):
@@ -219,16 +217,6 @@ def _as_typed(entry: Entry, field: FieldInfo) -> str:
         items = (x if isinstance(x, str) else f"[{','.join(x)}]" for x in entry.value)
         return f"[{','.join(items)}]"
     return "null" if entry.value is None else f"'{entry.value}'" if is_text(field) else entry.value
-
-
-def _owner_of_entry(key: str, fields: Mapping[str, FieldInfo]) -> str | None:
-    """Return the setting of which `key` names an entry, as `task.strength.hip` does."""
-    owner = ".".join(key.split(".")[:2])
-    if owner not in fields or BY_NAME not in fields[owner].metadata:
-        return None
-    if key == owner:
-        raise Refusal(f"give each entry of {key} by itself, as {key}.NAME=VALUE")
-    return owner
 
 
 def _assign(tree: Tree, key: str, value: Any) -> None:

@@ -1,7 +1,7 @@
 """Finds a robot's actuators by the names that `task.strength` gives them."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -32,13 +32,13 @@ def names_of(actuators: Sequence[Actuator]) -> list[str]:
     return [x.name or x.joint or str(number) for number, x in enumerate(actuators)]
 
 
-def strengths(given: Iterable[tuple[str, float]], actuators: Sequence[Actuator]) -> np.ndarray:
+def strengths(given: Mapping[str, float], actuators: Sequence[Actuator]) -> np.ndarray:
     """Return the (actuators,) factors on their forces, or raise a `Refusal` that lists them.
 
     A key is an actuator's name, a joint's for all that drive it, a number, or `all` for the rest.
     """
     factors, rest, named_by = np.ones(len(actuators)), 1.0, dict[int, str]()
-    for key, factor in given:
+    for key, factor in given.items():
         if not (numbers := _numbers(key, actuators)):
             if key != _ALL:
                 raise _unknown(key, actuators)

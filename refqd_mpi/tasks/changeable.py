@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from refqd_mpi.common.errors import nearest
+from refqd_mpi.common.kwargs import Kwargs
 from refqd_mpi.common.settings import AS_TUPLE, Factors, Positive
 from refqd_mpi.common.user_code import blaming, is_import_path
 from refqd_mpi.definitions import Descriptor
@@ -61,7 +62,7 @@ class ChangeableRobot(JaxTask):
 
     gravity: Annotated[tuple[float, float, float] | None, BeforeValidator(_as_vector)] = None
     friction_scale: Positive | None = None
-    strength: Factors = ()
+    strength: Factors = Kwargs()
     descriptor: Annotated[Names, AfterValidator(_known_descriptors)] = ()
     descriptor_bounds: Annotated[tuple[_Bounds, ...], AS_TUPLE] = ()
 
@@ -144,7 +145,7 @@ class ChangeableRobot(JaxTask):
     def _physics_marks(self) -> list[str]:
         marks = [f"gravity=[{','.join(f'{x:g}' for x in self.gravity)}]"] if self.gravity else []
         marks += [f"friction_scale={self.friction_scale:g}"] if self.friction_scale else []
-        return marks + [f"strength.{name}={factor:g}" for name, factor in self.strength]
+        return marks + [f"strength.{name}={factor:g}" for name, factor in self.strength.items()]
 
 
 @functools.lru_cache(maxsize=8)

@@ -11,6 +11,7 @@ import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 Bounds = Sequence[float]
@@ -285,7 +286,7 @@ class GymTask(_Task):
         _check_descriptor(self.descriptor, self.descriptor_bounds)
         _check_extras(self.extras, "observation", "action", "reward", "info")
 
-    @property
+    @cached_property
     def describes_infos(self) -> bool:
         """Whether the descriptor needs the infos. A third argument with a default keeps that."""
         return _takes(self.descriptor, 3) and not _takes(self.descriptor, 2)

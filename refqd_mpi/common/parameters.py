@@ -140,8 +140,8 @@ def plain(value: Any) -> Any:
 
 def _arguments(function: Callable[..., Any]) -> Mapping[str, _Argument]:
     """Return the arguments, with their annotations evaluated one by one, as far as they can be."""
-    inner = inspect.unwrap(getattr(function, "func", function))
-    namespace = getattr(inner.__init__ if isinstance(inner, type) else inner, "__globals__", {})
+    inner: Any = inspect.unwrap(getattr(function, "func", function))
+    namespace = getattr(inner.__init__ if inspect.isclass(inner) else inner, "__globals__", {})
 
     def evaluated(argument: _Argument) -> _Argument:
         holder = types.SimpleNamespace(__annotations__={"it": argument.annotation})

@@ -79,7 +79,7 @@ class Source(NamedTuple):
 
     def _look_up(self, kinds: tuple[type, ...]) -> Any:
         module, name = import_module_of(self.name), self.name.partition(":")[2]
-        found = getattr(module, name, None)
+        found: Any = getattr(module, name, None)
         if isinstance(found, kinds) or (_is_function(found) and found in _latest):
             return found
         if _is_function(found):

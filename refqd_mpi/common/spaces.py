@@ -109,7 +109,7 @@ class Space:
         if self.kind == "Dict":
             fits = isinstance(value, Mapping) and all(key in value for key in self.keys)
         else:
-            is_row = isinstance(value, tuple | list) or getattr(value, "ndim", 0)
+            is_row = isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
             fits = is_row and len(value) == len(self.parts)
         if not fits:
             got = f"has the keys {list(value)}" if isinstance(value, Mapping) else f"is {value!r}"

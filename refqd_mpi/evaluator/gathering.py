@@ -106,7 +106,7 @@ class Gatherer:
         scores = self._of_all_ranks(map(self._scores_of, results))
         extras = self._of_all_ranks(self._extras_of(x) for x in results if x.shows_extras)
         if extras[1:] and self._ranks.rank == 0:
-            require_alike(*map(_shapes, extras[:2]))
+            require_alike(_shapes(extras[0]), _shapes(extras[1]))
         if scores[1:] or extras[1:]:
             return False
         self._scores, self._extras = scores[0], extras[0] if extras else self._extras

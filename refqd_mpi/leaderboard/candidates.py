@@ -12,7 +12,7 @@ DEFAULTS = "defaults"
 def read_candidates(path: Path) -> dict[str, list[str]]:
     """Return each method's candidates, as the words that a command line would have."""
     found: dict[str, list[str]] = {}
-    for name, (value, where) in read_entries(path).items():
+    for name, (value, where, _) in read_entries(path).items():
         if not (isinstance(value, list) and value and all(isinstance(x, str) for x in value)):
             raise Refusal(
                 f"{where}: a method should have a list of candidates, such as "

@@ -20,7 +20,7 @@ def changed_system(
 
     `strengths` is (actuators,).
     """
-    factors = np.float32(strengths)
+    factors = strengths.astype(np.float32)
     changes = {
         "geom_friction": system.geom_friction * friction_scale,
         "pair_friction": system.pair_friction * friction_scale,

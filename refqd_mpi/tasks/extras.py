@@ -86,7 +86,8 @@ def of_episode(steps: Sequence[StepExtras]) -> dict[str, np.ndarray]:
     """Return the (1, ...) extras of an episode that was played outside JAX."""
     first, episode = steps[0] if steps else {}, {}
     for step in (step for step in steps if step.keys() != first.keys()):
-        require_alike(*({x.name: x.shape for x in s} for s in (first, step)), "in one step")
+        before, now = ({extra.name: extra.shape for extra in x} for x in (first, step))
+        require_alike(before, now, "in one step")
         old, new = next(pair for pair in zip(first, step, strict=True) if pair[0] != pair[1])
         raise Refusal(
             f"the extra {old.name} asks for the episode's {old.reduction} in one step, and for its "

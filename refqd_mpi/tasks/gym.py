@@ -5,6 +5,7 @@ in Multi-Objective Reinforcement Learning" (NeurIPS 2023).
 """
 
 import contextlib
+import copy
 import functools
 import importlib
 import os
@@ -23,7 +24,7 @@ from refqd_mpi.common.source import Source
 from refqd_mpi.common.user_code import blaming, import_module_of, is_import_path
 from refqd_mpi.definitions import GymTask
 from refqd_mpi.tasks.base import HostTask, TaskSpec, Video, unlike_objectives
-from refqd_mpi.tasks.fingerprint import digest_of
+from refqd_mpi.tasks.fingerprint import digest_of, with_extras
 from refqd_mpi.tasks.gym_envs import GymEnvironments
 from refqd_mpi.tasks.gym_guard import UNREPEATABLE, Traits
 from refqd_mpi.tasks.gym_spaces import Spaces
@@ -121,6 +122,16 @@ def _wrapped_len(env: Any) -> int | None:
     return min(limits, default=None)
 
 
+def _first_traits(name: str, definition: GymTask) -> Traits:
+    return Traits(
+        name,
+        float64=float64_is_on(name),
+        reward=definition.reward,
+        extras=definition.extras,
+        keeps_infos=definition.describes_infos,
+    )
+
+
 @functools.cache
 def _facts(source: Source) -> _Facts:
     name, record, definition = source.name, _registered(source), _definition(source)
@@ -131,15 +142,11 @@ def _facts(source: Source) -> _Facts:
         record is not None
         and str(record.entry_point).startswith("gymnasium.envs.")
         and not record.additional_wrappers
-        and not definition.reward
+        and not (definition.reward or definition.extras or definition.describes_infos)
         and not source.kwargs  # With some, FrozenLake draws a new map each time it is made.
         and not spaces.composite_observation  # The guard flattens those.
     )
-    traits = (
-        None
-        if is_gymnasiums
-        else Traits(name, float64=float64_is_on(name), reward=definition.reward)
-    )
+    traits = None if is_gymnasiums else _first_traits(name, definition)
     with blaming(f"task={name}"):
         try:
             factory, n_objectives, observes_float32 = first_step(
@@ -265,12 +272,13 @@ class Gym(HostTask):
         is_stock = ":" not in self.name and not self.kwargs
         if is_stock or not ((trial := _trial(self)).repeats and trial.episode):
             return None
-        observations, actions, outcomes = trial.episode
+        observations, actions, outcomes, journal = trial.episode
         results = [*observations, *outcomes]
         if np.isfinite(observations[-1]).all() and np.isfinite(outcomes[-1]).all():
             global_generators.seed(self.start_key(0))
-            results.append(self.describe(np.stack(observations[:-1]), np.stack(actions)))
-        return digest_of(results)
+            seen = np.stack(observations[:-1])
+            results.append(self.describe(seen, np.stack(actions), copy.deepcopy(journal.infos)))
+        return with_extras(digest_of(results), [tuple(step) for step in journal.extras[:1]])
 
     def layout(self) -> dict[str, np.ndarray]:
         return super().layout() | self.factory.spaces.layout()

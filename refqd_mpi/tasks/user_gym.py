@@ -1,7 +1,8 @@
 """A Gymnasium environment with a user's descriptor. The task's name is its import path."""
 
 import dataclasses
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,14 +27,17 @@ class UserGym(Gym):
         bounds = self.source.find(GymTask).descriptor_bounds
         return [*super().notes(), *narrow_bounds(self.name, "descriptors", bounds)]
 
-    def describe(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def describe(
+        self, observations: np.ndarray, actions: np.ndarray, infos: Sequence[Any] = ()
+    ) -> np.ndarray:
         definition, spaces = self.source.find(GymTask), self.factory.spaces
         if definition.descriptor is None:
             return super().describe(observations, actions)
         if self.describes_in_float64:
             observations = observations.astype(float, copy=False)
-        with precision(float64_is_on(self.name)):  # It gets copies, since it may alter them.
-            given = definition.descriptor(*spaces.episode(observations, actions))
+        episode = spaces.episode(observations, actions)  # Copies, since it may alter them.
+        with precision(float64_is_on(self.name)):
+            given = definition.descriptor(*episode, *[infos] * definition.describes_infos)
         descriptor, size = np.asarray(given, np.float32).ravel(), len(definition.descriptor_bounds)
         if len(descriptor) != size:
             raise Failure(

@@ -100,7 +100,7 @@ def test_every_field_the_reward_and_the_descriptor_are_those_of_mujoco_in_c(wire
 
     heights = []
     for action in np.random.default_rng(0).uniform(-1, 1, (25, 2)).astype(np.float32):
-        state, observation, reward, _, descriptor = wired.step(state, action)
+        state, observation, reward, _, descriptor, _ = wired.step(state, action)
         x, data.ctrl = data.body("leg").xpos[0], [2 * action[0], 3 + 3 * action[1]]
         mujoco.mj_step(model, data, 4)
         mujoco.mj_rnePostConstraint(model, data)

@@ -20,7 +20,7 @@ def actuators_of(model: Any) -> list[Actuator]:
     """Return a model's actuators, each with its joint if it drives one directly."""
     import mujoco
 
-    direct = (mujoco.mjtTrn.mjTRN_JOINT, mujoco.mjtTrn.mjTRN_JOINTINPARENT)
+    direct = (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
     targets = zip(model.actuator_trntype, model.actuator_trnid[:, 0], strict=True)
     return [
         Actuator(model.actuator(n).name, model.joint(target).name if kind in direct else "")

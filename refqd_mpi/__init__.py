@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from refqd_mpi.library.policy import Policy
     from refqd_mpi.library.run import Run, load
     from refqd_mpi.library.scores import Scores, Trajectories
+    from refqd_mpi.network_definitions import Network
 
 __all__ = [
     "BraxTask",
@@ -34,6 +35,7 @@ __all__ = [
     "JaxTask",
     "Mixture",
     "MujocoTask",
+    "Network",
     "Policy",
     "Preset",
     "Run",
@@ -53,6 +55,7 @@ _HOMES = {
     **dict.fromkeys(("Scores", "Trajectories"), "library.scores"),
     **dict.fromkeys(("Run", "load"), "library.run"),
     "Descriptor": "definitions",
+    "Network": "network_definitions",
     "Policy": "library.policy",
 }
 

@@ -20,6 +20,8 @@ class Framework(Part):
     """The module that reads its saved runs: see `analysis.frameworks`."""
     has_emitter: ClassVar[bool] = False
     """Whether it takes an emitter and a network, so that its runs have an `EmitterConfig`."""
+    why_no_network: ClassVar[str] = ""
+    """If it takes none: what its policies have that a network of the user's choice would lack."""
     unused_settings: ClassVar[tuple[str, ...]] = ()
     """The settings of the run and the task that mean nothing to it, and so are refused."""
 

@@ -29,6 +29,7 @@ from refqd_mpi.emitters.actor import Actor
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.operators import STORED
 from refqd_mpi.evaluator.recipes import Offspring, OperatorTable
+from refqd_mpi.results.networks import require_same_network
 from refqd_mpi.run.lock import WriterLock
 
 log = logging.getLogger(__name__)
@@ -153,6 +154,7 @@ class ArchiveStudy(Reevaluation):
         trials, archive = self._study.trials[self._runs.index(run)], run.arrays(self._archive)
         if fingerprint(archive) != trials.fingerprint:
             raise Refusal(f"{run.path} has changed during the study; start it again")
+        require_same_network(archive, workload.policy)
         seed, study = run.config["seed"], self._study
         yield from play_trials(
             trials, archive, evaluator, workload, seed, batch_size, study.mode, study.starts

@@ -137,6 +137,8 @@ def _method_traits(run: SavedRun, settings: dict[str, Any]) -> Traits:
     name = run.config.get("emitter.name", run.config["framework.name"])
     source = run.runtime["numerics"]["versions"].get(name)
     length = max(run.runtime["target_generations"], run.generation or 0)  # It may be lowered.
+    if network := run.runtime["numerics"].get("network"):  # A user's, which may have been edited.
+        settings = settings | {"network": network["digest"][:8]}
     return _traits(name, settings | {"source": source, "length": length})
 
 

@@ -10,6 +10,7 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.policies.agent import Agent
 from refqd_mpi.policies.policy import Policy
+from refqd_mpi.results.networks import require_same_network
 from refqd_mpi.rollout.engines import engine_alone
 from refqd_mpi.rollout.factory import RolloutFactory, Shown
 from refqd_mpi.rollout.stepper import AgentBatch, Trajectories
@@ -46,6 +47,7 @@ class Replay:
 
     def show_elite(self, policy: Policy, archive: Arrays, cell: int) -> tuple[Evaluations, Shown]:
         """Play and draw the episode from which the cell's elite was scored."""
+        require_same_network(archive, policy)
         context = {"trunk": archive["trunk"], "start_key": archive["start_keys"][cell]}
         genotype = np.array(archive["genotypes"][cell])
         return self.factory.show_policy(policy, genotype, context, self._as_page)

@@ -35,7 +35,7 @@ from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 _TIMEOUT = 120.0
-_TRIED = ("task=", "emitter=", "config=")
+_TRIED = ("task=", "emitter=", "network=", "config=")
 
 
 def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:

@@ -14,7 +14,7 @@ commands:
 {commands}
 
 {choices}
-your own:   task=MODULE:NAME, emitter=MODULE:NAME (docs/own-task.md)
+your own:   task=MODULE:NAME, emitter=MODULE:NAME, network=MODULE:NAME (docs/own-*.md)
 
 common settings, with their defaults (docs/settings.md has them all):
   task=walker2d_uni  emitter=Ref-PGA-ME  framework=ME  seed=1, or [1,2,3]
@@ -37,7 +37,7 @@ exit status: 0 finished, 2 input refused, 75 stopped early and resumable, 1 fail
 
 
 def help_text(catalog: Catalog) -> str:
-    """Return the usage, with the commands and the catalog's tasks, emitters and frameworks."""
+    """Return the usage, with the commands and the catalog's choices for each part."""
     choices = (
         textwrap.fill(
             ", ".join(catalog.choices(group)),
@@ -46,7 +46,7 @@ def help_text(catalog: Catalog) -> str:
             subsequent_indent=" " * 12,
             break_on_hyphens=False,
         )
-        for group in ("task", "emitter", "framework")
+        for group in ("task", "emitter", "network", "framework")
     )
     return _TEXT.format(
         commands="\n".join(f"  {name:13}{command.summary}" for name, command in COMMANDS.items()),

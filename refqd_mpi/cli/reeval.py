@@ -28,6 +28,7 @@ from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.rollout import Rollout
 from refqd_mpi.job.console import log
+from refqd_mpi.job.network_check import require_one_network
 from refqd_mpi.job.plan import settle_numerics
 from refqd_mpi.job.ranks import stop_check, survey_all, validate_on_this_rank
 from refqd_mpi.job.start import agree_on_engine, agree_on_task, start_evaluator
@@ -52,6 +53,7 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
         for number, job in itertools.compress(enumerate(plan["jobs"]), left):
             world.watch.timeout = DEFAULT_TIMEOUT
             workload = _workload(job["tree"], job["options"])
+            require_one_network(world, workload.policy)
             # A custom rollout may depend on more than the task and the policy.
             kind = (workload.task, workload.policy, workload.custom_rollout and number)
             if kind not in rollouts:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.kwargs import Kwargs
@@ -13,12 +13,15 @@ from refqd_mpi.common.user_code import blaming, import_module_of
 if TYPE_CHECKING:
     from refqd_mpi.common.parameters import Signature
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _latest: dict[Callable[..., Any], tuple[Kwargs, Any]] = {}
 """Each function's latest arguments and result.
 
 No earlier result is kept. A function may set something that its definition reads later, such as an
 entry of Gymnasium's registry, so going back to other arguments calls it again.
 """
+_remembering: list[Any] = []
 
 
 class Source(NamedTuple):
@@ -103,8 +106,16 @@ class Source(NamedTuple):
         raise Refusal(f"{self}: {getattr(module, '__file__', None)} has no {name}. {hint}")
 
 
+def remembered(function: Function) -> Function:
+    """Keep the latest results of a function of definitions, until `forget_results`."""
+    _remembering.append(keeping := functools.lru_cache(maxsize=16)(function))
+    return cast(Function, keeping)
+
+
 def forget_results() -> None:
     """Call every function afresh from here on."""
+    for keeping in _remembering:
+        keeping.cache_clear()
     _latest.update({function: (kwargs, None) for function, (kwargs, _) in _latest.items()})
 
 

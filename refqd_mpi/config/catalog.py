@@ -11,11 +11,13 @@ from refqd_mpi.common.source import Source
 from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask, MujocoTask
 from refqd_mpi.emitter_definitions import Emitter, Mixture, StatefulEmitter
+from refqd_mpi.network_definitions import Network
 
 GROUPS = ("framework", "task", "emitter", "network")
 DEFINITIONS = {
     "task": (FunctionTask, JaxTask, BraxTask, GymTask, MujocoTask),
     "emitter": (Emitter, StatefulEmitter, Mixture),
+    "network": (Network,),
 }
 
 

@@ -271,7 +271,9 @@ def _compose_parts(choices: Mapping[str, Choice], catalog: Catalog) -> Tree:
     framework = _class_of(tree, "framework")
     for group in ("emitter", "network"):
         if group in choices and not framework.has_emitter:
-            raise Refusal(f"framework={tree['framework']['name']} has no {group}; leave it out")
+            why = f": {framework.why_no_network}" * (group == "network")
+            name = tree["framework"]["name"]
+            raise Refusal(f"framework={name} has no {group} to choose, so leave it out{why}")
     suitable = _class_of(tree, "task").default_emitter
     if "network" in choices:
         network_class = _class_of(_compose_files(catalog.folder, files["network"]), "network")

@@ -1,4 +1,4 @@
-"""Notices when a user's own task or emitter is no longer the one that a run was made with."""
+"""Notices when a user's own definition is no longer the one that a run was made with."""
 
 import logging
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def user_versions(config: Config) -> dict[str, str]:
-    """Return a digest of each file behind a user's task or emitter, and that task's sizes."""
+    """Return a digest of each file behind a user's definitions, and their task's sizes."""
     names = [*config.part_names.values(), *config.task.user_descriptors]
     versions = {name: source_digest(name) for name in names if is_import_path(name)}
     for name in (name for name in names if ":" in name and not is_model_file(name)):
@@ -57,10 +57,10 @@ def check_edits(config: Config, recorded: Mapping[str, str], folder: Path, toler
     if "model files" in edited:
         edited.remove("model files")
         model = f"the MJCF file of task={config.task.name}, an include or an asset"
-        _refuse_or_note(f"{model} was edited after {folder} stored its scores", tolerated)
+        refuse_or_note(f"{model} was edited after {folder} stored its scores", tolerated)
     if edited:
         change = f"the file of {' and '.join(edited)} was edited after {folder} stored its scores"
-        _refuse_or_note(change, tolerated)
+        refuse_or_note(change, tolerated)
 
 
 def check_fingerprint(
@@ -70,7 +70,7 @@ def check_fingerprint(
     if differs := differ(then, now):
         change = f"{task.name} computes something else than it did when {folder} stored its scores"
         causes = "a model, a data file, a parameter or the order of a set has changed"
-        _refuse_or_note(f"{change}: {causes}", tolerated)
+        refuse_or_note(f"{change}: {causes}", tolerated)
     elif not then and (fault := task.correction()):
         note = "%s may hold wrong scores of %s, which do not compare with new ones: %s"
         log.warning(note, folder, task.name, fault, extra={"once": True})
@@ -81,7 +81,8 @@ def check_fingerprint(
         log.warning(note, task.name, folder, why, extra={"once": True})
 
 
-def _refuse_or_note(change: str, tolerated: bool) -> None:
+def refuse_or_note(change: str, tolerated: bool) -> None:
+    """Refuse to resume after a change to users' code, or only note it."""
     if not tolerated:
         raise Refusal(
             f"{change}. Start a new run with another out or, if the edit changes no score, add "

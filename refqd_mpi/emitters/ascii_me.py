@@ -43,6 +43,7 @@ class AsciiSettings(ImitationSettings, GeneticSettings):
         return share_of(self.env_batch_size, self.proportion_mutation_ga)
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
+        self.require_gradients(policy)
         imitating = AsciiEmitter(self, spec, policy)
         return Mixture([Part(imitating, "ascii/"), Part(GeneticEmitter(self, self.n_genetic))])
 

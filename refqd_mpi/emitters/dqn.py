@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.last_result import LastResult
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Count, NonNegative
@@ -21,6 +22,8 @@ from refqd_mpi.evaluator.recipes import Operator
 from refqd_mpi.learners.adam import Trained
 from refqd_mpi.learners.dqn import DoubleDQN, DoubleDQNSettings, DQNState
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
+from refqd_mpi.policies.mlp import MLP
+from refqd_mpi.policies.network import Trainable, linear
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.tasks.base import TaskSpec
 
@@ -29,6 +32,14 @@ class _Settings(DoubleDQNSettings, GradientSettings):
     needs_actions: ClassVar[Actions | None] = "discrete"
 
     num_mutation_steps: Count = 100
+
+    def trainable(self, policy: Policy) -> Policy[Trainable]:
+        if isinstance(policy.head, MLP) and policy.head.final_activation is not linear:
+            raise Refusal(
+                f"emitter={self.name} has no learner for this network: its outputs end in tanh, so "
+                "they cannot be Q-values; use emitter=ME, or a network of your own"
+            )
+        return super().trainable(policy.unclipped())
 
 
 class DQNSettings(_Settings):
@@ -64,7 +75,10 @@ class BellmanDescent(Mutation):
         self._dqn, self._rate, self._shape = dqn, rate, (steps, dqn.settings.batch_size)
         self._batches = LastResult(_on_device)  # The same for all children.
         self.operator = Operator(self._build, n_parents=1, costly=True)
-        head, value_size = dqn.policy.head, FLOAT if dqn.trunk.is_shared else 1
+        head, value_size = (
+            dqn.policy.head,
+            FLOAT if dqn.trunk.is_shared else dqn.observation_dtype.itemsize,
+        )
         row = 2 * value_size * head.widths[0] + 4 * FLOAT
         self.context_bytes = steps * dqn.settings.batch_size * row
         working = 6 * head.n_weights + 6 * dqn.settings.batch_size * sum(head.widths)

@@ -24,7 +24,7 @@ from refqd_mpi.evaluator.recipes import Offspring, Operator
 from refqd_mpi.learners.base import Learner, LearnerSettings
 from refqd_mpi.learners.replay import ReplayBuffer
 from refqd_mpi.learners.trunk import Elites, TrunkSettings
-from refqd_mpi.policies.network import LayeredNetwork
+from refqd_mpi.policies.network import Trainable
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import TaskSpec
@@ -45,13 +45,14 @@ class GradientSettings(LearnerSettings, GeneticSettings):
         """Whether one child of each batch is the learner's own policy."""
         return True
 
-    def trainable(self, policy: Policy) -> Policy[LayeredNetwork]:
+    def trainable(self, policy: Policy) -> Policy[Trainable]:
         """Return the policy, or raise a `Refusal` if a learner cannot train it."""
-        if policy.head.memory_size or not isinstance(policy.head, LayeredNetwork):
+        if policy.head.memory_size or not isinstance(policy.head, Trainable):
             raise Refusal(
-                f"emitter={self.name} learns from single transitions, so it needs a network of "
-                "kernels and biases that has no memory; use emitter=ME, or leave network unset"
+                f"emitter={self.name} learns from single transitions, so it needs a network that "
+                "has no memory; use emitter=ME or, for gradients through an episode, ASCII-ME"
             )
+        self.require_gradients(policy)
         return policy
 
     def with_genetic_children(self, emitter: "GradientEmitter") -> Mixture:
@@ -112,7 +113,7 @@ class GradientEmitter(Emitter):
         self,
         settings: GradientSettings,
         spec: TaskSpec,
-        policy: Policy[LayeredNetwork],
+        policy: Policy[Trainable],
         learner: Learner[Any] | None,
         mutation: Mutation,
     ) -> None:

@@ -108,8 +108,9 @@ class EmitterSettings(OpenPart):
                 f"task={task.name} are {space}; use emitter=ME"
             )
         actions = "discrete" if discrete else "continuous"
-        lacks_a_network = discrete and task.family != "Atari"  # The others' outputs end in tanh.
-        if self.needs_actions and (task.spec.genotype_bounds or lacks_a_network):
+        # Of the built-in networks, only Atari's would suit a twin for discrete actions.
+        has_no_twin = self.needs_actions == "continuous" and discrete and task.family != "Atari"
+        if self.needs_actions and (task.spec.genotype_bounds or has_no_twin):
             raise Refusal(
                 f"emitter={self.name} has no learner for task={task.name}; use emitter=ME"
             )
@@ -120,6 +121,14 @@ class EmitterSettings(OpenPart):
                 f"emitter={self.name} needs {self.needs_actions} actions, and "
                 f"task={task.name} has {actions} ones"
                 + (f"; its twin for those is emitter={twin}" if twin != self.name else "")
+            )
+
+    def require_gradients(self, policy: Policy) -> None:
+        """Raise a `Refusal` if JAX cannot differentiate the policy."""
+        if obstacle := policy.head.gradient_obstacle:
+            raise Refusal(
+                f"emitter={self.name} takes gradients of the network, which JAX cannot: "
+                f"{obstacle.removesuffix('.')}. Use emitter=ME"
             )
 
     def samples_note(self, task: Task) -> str | None:

@@ -22,6 +22,7 @@ from refqd_mpi.config.refqd_habits import resume_from_environment
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.job import console
 from refqd_mpi.job.forecast import print_forecast
+from refqd_mpi.job.network_check import record_network, require_one_network
 from refqd_mpi.job.plan import Plan, plan_run, run_of
 from refqd_mpi.job.ranks import survey_all, validate_on_this_rank
 from refqd_mpi.job.start import agree_on_engine, agree_on_task, start_evaluator
@@ -92,6 +93,8 @@ def _train(world: World, root: "_Root", tree: Tree, process: Process) -> Exit:
     fingerprint = agree_on_task(world, config.task)
     world.decide(lambda: root.settle_task(fingerprint))
     workload = config.framework.algorithm(config).workload
+    require_one_network(world, workload.policy)
+    world.decide(root.settle_network)
     engine, chunk_size = decided["engine"], decided["chunk_size"]
     factory = agree_on_engine(world, workload.task, engine, chunk_size, placement)
     rollout = workload.make_rollout(factory)
@@ -151,6 +154,12 @@ class _Root:
             check_fingerprint(task, then, fingerprint, run.folder.path, is_forced)
         if fingerprint:
             self._plan.numerics["fingerprint"] = fingerprint
+
+    def settle_network(self) -> None:
+        run = self._plan.run
+        earlier = run.checkpoint.numerics if run.checkpoint else {}
+        is_forced, policy = run.settings.resume.startswith("force"), run.algorithm.workload.policy
+        self._plan.numerics.update(record_network(policy, earlier, run.folder.path, is_forced))
 
     def settle_engine(self, factory: RolloutFactory) -> None:
         self._plan.settle_engine(factory)

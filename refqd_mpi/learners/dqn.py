@@ -32,7 +32,7 @@ from refqd_mpi.learners.base import (
 )
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
 from refqd_mpi.learners.trunk import Elites, TrunkSettings, TrunkTraining
-from refqd_mpi.policies.network import LayeredNetwork, Network, Params
+from refqd_mpi.policies.network import Network, Params, Trainable
 from refqd_mpi.policies.policy import Policy
 
 
@@ -72,7 +72,7 @@ class DoubleDQN(Learner[DQNState], Training):
 
     def __init__(
         self,
-        policy: Policy[LayeredNetwork],
+        policy: Policy[Trainable],
         settings: DoubleDQNSettings,
         trunk: TrunkSettings | None,
         observation_dtype: Any = np.float32,
@@ -80,7 +80,7 @@ class DoubleDQN(Learner[DQNState], Training):
         """`trunk` says how to train the shared trunk, and is None where policies share nothing."""
         self.policy, self.settings = policy, settings
         self.trunk = TrunkTraining(trunk, settings.num_dqn_training_steps)
-        self.training, self._observation_dtype = self, observation_dtype
+        self.training, self.observation_dtype = self, np.dtype(observation_dtype)
         self._outputs = jax.jit(self.outputs)
         self._forward = jax.jit(self.forward, static_argnums=0)
         self._step = jax.jit(self.step, donate_argnums=(0, 1))
@@ -271,7 +271,7 @@ class DoubleDQN(Learner[DQNState], Training):
             for network in (self.policy.trunk, self.policy.head)
         )
         shape = (self.settings.batch_size, self.policy.trunk.widths[0])
-        observations = jax.ShapeDtypeStruct(shape, self._observation_dtype)
+        observations = jax.ShapeDtypeStruct(shape, self.observation_dtype)
         outputs = jax.eval_shape(self.outputs, trunk, head, observations)
         drawn: dict[str, Any] = {f"next observations {turn}": observations for turn in range(2)}
         for who in range(MOST_MEMBERS * self.trunk.is_shared):

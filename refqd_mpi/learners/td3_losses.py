@@ -17,7 +17,7 @@ from refqd_mpi.learners.adam import Trained
 from refqd_mpi.learners.base import LearnerSettings, td_loss
 from refqd_mpi.learners.replay import Minibatch
 from refqd_mpi.policies.mlp import MLP
-from refqd_mpi.policies.network import Activation, LayeredNetwork, Params, affine, linear
+from refqd_mpi.policies.network import Activation, Params, Trainable, affine, linear
 from refqd_mpi.policies.policy import Policy
 
 
@@ -53,7 +53,7 @@ class TD3State(NamedTuple):
 class TD3Losses:
     """The critics' and the actor's losses. Observations are (minibatch, observation size)."""
 
-    policy: Policy[LayeredNetwork]
+    policy: Policy[Trainable]
     settings: TD3Settings
     critic_activation: Activation = jax.nn.leaky_relu
 

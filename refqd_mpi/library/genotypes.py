@@ -2,14 +2,10 @@
 
 import math
 import pickle
-import re
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
-
-from refqd_mpi.policies.network import LayeredNetwork, Network
 
 
 def leaves_of(genotypes: Any) -> tuple[list[np.ndarray], Any]:
@@ -49,27 +45,3 @@ def unpack(rows: np.ndarray, layout: np.ndarray) -> Any:
         leaves.append(rows[:, start:end].copy().view(dtype).reshape(len(rows), *shape))
         start = end
     return jax.tree.unflatten(structure, leaves)
-
-
-def flat_weights(genotypes: Any, network: Network) -> np.ndarray:
-    """Return (n, weights) float32, from that or from the parameters of a Flax network."""
-    leaves_of(genotypes)
-    if isinstance(genotypes, Mapping):
-        if not isinstance(network, LayeredNetwork):
-            raise ValueError("this network has no kernels and biases; give flat weights")
-        layers = genotypes.get("params", genotypes)
-        ordered = [layers[name] for name in sorted(layers, key=_numbers_in_order)]
-        wanted = [{"bias": s[-1:], "kernel": s} for s in network.kernel_shapes().values()]
-        found = jax.tree.map(lambda x: np.shape(x)[1:], ordered)
-        if [dict(layer) if isinstance(layer, Mapping) else layer for layer in found] != wanted:
-            raise ValueError(f"each genotype's layers should be {wanted}, and are {found}")
-        parts = [np.asarray(layer[part]) for layer in ordered for part in ("kernel", "bias")]
-        genotypes = np.hstack([x.reshape(len(x), math.prod(x.shape[1:])) for x in parts])
-    weights = np.asarray(genotypes, np.float32)
-    if weights.shape[1:] != (network.n_weights,):
-        raise ValueError(f"genotypes should be (n, {network.n_weights}), and are {weights.shape}")
-    return weights
-
-
-def _numbers_in_order(name: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)

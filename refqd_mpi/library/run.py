@@ -88,6 +88,7 @@ class Run:
         weight: Sequence[float] | None = None,
         generation: int | None = None,
         iteration: int | None = None,
+        network: Any = None,
     ) -> Policy:
         """Return the fittest policy, or the one for equal weights, unless these say which.
 
@@ -98,6 +99,8 @@ class Run:
             weight: GPI's policy for this preference, or MOME's with the highest weighted sum.
             generation: a GA's kept population, in place of its newest.
             iteration: GPI's kept policy of that iteration, in place of its result.
+            network: the run's own network, as a definition, a Flax module or an import path, if it
+                is not to be imported by the name that the run had for it.
         """
         result = Result(self.result)
         if result.kind == "archive":
@@ -119,7 +122,10 @@ class Run:
                 result = Result.open(kept)
             if iteration is not None:
                 result = Result(self._saved.arrays(policy_file(self._saved, iteration)))
-            return Policy(result.policy(cell, weight, member), result.row(cell, weight, member))
+            if network is not None and result.kind != "archive":
+                raise Refusal(f"framework={self.config['framework.name']} takes no network")
+            stored = result.policy(cell, weight, member)._replace(network=network)
+            return Policy(stored, result.row(cell, weight, member))
 
     def to_qdax(self) -> Any:
         """Return the archive as QDax's `MapElitesRepertoire` or `MOMERepertoire`.

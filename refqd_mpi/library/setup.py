@@ -15,6 +15,7 @@ from refqd_mpi.config.edits import check_fingerprint
 from refqd_mpi.config.words import split_words
 from refqd_mpi.library.parts import Parts, held_parts, holding
 from refqd_mpi.policies.policy import Policy
+from refqd_mpi.results.networks import require_same_network
 from refqd_mpi.tasks.identity import Fingerprint
 
 
@@ -43,6 +44,12 @@ class Setup(NamedTuple):
     def trunk(self) -> np.ndarray:
         """The (weights,) trunk that the genotypes share, or an empty one."""
         return self.origin.archive["trunk"] if self.origin else np.zeros(0, np.float32)
+
+    @property
+    def states_activations(self) -> bool:
+        """Whether the network's activations were chosen, and are not just the default ones."""
+        chosen = {*self.parts, *self._keys} & {"network", "network.activation"}
+        return bool(self.origin or chosen)
 
     def start_key(self, config: EmitterConfig) -> np.ndarray:
         """Return the (2,) key of the start that all genotypes share, unless starts are random."""
@@ -84,7 +91,9 @@ class Setup(NamedTuple):
         if not self.origin:
             return
         (run, saved, _), task = self.origin, config.task
-        for name, ours in (task.spec.layout() | policy.layout()).items():
+        require_same_network(saved, policy)
+        layout = task.spec.layout() | ({} if policy.head.is_users else policy.layout())
+        for name, ours in layout.items():
             if name in saved and not np.array_equal(saved[name], ours):
                 raise Refusal(
                     f"the policies of {run.path} have the {name} {saved[name].tolist()}, and "

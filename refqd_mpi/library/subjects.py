@@ -13,11 +13,13 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.config.composition import validate
 from refqd_mpi.evaluator.dealing import count_chunks
 from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations, Rollout
+from refqd_mpi.job.network_check import require_one_network
 from refqd_mpi.job.plan import explain_engine, settle_numerics
 from refqd_mpi.job.start import agree_on_engine, agree_on_task
-from refqd_mpi.library.genotypes import flat_weights, pack, unpack
+from refqd_mpi.library.genotypes import pack, unpack
 from refqd_mpi.library.parts import held_parts, holding, name_parts
 from refqd_mpi.library.setup import Setup
+from refqd_mpi.library.weights import Flattener
 from refqd_mpi.tasks.loaded import forget_definitions
 from refqd_mpi.tasks.numerics import fixed_numerics
 from refqd_mpi.tasks.scorer import Scorer
@@ -80,6 +82,7 @@ class TaskSubject(Rollout):
             task, spec = config.task, config.task.spec
             fingerprint = agree_on_task(world, task)
             policy = config.network.policy(spec.observation_shape, spec.action_size)
+            require_one_network(world, policy)
             world.decide(lambda: self.setup.check_fit(config, policy, fingerprint))
             given = None if config.engine == "auto" else config.engine
             device = "gpu" if on_gpu else "cpu"
@@ -93,6 +96,7 @@ class TaskSubject(Rollout):
         self.numerics |= {"fingerprint": fingerprint} if fingerprint else {}
         self.task, self.start_key = task, self.setup.start_key(config)
         self._network, self._spec, self.fitness_shape = policy.head, spec, spec.reward_shape
+        self._flatten = Flattener(policy.head, self.setup.states_activations)
         self.descriptor_size, self._separate_starts = spec.descriptor_size, task.separate_starts
         self.chunk_size, self.chunks_at_once = chunk_size, self._rollout.chunks_at_once
         self.is_separable, self.is_uneven = self._rollout.is_separable, not task.compilable
@@ -107,7 +111,7 @@ class TaskSubject(Rollout):
 
     def encode(self, genotypes: Any) -> tuple[np.ndarray, Arrays]:
         """Return a batch as (n, weights) float32, and the context that the rollout reads."""
-        return flat_weights(genotypes, self._network), {"trunk": self.setup.trunk}
+        return self._flatten(genotypes), {"trunk": self.setup.trunk}
 
     def start_keys(self, seed: int, episodes: int, n: int) -> np.ndarray:
         """Return (episodes, n, 2) keys. Unless starts are random, all genotypes have the same."""

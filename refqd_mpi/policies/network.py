@@ -74,6 +74,7 @@ class Network(ABC):
 
     kind: ClassVar[str]
     """The name under which results store it. It must never change."""
+    is_users: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -105,9 +106,18 @@ class Network(ABC):
         Continuous actions are the outputs, which must lie in [-1, 1].
         """
 
-    def for_discrete_actions(self) -> "Network":
-        """Return the network whose highest output is the action. Those need not lie in [-1, 1]."""
+    def unclipped(self) -> "Network":
+        """Return it without any clipping of its outputs, which would tie discrete actions."""
         return self
+
+    def clipping_note(self) -> str | None:
+        """Return a note for a task with continuous actions, if clipping may come as a surprise."""
+        return None
+
+    @property
+    def gradient_obstacle(self) -> str | None:
+        """Why JAX cannot take the gradient of its outputs by its weights, if it cannot."""
+        return None
 
     def as_tree(self, weights: np.ndarray) -> Any:
         """Return (..., weights) as the tree that users see: Flax's, for a network that Flax has."""

@@ -31,6 +31,10 @@ class Policy(Generic[Head]):
         """Whether both networks are plain MLPs."""
         return type(self.trunk) is type(self.head) is MLP
 
+    def unclipped(self) -> "Policy":
+        """Return it for a task that chooses by the highest output, where clipping would tie."""
+        return Policy(self.trunk, self.head.unclipped())
+
     def layout(self) -> dict[str, np.ndarray]:
         """Return the arrays from which a result's reader rebuilds it."""
         return self.trunk.layout("trunk") | self.head.layout("head")

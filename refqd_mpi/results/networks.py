@@ -5,14 +5,17 @@ import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from refqd_mpi import policies
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.policies.convnet import ConvNet, Convolution
-from refqd_mpi.policies.mlp import ACTIVATIONS, MLP
+from refqd_mpi.policies.mlp import ACTIVATIONS, MLP, flax_tree
 from refqd_mpi.policies.network import Network
+from refqd_mpi.policies.own.network import OwnNetwork
+from refqd_mpi.policies.own.saved import SavedNetwork
 from refqd_mpi.policies.policy import Policy
 
 
@@ -20,6 +23,34 @@ def policy_of(arrays: Arrays) -> Policy:
     """Return the trunk and the head that an archive's arrays describe."""
     sees_first = "trunk" if len(arrays["trunk"]) else "head"
     return Policy(*(_network(arrays, part, part == sees_first) for part in ("trunk", "head")))
+
+
+def playable(arrays: Arrays, given: Any = None) -> Policy:
+    """Return `policy_of`, with a user's network imported, or `given`, and checked."""
+    policy = policy_of(arrays)
+    if isinstance(policy.head, SavedNetwork):
+        return Policy.of(policy.head.defined(given))
+    if given is not None:
+        raise Refusal("this run's network is built in, so it takes no other")
+    return policy
+
+
+def require_same_network(arrays: Arrays, policy: Policy) -> None:
+    """Raise a `Refusal` if a user's network is no longer the one that an archive was made with."""
+    if isinstance(policy.head, OwnNetwork):
+        if not isinstance(saved := policy_of(arrays).head, SavedNetwork):
+            raise Refusal(f"the run's network is built in, and not network={policy.head.source}")
+        saved.check(policy.head)
+
+
+def params_of(arrays: Arrays, genotypes: np.ndarray, given: Any = None) -> Any:
+    """Return a copy of an archive's (..., weights) genotypes as a tree, each with any trunk."""
+    policy = policy_of(arrays) if given is None else playable(arrays, given)
+    genotypes = np.array(genotypes)
+    if not policy.trunk.n_weights:
+        return policy.head.as_tree(genotypes)
+    trunk = policy.trunk.unflatten(np.tile(arrays["trunk"], (*genotypes.shape[:-1], 1)))
+    return flax_tree([*trunk.values(), *policy.head.unflatten(genotypes).values()])
 
 
 def _network(arrays: Arrays, part: str, sees_first: bool) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +15,7 @@ from refqd_mpi.policies.agent import Agent, PolicyAgent
 from refqd_mpi.policies.conditioned import PreferenceAgent
 from refqd_mpi.policies.recurrent import Recurrent, RecurrentAgent
 from refqd_mpi.results.fronts import has_fronts, member_row, shares
-from refqd_mpi.results.networks import policy_of
+from refqd_mpi.results.networks import params_of, playable, policy_of
 
 Kind = Literal["archive", "population", "front"]
 RESULTS = ARCHIVE, POPULATION, FRONT = "archive.npz", "population.npz", "front.npz"
@@ -36,20 +36,32 @@ class StoredPolicy(NamedTuple):
 
     arrays: Arrays
     """The flat `trunk`, `head` and `memory`, and the layouts of its networks and its task."""
+    network: Any = None
+    """The name or the definition of a user's network, in place of the name in the arrays."""
+
+    @property
+    def params(self) -> Any:
+        """A copy of an elite's parameters, as a tree."""
+        if kind_of(self.arrays) != "archive":
+            raise Refusal("only an elite of MAP-Elites has a tree of parameters; use result")
+        return params_of(self.arrays, self.arrays["head"], self.network)
 
     @property
     def agent(self) -> Agent:
         """The agent that plays these weights."""
         arrays, discrete = self.arrays, bool(self.arrays["actions_are_discrete"])
+        space = Space.stored(arrays, "action_space")
         match kind_of(arrays):
             case "front":
                 return PreferenceAgent.of(arrays)
             case "population":
                 network = Recurrent(*arrays["recurrent_sizes"].tolist())
-                size, space = int(arrays["action_size"]), Space.stored(arrays, "action_space")
+                size = int(arrays["action_size"])
                 return RecurrentAgent(network, size, discrete, action_space=space)
             case "archive":
-                return PolicyAgent(policy_of(arrays), discrete)
+                policy = playable(arrays, self.network)
+                chooses = not space.is_continuous if space else discrete
+                return PolicyAgent(policy.unclipped() if chooses else policy, discrete)
 
 
 class Result:

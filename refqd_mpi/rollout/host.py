@@ -32,6 +32,7 @@ class HostRollout(TaskRollout):
         width = _CPU_WIDTH if policy.trunk.n_weights else 1
         if on_gpu or task.family != "Atari":
             width = chunk_size if on_gpu else _CACHED_WEIGHTS // policy.head.n_weights
+        policy = policy.unclipped() if self.spec.makes_choices else policy
         agent = PolicyAgent(policy, self.spec.discrete_actions)
         options = StepOptions(task.episode_len)
         width = min(max(width, 1), chunk_size)

@@ -12,6 +12,10 @@ class GAFramework(GASettings, Framework):
     """Builds the genetic algorithm from its settings."""
 
     analysis: ClassVar[str] = "refqd_mpi.analysis.genetic"
+    why_no_network: ClassVar[str] = (
+        "its agents have one recurrent layer, inherit their statistics of the observations, and "
+        "sample their actions. framework=ME takes any network"
+    )
     unused_settings: ClassVar[tuple[str, ...]] = (*MAP_ELITES_ONLY, "task.total_steps")
 
     def algorithm(self, config: Config) -> GeneticAlgorithm:

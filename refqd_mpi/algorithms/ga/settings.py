@@ -59,6 +59,7 @@ class GASettings(Part):
         assert self.target is not None
         try:
             policy = Result.open(anchored(self.target)).policy(self.target_cell, self.target_weight)
+            assert policy.agent  # It refuses a user's network that is gone or has changed.
         except Refusal as refusal:
             raise Refusal(f"framework.target={self.target}: {refusal}") from None
         theirs, ours = describe_spaces(policy.arrays), describe_spaces(task.spec.layout())

@@ -17,6 +17,10 @@ class GPIFramework(GPISettings, Framework):
     """Builds GPI from its settings."""
 
     analysis: ClassVar[str] = "refqd_mpi.analysis.multi_objective"
+    why_no_network: ClassVar[str] = (
+        "it trains Q-networks that also take the preference, and give a value for each objective. "
+        "framework.net_arch sizes them, and emitter=MOME takes any network"
+    )
     unused_settings: ClassVar[tuple[str, ...]] = MAP_ELITES_ONLY
 
     def algorithm(self, config: Config) -> GPI:

@@ -314,6 +314,7 @@ class MapElites(Algorithm[State]):
     def _notes(self, cells: Cells) -> Notes:
         notes = Notes(self._task, self._reporting)
         notes.on_cells(cells, self._tessellation)
+        notes.on_network(self._policy.head)
         return notes
 
     def _generation(self, evaluator: Evaluator, state: State, number: int) -> Generation:

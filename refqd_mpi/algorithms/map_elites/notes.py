@@ -11,6 +11,7 @@ from refqd_mpi.archives.cells import Cells, Tessellation
 from refqd_mpi.archives.reporting import Reporting
 from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.evaluator.rollout import Evaluations
+from refqd_mpi.policies.network import Network
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.numerics import narrow_bounds
 
@@ -48,6 +49,11 @@ class Notes:
             narrow = partial(narrow_bounds, self._name, "descriptors", [bounds])
             if not narrow():  # The task's own note covers bounds that are too narrow for any cells.
                 self._say("bounds", "".join(narrow(fewest=round(_VALUES_PER_CELL * across))))
+
+    def on_network(self, network: Network) -> None:
+        """Warn if a user's network gives continuous actions that may be clipped."""
+        if not self._spec.makes_choices:
+            self._say("clipping", network.clipping_note())
 
     def on_generation(
         self, generation: int, children: Evaluations, nonfinite: int, table: Any

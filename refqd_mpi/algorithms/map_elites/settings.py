@@ -46,7 +46,7 @@ class MapElitesSettings(Framework):
         task.require_descriptor()
         task.start_key(config.seed)  # It refuses a seed that the task cannot take.
         emitter.check_task(task)
-        if network.family != task.family:
+        if not network.suits(task.family):
             raise Refusal(
                 f"network={network.name} does not suit task={task.name}; leave network unset"
             )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refqd_mpi.algorithms.base import Algorithm
+from refqd_mpi.algorithms.base import Algorithm, Row
 from refqd_mpi.algorithms.config import Config
 from refqd_mpi.common.errors import Failure
 from refqd_mpi.common.files import replace_text
@@ -73,6 +73,68 @@ class Run:
         return not (path.exists() and re.fullmatch(rb"\d+,\d+,[\d.e+-]+\n", path.read_bytes()))
 
 
+class Writer:
+    """Writes a run's rows, checkpoints and results. Making one begins the files of this start.
+
+    Attributes:
+        saved: the generation of the newest checkpoint, if there is one.
+    """
+
+    def __init__(self, run: Run, evaluator: Evaluator, runtime: dict[str, Any]) -> None:
+        self._run, self._evaluator, self._numerics = run, evaluator, runtime["numerics"]
+        self._runtime = runtime
+        self.saved = run.checkpoint.generation if run.checkpoint else None
+        text, self._all_digits = "", run.algorithm.workload.task.spec.fitness_dtype is np.float64
+        if run.checkpoint:
+            text, self._all_digits = run.checkpoint.metrics, run.checkpoint.all_digits
+        with _writing(run.folder):
+            run.folder.write_runtime(runtime)
+            self._metrics = MetricsFile(run.folder.metrics_path, text, self._all_digits)
+
+    def aim_at(self, target: int) -> None:
+        """Record another last generation, for a run whose length is not known in advance."""
+        run = self._run
+        run.settings = run.settings.model_copy(update={"generations": target})
+        with _writing(run.folder):
+            write_config(run.folder.config_path, run.settings.model_dump(mode="json"))
+            run.folder.write_runtime(self._runtime | {"target_generations": target})
+
+    def append(self, generation: int, state: Any, row: Row) -> None:
+        """Write a generation's row, and its result if that is to be kept for good."""
+        with _writing(self._run.folder):
+            self._metrics.append(row)
+            if self._run.algorithm.is_save_point(generation, generation == self._run.target):
+                self._keep_save_point(generation, state)
+
+    def save(self, generation: int, state: Any) -> None:
+        """Write this generation's checkpoint, unless it has one, and then the results."""
+        run, evaluator, metrics = self._run, self._evaluator, self._metrics.text
+        algorithm, folder = run.algorithm, run.folder
+        sides = {n: algorithm.side_result(n, evaluator, state) for n in algorithm.side_results}
+        with _writing(folder):
+            if self.saved != generation:
+                arrays = dict(algorithm.save(evaluator, state))
+                stamps = {
+                    name: int(np.asarray(side.get("generation", generation)))
+                    for name, side in sides.items()
+                    if side is not None
+                }
+                facts = generation, run.settings.model_dump(mode="json"), self._numerics, metrics
+                checkpoint = Checkpoint(*facts, arrays, stamps, self._all_digits)
+                folder.checkpoints.save(checkpoint, previous=self.saved)
+            elif folder.lacks_save_point(generation):
+                self._keep_save_point(generation, state)
+            if run.is_timed_at(generation):
+                replace_text(folder.loop_time_path(run.settings.seed), loop_time_line(metrics))
+            reduced = algorithm.reduced_result(state)
+            folder.write_results(generation, algorithm.result(evaluator, state), reduced, sides)
+        self.saved = generation
+
+    def _keep_save_point(self, generation: int, state: Any) -> None:
+        if kept := self._run.algorithm.save_point(self._evaluator, state):
+            self._run.folder.write_save_point(generation, kept)
+
+
 def drive(
     run: Run,
     evaluator: Evaluator,
@@ -89,46 +151,13 @@ def drive(
     because the next start would get no further within the same time limit.
     """
     algorithm, settings, folder = run.algorithm, run.settings, run.folder
-    config, numerics = settings.model_dump(mode="json"), runtime["numerics"]
-    saved = run.checkpoint.generation if run.checkpoint else None
     with _writing(folder):
-        write_config(folder.config_path, config)
+        write_config(folder.config_path, config := settings.model_dump(mode="json"))
     if not run.checkpoint and not prepare(algorithm, signalled):
         evaluator.close()
         return -1
-    with _writing(folder):
-        folder.write_runtime(runtime)
-        text, all_digits = "", algorithm.workload.task.spec.fitness_dtype is np.float64
-        if run.checkpoint:
-            text, all_digits = run.checkpoint.metrics, run.checkpoint.all_digits
-        metrics = MetricsFile(folder.metrics_path, text, all_digits)
-
-    def keep_save_point() -> None:
-        if kept := algorithm.save_point(evaluator, state):
-            folder.write_save_point(generation, kept)
-
-    def save() -> None:
-        sides = {n: algorithm.side_result(n, evaluator, state) for n in algorithm.side_results}
-        with _writing(folder):
-            if saved != generation:
-                arrays = dict(algorithm.save(evaluator, state))
-                stamps = {
-                    name: int(np.asarray(side.get("generation", generation)))
-                    for name, side in sides.items()
-                    if side is not None
-                }
-                checkpoint = Checkpoint(
-                    generation, config, numerics, metrics.text, arrays, stamps, all_digits
-                )
-                folder.checkpoints.save(checkpoint, previous=saved)
-            elif folder.lacks_save_point(generation):
-                keep_save_point()
-            if run.is_timed_at(generation):
-                replace_text(folder.loop_time_path(settings.seed), loop_time_line(metrics.text))
-            reduced = algorithm.reduced_result(state)
-            folder.write_results(generation, algorithm.result(evaluator, state), reduced, sides)
-
-    generation = saved or 0
+    writer = Writer(run, evaluator, runtime)
+    generation = writer.saved or 0
     progress = Progress(generation, run.target, algorithm.headline, terminal_width)
     profile = Profile(folder.profile_path, settings.n_profile, algorithm.loop_length)
     with synced_to_wandb(folder, config), contextlib.closing(progress), contextlib.closing(profile):
@@ -141,23 +170,21 @@ def drive(
         schedule = SaveSchedule(settings, time.monotonic(), algorithm.loop_length)
         while True:
             if row is not None:
-                with _writing(folder):
-                    metrics.append(row)
-                    if algorithm.is_save_point(generation, generation == run.target):
-                        keep_save_point()
+                writer.append(generation, state, row)
                 if shows_progress:
                     progress.update(generation, row)
             # Every start takes at least one step, or a short time limit could requeue for ever.
             if generation >= run.target or (row is not None and should_stop()):
                 break
-            if generation > (saved or 0) and schedule.is_due(generation, now := time.monotonic()):
-                save()
-                saved = generation
+            if generation > (writer.saved or 0) and schedule.is_due(
+                generation, now := time.monotonic()
+            ):
+                writer.save(generation, state)
                 schedule.note_save(now, time.monotonic())
             generation += 1
             profile.before(generation)
             state, row = algorithm.step(evaluator, state, generation)
-        save()
+        writer.save(generation, state)
         evaluator.close()  # Before any wait for wandb.
     return generation
 

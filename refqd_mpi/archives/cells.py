@@ -166,6 +166,7 @@ def _fit(samples: np.ndarray, n_cells: int, seed: int, report: Report) -> bytes:
 
 def _k_means(samples: np.ndarray, n_cells: int, seed: int) -> np.ndarray:
     from sklearn.cluster import KMeans  # Imported late: only rank 0 of a new run needs it.
+    from threadpoolctl import threadpool_limits
 
     k_means = KMeans(
         n_cells,
@@ -175,4 +176,5 @@ def _k_means(samples: np.ndarray, n_cells: int, seed: int) -> np.ndarray:
         tol=_TOLERANCE / max(samples.var(axis=0).mean(), 1e-9),  # Its own is relative to this.
         random_state=seed,
     )
-    return np.asarray(k_means.fit(samples).cluster_centers_, np.float64)
+    with threadpool_limits(1):  # A program that uses the library may have more.
+        return np.asarray(k_means.fit(samples).cluster_centers_, np.float64)

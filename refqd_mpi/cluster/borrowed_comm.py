@@ -5,7 +5,7 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from refqd_mpi.cluster.mpi import load_mpi, start_mpi
@@ -23,7 +23,9 @@ def _mark() -> int:
 class BorrowedComm:
     """A `World` on a duplicate of the user's communicator. All its ranks must make one together."""
 
-    def __init__(self, comm: Any, timeout: float) -> None:
+    def __init__(
+        self, comm: Any, timeout: float, signalled: Callable[[], bool] = lambda: False
+    ) -> None:
         mpi = start_mpi(for_library=True)
         self._comm = mpi.COMM_WORLD if comm is None else comm
         if not isinstance(self._comm, mpi.Intracomm) or not self._comm:
@@ -32,7 +34,7 @@ class BorrowedComm:
             raise Refusal(reason)
         with exit_if_stuck(timeout):
             self._channel = self._comm.Dup()
-        self.world = World(comm=self._channel, timeout=timeout)
+        self.world = World(signalled, self._channel, timeout)
         self._ranks_stay = False
         if self._comm.size > 1:
             atexit.register(self._end_all_after_an_error)
@@ -41,6 +43,7 @@ class BorrowedComm:
     def give_back(self, ranks_stay: bool) -> None:
         """Free the duplicate. Unless the other `ranks_stay`, refuse to borrow it again."""
         self._ranks_stay = ranks_stay
+        self.world.watch.close(self._channel)
         self.world.free()
         self._channel.Free()
         gone = "the other ranks left with an earlier Evaluator; give that one exit_workers=False"

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from refqd_mpi.common.bounds import Each, read_bounds
+
 Bounds = Sequence[float]
 """A pair (lowest, highest)."""
 _LARGEST = 3.4e38  # Of a float32.
@@ -82,17 +84,21 @@ class FunctionTask(_Task):
     """
     size: int
     """The number of values in a genotype."""
-    bounds: Bounds | None = (0.0, 1.0)
+    bounds: Bounds | Sequence[Bounds | None] | None = (0.0, 1.0)
     """All genotypes are clipped to these. With None they are unbounded, and either may be infinite.
+
+    A list of `size` pairs gives each value a range of its own. The built-in emitters then take
+    their deviations, such as `iso_sigma`, as shares of each range.
 
     Without a `start`, the first genotypes are uniform within finite bounds, and else lie around 0.
     """
     start: float | Sequence[float] | None = None
     """The starting point, as (size,) values or as one for all. It is the first genotype."""
-    start_sigma: float | None = None
+    start_sigma: float | Sequence[float] | None = None
     """The deviation of the normal noise that spreads the first generation around the start.
 
-    The default is a twentieth of the width of finite bounds, and else 1.
+    It is one number or `size` of them. The default is a twentieth of the width of finite bounds,
+    and else 1.
     """
     jit: bool = False
     """Whether the function is pure JAX, to be compiled."""
@@ -110,23 +116,20 @@ class FunctionTask(_Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_count("size", self.size)
-        if self.bounds is not None:
-            _check_bounds("bounds", self.bounds, finite=False)
         low, high = self.limits
         if self.start is not None:
             _check_start(self.start, self.size, low, high)
-        if (sigma := self.start_sigma) is None:
+        if self.start_sigma is None:
             return
-        if not (isinstance(sigma, numbers.Real) and 0 <= sigma <= _LARGEST):
-            raise ValueError(f"start_sigma should be a finite number, 0 or more; got {sigma!r}")
-        if self.start is None and math.isfinite(high - low):
+        _check_start_sigma(self.start_sigma, self.size)
+        ends = [x for end in (low, high) for x in (end if isinstance(end, tuple) else [end])]
+        if self.start is None and all(map(math.isfinite, ends)):
             raise ValueError("start_sigma is given, but no start")
 
-    @property
-    def limits(self) -> tuple[float, float]:
-        """The `bounds` as floats, which are infinite where there are none."""
-        low, high = (-math.inf, math.inf) if self.bounds is None else self.bounds
-        return float(low), float(high)
+    @cached_property
+    def limits(self) -> tuple[Each, Each]:
+        """The lower and the upper `bounds`, as floats or as tuples. A missing one is infinite."""
+        return read_bounds(self.bounds, self.size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -349,17 +352,16 @@ def _check_descriptor(descriptor: Any, bounds: Sequence[Bounds]) -> None:
         raise ValueError("a descriptor needs descriptor_bounds")
 
 
-def _check_bounds(what: str, bounds: Any, finite: bool = True) -> None:
+def _check_bounds(what: str, bounds: Any) -> None:
     try:
         low, high = map(float, bounds)
     except (TypeError, ValueError):
         low = high = math.nan
-    if not low < high or (finite and math.isinf(max(-low, high))):
-        pair = "a finite (lowest, highest) pair" if finite else "a (lowest, highest) pair or None"
-        raise ValueError(f"{what} should be {pair}; got {bounds!r}")
+    if not low < high or math.isinf(max(-low, high)):
+        raise ValueError(f"{what} should be a finite (lowest, highest) pair; got {bounds!r}")
 
 
-def _check_start(start: Any, size: int, low: float, high: float) -> None:
+def _check_start(start: Any, size: int, low: Each, high: Each) -> None:
     import numpy as np  # Imported late, for the sake of --help.
 
     values = np.asarray(start)
@@ -368,9 +370,29 @@ def _check_start(start: Any, size: int, low: float, high: float) -> None:
         raise ValueError(f"start should be one number or {size} of them; got {got}")
     if not (np.abs(values) <= _LARGEST).all():
         raise ValueError("start should be finite")
-    if values.min() < low or values.max() > high:
+    if isinstance(low, tuple) and isinstance(high, tuple):  # They have been rounded inwards.
+        ends, outwards = np.array([low, high], np.float32), np.array([[-np.inf], [np.inf]])
+        least, most = np.nextafter(ends, outwards.astype(np.float32))
+        for place in np.flatnonzero((values < least) | (values > most)):
+            raise ValueError(
+                f"start[{place}] is {np.full(size, values)[place]:g}, outside its bounds "
+                f"({low[place]:g}, {high[place]:g})"
+            )
+    elif values.min() < low or values.max() > high:
         raise ValueError(
             f"start lies outside the bounds ({low:g}, {high:g}); widen them, or set bounds=None"
+        )
+
+
+def _check_start_sigma(sigma: Any, size: int) -> None:
+    import numpy as np  # Imported late, for the sake of --help.
+
+    values = np.asarray(sigma, object)
+    is_sound = all(isinstance(x, numbers.Real) and 0 <= float(x) <= _LARGEST for x in values.flat)
+    if not is_sound or values.shape not in ((), (size,)):
+        raise ValueError(
+            f"start_sigma should be a finite number, 0 or more, or {size} of them; "
+            f"got {sigma!r:.200}"
         )
 
 

@@ -17,7 +17,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.kwargs import as_text
-from refqd_mpi.common.settings import in_plain_words
+from refqd_mpi.common.text import in_plain_words
 
 _Argument = inspect.Parameter
 _BY_KEYWORD = (_Argument.POSITIONAL_OR_KEYWORD, _Argument.KEYWORD_ONLY)

@@ -17,17 +17,7 @@ from pydantic import (
 
 from refqd_mpi.common.kwargs import Kwargs, for_a_folder
 from refqd_mpi.common.source import Source
-
-_PLAIN_WORDS = (
-    ("a valid tuple", "a list such as [64,64]"),
-    ("a valid array", "a list such as [64,64]"),
-    ("an object", "a mapping such as {a:1}"),
-    ("a valid boolean", "true or false"),
-    ("a valid integer", "a whole number"),
-    ("a valid string", "text"),
-    ("a valid ", "a "),
-    (" after validation", ""),
-)
+from refqd_mpi.common.text import in_plain_words
 
 
 class Settings(BaseModel):
@@ -90,14 +80,6 @@ def explain(errors: ValidationError) -> tuple[str, str]:
         return key, error["msg"].removeprefix("Value error, ")
     shown = "null" if error["input"] is None else repr(error["input"])
     return key, f"{key} {in_plain_words(error['msg'])}; got {shown}"
-
-
-def in_plain_words(message: str) -> str:
-    """Return one of pydantic's messages as the rest of a sentence that a setting's name begins."""
-    message = re.sub(r"^(Value error,|Input|String|Tuple|Value) ", "", message)
-    for theirs, ours in _PLAIN_WORDS:
-        message = message.replace(theirs, ours)
-    return message
 
 
 def share_of(count: int, proportion: float) -> int:

@@ -36,6 +36,9 @@ def user_versions(config: Config) -> dict[str, str]:
             f"observation {list(spec.observation_shape)}, size {spec.action_size}, "
             f"descriptor bounds {bounds} and offset {spec.qd_offset}"
         )
+        if spec.genotype_scales:
+            ranges = short_digest(repr((spec.genotype_bounds, spec.genotype_scales)).encode())
+            versions["task sizes"] += f", with bounds for each value whose hash is {ranges}"
         if spec.observation_space or spec.action_space:
             versions["task sizes"] += f", with {describe_spaces(spec.layout())}"
         if spec.reference_point:

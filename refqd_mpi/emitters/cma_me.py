@@ -5,7 +5,7 @@ of Behavior Space" (GECCO 2020).
 """
 
 import math
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -21,7 +21,7 @@ from refqd_mpi.emitters.cma_rules import Ranker, RestartRule, Rules, SelectionRu
 from refqd_mpi.emitters.evolution_strategy import Strategy, StrategyEmitter
 from refqd_mpi.emitters.settings import EmitterSettings
 from refqd_mpi.policies.policy import Policy
-from refqd_mpi.tasks.base import TaskSpec
+from refqd_mpi.tasks.base import START_SHARE, TaskSpec
 
 _MOST_EMITTERS = 10_000
 _MOST_VALUES = 5_000
@@ -45,11 +45,7 @@ class CMAMESettings(EmitterSettings):
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
         size = policy.head.n_weights
         start = None if spec.genotype_start is None else np.array(spec.genotype_start)
-        low, high = spec.genotype_bounds or (-math.inf, math.inf)
-        # Children are float32, so a unit that float32 would round would shift them all.
-        unit = float(np.float32(high - low)) if start is None and high - low < 1e38 else 1.0
-        default_sigma = (spec.genotype_bounds and spec.start_sigma) or 0.02
-        sigma0, shares = (self.sigma0 or default_sigma) / unit, self._shares()
+        (unit, sigma0), shares = self._unit_and_sigma0(spec), self._shares()
         strategies = {share: self.strategy(size, share, sigma0) for share in sorted(set(shares))}
         rules = Rules(self.ranker, self.selection_rule, self.restart_rule, self.restart_period)
         widths = np.subtract(spec.descriptor_high, spec.descriptor_low, dtype=np.float64)
@@ -70,6 +66,20 @@ class CMAMESettings(EmitterSettings):
 
     def capacity(self, n_cells: int) -> int:
         return n_cells
+
+    def _unit_and_sigma0(self, spec: TaskSpec) -> tuple[float | np.ndarray, float]:
+        """Return what the strategies divide genotypes by, and their first deviation after that.
+
+        Children are float32, so a unit that float32 would round would shift them all.
+        """
+        if spec.genotype_scales:
+            spreads = np.divide(spec.start_sigma, START_SHARE) * (self.sigma0 is None)
+            units = np.where(spreads, spreads, spec.genotype_scales).astype(np.float32)
+            return units, self.sigma0 or START_SHARE
+        width = float(np.ptp(spec.genotype_bounds or (-math.inf, math.inf)))
+        unit = float(np.float32(width)) if spec.genotype_start is None and width < 1e38 else 1.0
+        default_sigma: Any = (spec.genotype_bounds and spec.start_sigma) or 0.02
+        return unit, (self.sigma0 or default_sigma) / unit
 
     def _shares(self) -> list[int]:
         """Return each strategy's number of children."""

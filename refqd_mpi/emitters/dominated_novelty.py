@@ -21,7 +21,7 @@ class DominatedNoveltySettings(IsoLineSettings, EmitterSettings):
     n_neighbors: Count = 3
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
-        return GeneticEmitter(self, self.env_batch_size)
+        return GeneticEmitter(self, self.env_batch_size, spec.genotype_scales)
 
     def archive(self, spec: TaskSpec, cells: Cells, dtype: np.dtype) -> Archive:
         capacity = self.capacity(len(cells))

@@ -106,16 +106,19 @@ class StrategyEmitter(Emitter):
         strategies: Sequence[Strategy],
         rules: Rules,
         descriptor_widths: np.ndarray,
-        unit: float = 1.0,
+        unit: float | np.ndarray = 1.0,
         start: np.ndarray | None = None,
     ) -> None:
         """The strategies see genotypes divided by `unit`, since their rules depend on the scale.
+
+        That is one number, or one for each value.
 
         They begin at the (size,) `start`, and return there until the archive has taken a child.
         Without one they begin at elites of a random generation.
         """
         self._strategies, self._rules, self._widths = strategies, rules, descriptor_widths
         self._unit, self._start, self._size = unit, start, strategies[0].size
+        self._is_scaled = bool(np.any(unit != 1))
         self._sizes = np.array([strategy.n_children for strategy in strategies])
         self._owners = np.arange(len(strategies)).repeat(self._sizes)
         self.n_children, self.needs_parents = len(self._owners), start is None
@@ -176,7 +179,7 @@ class StrategyEmitter(Emitter):
             strategy = self._strategies[number := int(numbers[first])]
             arrays = {name: context[f"strategy/{number}/{name}"] for name in strategy.array_names}
             strategy.sample(arrays, children[first:end])
-        if self._unit != 1:
+        if self._is_scaled:
             children *= self._unit
         return children
 
@@ -232,6 +235,6 @@ class StrategyEmitter(Emitter):
 
     def _scaled(self, genotypes: np.ndarray) -> np.ndarray:
         scaled = genotypes.astype(np.float64)
-        if self._unit != 1:
+        if self._is_scaled:
             scaled /= self._unit
         return scaled

@@ -31,7 +31,7 @@ class ExtractSettings(IsoLineSettings, EmitterSettings):
     n_extracted: Count | None = None
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
-        return GeneticEmitter(self, self.env_batch_size)
+        return GeneticEmitter(self, self.env_batch_size, spec.genotype_scales)
 
     def archive(self, spec: TaskSpec, cells: Cells, dtype: np.dtype) -> Archive:
         deep = CellArchive.empty(cells, dtype, self.depth)

@@ -1,5 +1,6 @@
 """`emitter=ME`: iso-line variation alone, with no state."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from refqd_mpi.archives.base import Archive
@@ -24,7 +25,7 @@ class GeneticSettings(IsoLineSettings, CellSettings):
     """Plain MAP-Elites."""
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
-        return GeneticEmitter(self, self.env_batch_size)
+        return GeneticEmitter(self, self.env_batch_size, spec.genotype_scales)
 
 
 class FaldorGeneticSettings(GeneticSettings):
@@ -39,8 +40,10 @@ class FaldorGeneticSettings(GeneticSettings):
 class GeneticEmitter(Emitter):
     """Each child varies one elite towards another."""
 
-    def __init__(self, settings: IsoLineSettings, n_children: int) -> None:
-        self.operators = {"iso_line": iso_line(settings.iso_sigma, settings.line_sigma)}
+    def __init__(
+        self, settings: IsoLineSettings, n_children: int, scales: Sequence[float] | None = None
+    ) -> None:
+        self.operators = {"iso_line": iso_line(settings.iso_sigma, settings.line_sigma, scales)}
         self.n_children = n_children
 
     def ask(self, state: None, archive: Archive, streams: Streams) -> Batch:

@@ -66,12 +66,13 @@ class MEMES(Emitter):
 
     def __init__(self, settings: MEMESSettings, spec: TaskSpec, size: int) -> None:
         self._settings, self._size, self.n_children = settings, size, settings.env_batch_size
-        self._bounds = spec.genotype_bounds or (-math.inf, math.inf)
-        width = self._bounds[1] - self._bounds[0]
+        self._clip, scales = spec.clip, spec.genotype_scales
+        width = 1.0 if scales else float(np.ptp(spec.genotype_bounds or (0.0, 1.0)))
         self._unit = width if math.isfinite(width) else 1.0
-        self._rate = settings.learning_rate or 0.01 * self._unit
+        self._scales = np.array(scales or 1.0)  # With those, the settings are shares of them.
+        self._rate = (settings.learning_rate or 0.01 * self._unit) * self._scales
         sigma = settings.sample_sigma or 0.02 * self._unit
-        self._sampling = MirroredSampling(self.n_children, settings.n_pairs, size, sigma)
+        self._sampling = MirroredSampling(self.n_children, settings.n_pairs, size, sigma, scales)
         self.operators, self.n_extra = self._sampling.operators, self._sampling.n_samples
         self._n_explorers = share_of(self.n_children, settings.proportion_explore)
         self._widths = np.subtract(spec.descriptor_high, spec.descriptor_low)
@@ -139,12 +140,13 @@ class MEMES(Emitter):
     def _ascended(self, state: State, gradients: np.ndarray) -> State:
         """Take a step of Adam, in units of the bounds' width so that its epsilon stays small."""
         means, steps, betas = state.means.astype(float), state.steps + 1, np.array(BETAS)[:, None]
-        gradients = gradients * self._unit - self._settings.l2_coefficient / self._unit * means
+        decay = self._settings.l2_coefficient / (self._unit * self._scales)
+        gradients = gradients * self._unit - decay * means
         latest = np.stack([gradients, gradients**2], axis=1)
         moments = betas * state.moments + (1 - betas) * latest
         first, second = (moments / (1 - betas ** steps[:, None, None])).swapaxes(0, 1)
         means += self._rate * first / (np.sqrt(second) + EPSILON)
-        means = np.clip(means, *self._bounds).astype(np.float32)
+        means = self._clip(means).astype(np.float32)
         return state._replace(means=means, moments=moments, steps=steps)
 
 

@@ -4,6 +4,8 @@ Salimans, Ho, Chen, Sidor and Sutskever, "Evolution Strategies as a Scalable Alt
 Reinforcement Learning" (2017).
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from refqd_mpi.common.memory import FLOAT, Need
@@ -27,9 +29,18 @@ class MirroredSampling:
     """Makes the batches of `n_means` means of `size` values, each with `n_pairs` pairs of samples.
 
     The two samples of a pair have one seed, so they share their noise and their episode's start.
+    With (size,) `scales`, `sigma` and the gradients are in those units.
     """
 
-    def __init__(self, n_means: int, n_pairs: int, size: int, sigma: float) -> None:
+    def __init__(
+        self,
+        n_means: int,
+        n_pairs: int,
+        size: int,
+        sigma: float,
+        scales: Sequence[float] | None = None,
+    ) -> None:
+        self._scales = None if scales is None else np.array(scales, np.float32)
         self._n_means, self._n_pairs, self._size, self._sigma = n_means, n_pairs, size, sigma
         self._blocks_each = -(-n_pairs // _BLOCK_PAIRS)
         self.n_samples = 2 * n_means * n_pairs
@@ -96,6 +107,8 @@ class MirroredSampling:
         means, subtracts = np.divmod(recipes["row"], 2)
         samples = self._noise(recipes["seed"])
         samples *= (1 - 2 * subtracts[:, None]).astype(np.float32)
+        if self._scales is not None:
+            samples *= self._scales
         samples += context["means"].take(means, axis=0)
         return samples
 

@@ -33,7 +33,7 @@ class MomeSettings(IsoLineSettings, EmitterSettings):
     crowding: bool = True
 
     def build(self, spec: TaskSpec, policy: Policy) -> Emitter:
-        return GeneticEmitter(self, self.env_batch_size)
+        return GeneticEmitter(self, self.env_batch_size, spec.genotype_scales)
 
     def archive(self, spec: TaskSpec, cells: Cells, dtype: np.dtype) -> Archive:
         rule = self._rule(spec)

@@ -1,10 +1,11 @@
 """The operators of MAP-Elites that a seed is enough to repeat."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from refqd_mpi.common.bounds import Each
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.emitters.draws import draw, normal_table
 from refqd_mpi.evaluator.operators import seeded
@@ -34,31 +35,37 @@ def random_genotype(policy: Policy, spec: TaskSpec) -> Operator:
     return Operator(build, n_parents=0)
 
 
-def within(low: float, high: float, operators: Mapping[str, Operator]) -> dict[str, Operator]:
+def within(low: Each, high: Each, operators: Mapping[str, Operator]) -> dict[str, Operator]:
     """Return the operators with their children clipped to the bounds."""
     if (low, high) == (-np.inf, np.inf):
         return dict(operators)
+    ends = np.array([low, high], np.float32) if isinstance(low, tuple) else (low, high)
 
     def clipped(operator: Operator) -> Operator:
         if not operator.makes_genotypes:
             return operator
-        return dataclasses.replace(
-            operator, build=lambda *a: np.clip(operator.build(*a), low, high)
-        )
+        return dataclasses.replace(operator, build=lambda *a: np.clip(operator.build(*a), *ends))
 
     return {name: clipped(operator) for name, operator in operators.items()}
 
 
-def iso_line(iso_sigma: float, line_sigma: float) -> Operator:
+def iso_line(
+    iso_sigma: float, line_sigma: float, scales: Sequence[float] | None = None
+) -> Operator:
     """Return the operator that adds noise to a parent, and a random step towards a second one.
+
+    Each value's noise is multiplied by its one of any `scales`.
 
     Vassiliades and Mouret, "Discovering the Elite Hypervolume by Leveraging Interspecies
     Correlation" (GECCO 2018).
     """
+    factors = None if scales is None else np.array(scales, np.float32)
 
     def build(parents: np.ndarray, recipes: np.ndarray, _: Arrays) -> np.ndarray:
         first, second = parents[:, 0], parents[:, 1]
         along, children = draw(recipes["seed"], 1, first.shape[1], normal_table(iso_sigma))
+        if factors is not None:
+            children *= factors
         children += first  # In place, since fresh arrays of this size cost more than the sums.
         line = np.subtract(second, first, out=second)
         line *= (line_sigma * along).astype(np.float32)

@@ -64,7 +64,7 @@ class StatefulUserEmitter(Emitter):
     ) -> None:
         """Messages call it `name`."""
         self._name, self._definition, self.n_children = name, definition, n_children
-        self._size, self._bounds = policy.head.n_weights, spec.genotype_bounds
+        self._size, self._clip = policy.head.n_weights, spec.clip
         self._columns = list(definition.columns)
         if definition.mutate is None:
             self.operators = {"listed": Operator(_listed, n_parents=0, vectorised=True)}
@@ -201,8 +201,7 @@ class StatefulUserEmitter(Emitter):
         rows = np.unique(np.linspace(0, self.n_children - 1, _CHECKED_CHILDREN).astype(int))
         operators, (group,) = OperatorTable(self.operators), batch.groups
         recipes = operators.recipes([group], feedback.seeds[feedback.rows])
-        made = operators.build(recipes[rows], feedback.store, batch.context)
-        made = made.clip(*self._bounds) if self._bounds else made
+        made = self._clip(operators.build(recipes[rows], feedback.store, batch.context))
         slack = 1e-4 * np.abs(made[np.isfinite(made)]).max(initial=0)  # For another processor.
         played = feedback.fetch(feedback.rows.start + rows)
         return np.allclose(played, made, 0, slack, equal_nan=True)

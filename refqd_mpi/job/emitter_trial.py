@@ -133,8 +133,7 @@ class EmitterTrial:
             children = workers.build(recipes[rows], store, batch.context)
             if not np.isfinite(children).all():
                 raise Refusal("its children have values that are not finite")
-            bounds = self.spec.genotype_bounds
-            return children.clip(*bounds) if bounds else children
+            return self.spec.clip(children)
 
         entries = self._scores(np.setdiff1d(np.arange(len(store)), archive.slots)[:n], streams)
         archive, added = archive.add(entries)

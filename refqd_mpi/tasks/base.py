@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from jax import Array
 from pydantic import Field
 
 from refqd_mpi.common import randomness
+from refqd_mpi.common.bounds import Each
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.parameters import Signature
 from refqd_mpi.common.settings import Count, Integer, OpenPart
@@ -19,6 +21,9 @@ from refqd_mpi.common.text import printable
 from refqd_mpi.common.user_code import is_import_path
 from refqd_mpi.tasks.extras import Extra, StepExtras
 from refqd_mpi.tasks.speeds import Speedometer
+
+START_SHARE = 0.05
+"""The share of finite bounds that is the default `start_sigma`."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +46,14 @@ class TaskSpec:
     """With several objectives, the point above which a cell's hypervolume is measured."""
     objective_names: tuple[str, ...] = ()
     """What figures call the objectives. Every task with a reference point has them."""
-    genotype_bounds: tuple[float, float] | None = None
+    genotype_bounds: tuple[Each, Each] | None = None
     """Where a genotype is no policy but a function's argument, of `action_size` values.
 
-    Either bound may be infinite.
+    Either bound may be infinite, and may be given for each value.
     """
     genotype_start: tuple[float, ...] | None = None
     """The starting point of a function that has one."""
-    start_sigma: float = 1.0
+    start_sigma: Each = 1.0
     """The deviation of the first genotypes, unless they are uniform within the bounds."""
     fitness_dtype: type = np.float32
     """float64 for a user's task that computes in it, whose fitnesses float32 might make equal."""
@@ -60,6 +65,11 @@ class TaskSpec:
     """Likewise for an action. A policy then gives `action_size` outputs, which this decodes."""
     extras: tuple[Extra, ...] = ()
     """Those of a JAX environment. Only its evaluations tell those of any other task."""
+    genotype_scales: tuple[float, ...] | None = None
+    """Where values have ranges of their own, their widths: the units of emitters' deviations.
+
+    A value that lacks a bound has the width whose default `start_sigma` would be its own.
+    """
     descriptor_names: tuple[str, ...] = ()
     """What figures call the descriptor's dimensions: a name for each, or none."""
 
@@ -91,12 +101,26 @@ class TaskSpec:
 
     def random_vector(self, rng: np.random.Generator) -> np.ndarray:
         """Return an (action_size,) argument of a function, such as a run starts with."""
+        (low, high), start, size = self._limits, self.genotype_start, self.action_size
+        is_uniform = np.isfinite(high - low) & (start is None)
+        if is_uniform.all():
+            return rng.uniform(low, high, size)
+        vector = self.clip(rng.normal(self.clip(np.array(start or 0.0)), self.start_sigma, size))
+        if is_uniform.any():
+            vector[is_uniform] = rng.uniform(low[is_uniform], high[is_uniform])
+        return vector
+
+    def clip(self, genotypes: np.ndarray) -> np.ndarray:
+        """Return (..., size) genotypes within a function's bounds, and a policy's as they are."""
+        if not self.genotype_bounds:
+            return genotypes
+        return genotypes.clip(*self._limits.astype(genotypes.dtype))
+
+    @cached_property
+    def _limits(self) -> np.ndarray:
+        """(2,) or (2, size)."""
         assert self.genotype_bounds
-        (low, high), start = self.genotype_bounds, self.genotype_start
-        if start is None and math.isfinite(high - low):
-            return rng.uniform(low, high, self.action_size)
-        centre = np.clip(start or 0.0, low, high)
-        return np.clip(rng.normal(centre, self.start_sigma, self.action_size), low, high)
+        return np.array(self.genotype_bounds, float)
 
     def layout(self) -> dict[str, np.ndarray]:
         """Return what a stored policy must know of its task."""

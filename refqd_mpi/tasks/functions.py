@@ -1,7 +1,6 @@
 """Tasks whose genotype is the argument of a function."""
 
 import functools
-import math
 import time
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
@@ -17,13 +16,12 @@ from refqd_mpi.common.settings import Count, Integer
 from refqd_mpi.common.user_code import blaming, is_import_path
 from refqd_mpi.tasks.base import Task, TaskSpec, Video, descriptor_fields
 from refqd_mpi.tasks.fingerprint import digest_of, fingerprint, require_pure, with_extras
+from refqd_mpi.tasks.genotype_ranges import axes_for, first_ranges, genotype_fields
 from refqd_mpi.tasks.numerics import fixed_numerics, float64_is_on, narrow_bounds
 from refqd_mpi.tasks.scorer import Scorer
 
 _SAMPLE_SIZE = 4
 _SLOW_SECONDS = 3.0
-_START_SHARE = 0.05
-"""The share of finite bounds that is the default `start_sigma`."""
 
 
 class VectorTask(Task):
@@ -73,20 +71,12 @@ class VectorTask(Task):
     @property
     def spec(self) -> TaskSpec:
         definition = self.definition
-        (low, high), start = definition.limits, None
-        if definition.start is not None:
-            start = tuple(np.full(definition.size, definition.start, float).tolist())
-        sigma = definition.start_sigma
-        if sigma is None:
-            sigma = _START_SHARE * (high - low) if math.isfinite(high - low) else 1.0
         is_float32 = definition.jit and not float64_is_on(self.name)
         return TaskSpec(
             (0,),
             int(definition.size),
-            genotype_bounds=(low, high),
-            genotype_start=start,
-            start_sigma=float(sigma),
             fitness_dtype=np.float32 if is_float32 else np.float64,
+            **genotype_fields(definition),
             **descriptor_fields(definition),
         )
 
@@ -112,7 +102,7 @@ class VectorTask(Task):
 
     def notes(self) -> list[str]:
         definition = self.definition
-        notes = narrow_bounds(self.name, "genotypes", _first_ranges(self.spec))
+        notes = narrow_bounds(self.name, "genotypes", first_ranges(self.spec))
         notes += narrow_bounds(self.name, "descriptors", definition.descriptor_bounds)
         if not definition.jit and len(set(_sampled(self))) > 1:
             notes.append(
@@ -136,28 +126,18 @@ class VectorTask(Task):
 
     def video(self, genotype: np.ndarray) -> Video:
         """Return one picture of a (size,) genotype: the definition's own, or else bars."""
-        from refqd_mpi.tasks.pictures import as_picture, draw_values
+        from refqd_mpi.tasks.pictures import as_picture, draw_ranges, draw_values
 
         def draw(_: int) -> Any:
             definition = self.definition
             if definition.draw:
                 return as_picture(definition.draw(genotype))
-            low, high = definition.limits
-            reach = float(np.abs(genotype).max(initial=0, where=np.isfinite(genotype))) or 1.0
-            axis = (low if math.isfinite(low) else -reach, high if math.isfinite(high) else reach)
-            return draw_values(genotype, *axis)
+            low, high = axes_for(self.spec, genotype)
+            if np.ndim(low):
+                return draw_ranges(genotype, low, high)
+            return draw_values(genotype, float(low), float(high))
 
         return Video(1, 1.0, draw)
-
-
-def _first_ranges(spec: TaskSpec) -> list[tuple[float, float]]:
-    """Return the range in which float32 must tell genotypes apart, if one is known."""
-    assert spec.genotype_bounds
-    low, high = spec.genotype_bounds
-    if math.isfinite(high - low):
-        return [(low, high)]
-    centre, sigma = max(spec.genotype_start or [0.0], key=abs), spec.start_sigma
-    return [(centre - sigma, centre + sigma)] if sigma else []
 
 
 def _sample(spec: TaskSpec, count: int) -> tuple[np.ndarray, np.ndarray]:

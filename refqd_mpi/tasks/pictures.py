@@ -9,6 +9,8 @@ from refqd_mpi.common.errors import Refusal
 
 _WIDTH, _HEIGHT, _MARGIN = 640, 400, 40
 _INK, _FAINT, _ACCENT = "#222222", "#bdbdbd", "#e69f00"
+_GREY, _PALE = "#707070", "#eeeeee"
+_MOST_LABELLED = 10
 
 
 def as_picture(drawn: Any) -> Image.Image:
@@ -38,6 +40,22 @@ def draw_values(values: np.ndarray, low: float, high: float) -> Image.Image:
     for value in (low, high):
         pen.line((edges[0], row(value), edges[-1], row(value)), _FAINT)
         pen.text((edges[0] - 8, row(value)), f"{value:.3g}", _INK, anchor="rm", font_size=14)
+    return image
+
+
+def draw_ranges(values: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> Image.Image:
+    """Draw a bar for each of (n,) values, on an axis of its own. A few get their numbers too."""
+    image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
+    pen, edges = ImageDraw.Draw(image), np.linspace(_MARGIN, _WIDTH - _MARGIN, len(values) + 1)
+    top, bottom, half = _MARGIN + 12, _HEIGHT - _MARGIN, 0.4 * (edges[1] - edges[0])
+    for value, low, high, x in zip(values, lows, highs, (edges[1:] + edges[:-1]) / 2, strict=True):
+        row = float(np.interp(np.nan_to_num(value), (low, high), (bottom, top)))
+        pen.rectangle((x - half, top, x + half, bottom), _PALE)
+        pen.rectangle((x - half, row, x + half, bottom), _ACCENT)
+        if len(values) <= _MOST_LABELLED:
+            pen.text((x, top - 26), f"{high:.4g}", _GREY, anchor="mm", font_size=12)
+            pen.text((x, bottom + 14), f"{low:.4g}", _GREY, anchor="mm", font_size=12)
+            pen.text((x, row - 9), f"{value:.4g}", _INK, anchor="mm", font_size=12)
     return image
 
 

@@ -46,6 +46,11 @@ class TaskWorkload(Workload):
         object.__setattr__(self, "holds_interpreter", self.task.holds_interpreter)
         object.__setattr__(self, "is_uneven", not self.task.compilable)
 
+    @property
+    def plain_policy(self) -> Policy | None:
+        """The policy, if the rollout is one plain episode of it."""
+        return None if self.custom_rollout else self.policy
+
     def make_rollout(self, factory: RolloutFactory) -> Rollout:
         """Return this rank's rollout, on the engine that the ranks have agreed on."""
         if self.custom_rollout:

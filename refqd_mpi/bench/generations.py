@@ -23,7 +23,7 @@ from refqd_mpi.cluster.watch import Watch
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.memory import FLOAT
 from refqd_mpi.evaluator.evaluator import Evaluator
-from refqd_mpi.job.start import agree_on_engine, start_evaluator
+from refqd_mpi.job.start import agree_on_engine, agree_on_network, start_evaluator
 
 _PHASES = ("ask", "evaluate", "commit", "train")
 _TRAFFIC = ("genotypes", "context", "results")
@@ -56,6 +56,7 @@ def measure_generations(world: World, job: Job, timing: Timing) -> Generation | 
     engine, chunk_size = job.numerics["engine"], job.numerics["chunk_size"]
     workload = algorithm.workload
     factory = agree_on_engine(world, workload.task, engine, chunk_size, timing.placement)
+    agree_on_network(world, factory, workload.plain_policy)
     if timing.stops_early or workload.custom_rollout:
         rollout = workload.make_rollout(factory)
     else:

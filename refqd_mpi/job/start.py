@@ -1,6 +1,7 @@
 """Starts an evaluator. Every function here is collective: all ranks call it together."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.rollout import Rollout
 from refqd_mpi.evaluator.worker import Worker
 from refqd_mpi.evaluator.workload import Workload
+from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.engines import (
     Engine,
     EngineName,
@@ -24,8 +26,9 @@ from refqd_mpi.rollout.engines import (
     uncompiled_engine,
 )
 from refqd_mpi.rollout.factory import RolloutFactory
-from refqd_mpi.simd import Unsupported
-from refqd_mpi.tasks.base import JaxTask, Task
+from refqd_mpi.rollout.network_kernels import cached_network_kernel, note_network
+from refqd_mpi.simd import NetworkKernel, Unsupported
+from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.identity import Fingerprint, differ, fingerprint_of
 
 log = logging.getLogger(__name__)
@@ -80,20 +83,40 @@ def agree_on_task(world: World, task: Task) -> Fingerprint | None:
 
 
 def agree_on_engine(
-    world: World, task: Task, wanted: EngineName, chunk_size: int, placement: Placement
+    world: World,
+    task: Task,
+    wanted: EngineName,
+    chunk_size: int,
+    placement: Placement,
+    network_engine: str | None = None,
 ) -> RolloutFactory:
     """Return a factory for the wanted engine, or another if any node cannot compile the task."""
     engine: Engine | None = None
     obstacle: str | None = "games that run outside JAX, or functions of a vector"
     if steps := task.compilable:
-        kernels, obstacle = _compile_on_each_node(world, steps) if wanted == "simd" else (b"", None)
+        kernels, obstacle = b"", None
+        if wanted == "simd":
+            kernels, obstacle = _compile_on_each_node(world, lambda: cached_kernels(steps))
         engine = SimdEngine(kernels) if kernels else uncompiled_engine(steps, wanted)
     obstacle = f"simd does not support {obstacle}" if obstacle and wanted == "simd" else None
     if obstacle and world.rank == 0:
         note_engine(task, engine.name if engine else "xla", obstacle)
     # On a CPU, each of a rank's cores plays a separate chunk.
     threads = max(1, placement.threads // len(placement.gpus)) if placement.evaluates_on_gpu else 1
-    return RolloutFactory(task, engine, chunk_size, placement.evaluates_on_gpu, threads, obstacle)
+    on_gpu = placement.evaluates_on_gpu
+    return RolloutFactory(task, engine, chunk_size, on_gpu, threads, obstacle, network_engine)
+
+
+def agree_on_network(world: World, factory: RolloutFactory, policy: Policy | None) -> None:
+    """Give the factory the kernel that a policy needs, unless some node cannot compile it."""
+    if not policy or not factory.needs_kernel(policy) or policy in factory.networks:
+        return
+    kernel, obstacle = b"", None
+    if factory.network_engine != "xla":
+        kernel, obstacle = _compile_on_each_node(world, lambda: cached_network_kernel(policy))
+    if obstacle and world.rank == 0:
+        note_network(obstacle)
+    factory.networks[policy] = NetworkKernel.from_bytes(kernel) if kernel else None
 
 
 def _start_team(world: World, learner: Training, store: np.ndarray, devices: Devices) -> Team:
@@ -107,12 +130,12 @@ def _start_team(world: World, learner: Training, store: np.ndarray, devices: Dev
     return Team()
 
 
-def _compile_on_each_node(world: World, task: JaxTask) -> tuple[bytes, str | None]:
-    """Return the task's kernels, or no bytes and what some node could not compile."""
+def _compile_on_each_node(world: World, compile: Callable[[], bytes]) -> tuple[bytes, str | None]:
+    """Return the node's kernels, or no bytes and what some node could not compile."""
     kernels, obstacle = b"", None
     if world.node.rank == 0:
         try:
-            kernels = cached_kernels(task)
+            kernels = compile()
         except Unsupported as error:
             obstacle = str(error)
     obstacle = next(filter(None, world.all_gather_json(obstacle)), None)

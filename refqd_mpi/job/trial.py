@@ -17,6 +17,7 @@ from refqd_mpi.emitters.user_settings import UserEmitterSettings
 from refqd_mpi.evaluator.recipes import Offspring
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.job.emitter_trial import GENERATIONS, EmitterTrial
+from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.choice import choose_engine
 from refqd_mpi.rollout.engines import (
     Engine,
@@ -26,7 +27,8 @@ from refqd_mpi.rollout.engines import (
     uncompiled_engine,
 )
 from refqd_mpi.rollout.factory import RolloutFactory
-from refqd_mpi.simd import Unsupported
+from refqd_mpi.rollout.network_kernels import cached_network_kernel
+from refqd_mpi.simd import NetworkKernel, Unsupported
 from refqd_mpi.tasks.base import JaxTask, TaskSpec
 from refqd_mpi.tasks.mujoco.task import MujocoTask
 
@@ -89,9 +91,10 @@ def try_out(config: EmitterConfig, engines: Engines | None = None) -> Iterator[F
             notes = task.notes()
             engine, finding = (engines or Engines(config)).chosen
             yield finding
-            genotypes, episodes, again, alone = _play(
-                workload, RolloutFactory(task, engine, _COUNT)
-            )
+            factory = RolloutFactory(task, engine, _COUNT)
+            if factory.needs_kernel(workload.policy):
+                yield _compile_network(factory, workload.policy)
+            genotypes, episodes, again, alone = _play(workload, factory)
     except Refusal as refusal:
         yield Finding("FAIL", "shapes", str(refusal))
         return
@@ -137,6 +140,15 @@ def random_genotypes(workload: TaskWorkload, count: int) -> tuple[np.ndarray, Ar
     recipes = workload.operators.recipes([Offspring.without_parents("random", count)], keys)
     genotypes = workload.operators.build(recipes, np.zeros((1, policy.head.n_weights)), {})
     return genotypes, {"trunk": policy.trunk.init(np.random.default_rng(0))}, keys
+
+
+def _compile_network(factory: RolloutFactory, policy: Policy) -> Finding:
+    try:
+        factory.networks[policy] = NetworkKernel.from_bytes(cached_network_kernel(policy))
+    except Unsupported as error:
+        factory.networks[policy] = None
+        return Finding("note", "network on simd", f"it stays in XLA: simd does not support {error}")
+    return Finding("ok", "network on simd", "it compiles")
 
 
 def _play(

@@ -22,9 +22,10 @@ from refqd_mpi.common.trees import Rows, Storable
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.rollout import Evaluations, Rollout
 from refqd_mpi.job.plan import plan_run
-from refqd_mpi.job.start import agree_on_engine, start_evaluator
+from refqd_mpi.job.start import agree_on_engine, agree_on_network, start_evaluator
 from refqd_mpi.leaderboard.timed import Account, BudgetSpent, Point, Timed
 from refqd_mpi.rollout.factory import RolloutFactory
+from refqd_mpi.rollout.network_kernels import NETWORK_ENGINE
 from refqd_mpi.run.folder import RunFolder, write_config
 from refqd_mpi.run.loop import Run, drive
 from refqd_mpi.tasks.identity import Fingerprint
@@ -76,7 +77,13 @@ class Runner:
         plan = plan_run(run, [self._here])
         folder.claim()
         numerics, workload = plan.numerics, search.workload
-        factory = self._factory_of(workload.task, numerics["engine"], numerics["chunk_size"])
+        factory = self._factory_of(
+            workload.task,
+            numerics["engine"],
+            numerics["chunk_size"],
+            network_engine=numerics.get(NETWORK_ENGINE),
+        )
+        agree_on_network(self._world, factory, workload.plain_policy)
         plan.settle_engine(factory)
         numerics |= {"fingerprint": fingerprint} if fingerprint else {}
         runtime = {
@@ -124,7 +131,7 @@ class Runner:
     def _rollout(self, workload: TaskWorkload, factory: RolloutFactory) -> Rollout:
         if workload.custom_rollout:  # It may depend on more than the task and the policy.
             return workload.make_rollout(factory)
-        kind = (workload.task, workload.policy, workload.records_transitions)
+        kind = (factory, workload.policy, workload.records_transitions)
         if kind not in self._rollouts:
             self._rollouts[kind] = workload.make_rollout(factory)
         return self._rollouts[kind]

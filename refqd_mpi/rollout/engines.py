@@ -1,11 +1,8 @@
 """The ways to step many episodes at once: XLA's `vmap`, kernels from `simd`, and MuJoCo in C."""
 
-import contextlib
-import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -14,20 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from refqd_mpi.common import cache
-from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.paths import start_folder
 from refqd_mpi.rollout import episode, kernel_check
 from refqd_mpi.rollout.episode import EpisodeStats, PlainEpisode, Referee, no_step, step_is_due
+from refqd_mpi.rollout.kernel_cache import cached_outcome, failing_as_unsupported
 from refqd_mpi.rollout.loop_guard import guard_loops
-from refqd_mpi.simd import (
-    Crash,
-    Kernel,
-    Processor,
-    Unsupported,
-    compile_function,
-    compiler_identity,
-)
+from refqd_mpi.simd import Kernel, Processor, Unsupported, compile_function, compiler_identity
 from refqd_mpi.tasks.base import Dynamics, JaxTask, Step, Task
 from refqd_mpi.tasks.mujoco.c_physics import CPhysics
 from refqd_mpi.tasks.mujoco.task import MujocoTask
@@ -138,7 +126,7 @@ def compile_kernels(task: JaxTask, processor: Processor | None = None) -> bytes:
     Raises:
         Unsupported: if `simd` cannot, for whatever reason.
     """
-    with _failing_as_unsupported():
+    with failing_as_unsupported():
         plain = PlainEpisode(referee := Referee(task))
         build = partial(
             compile_function,
@@ -167,10 +155,10 @@ def cached_kernels(task: JaxTask) -> bytes:
         *compiler_identity(),
         *(Path(path).read_text(encoding="utf-8") for path in sources),
     ]
-    kernels = _cached_outcome(label, identity, partial(compile_kernels, task))
+    kernels = cached_outcome(label, identity, partial(compile_kernels, task))
 
     def check() -> bytes:
-        with _failing_as_unsupported():
+        with failing_as_unsupported():
             engine, plain = SimdEngine(kernels), PlainEpisode(Referee(task))
             # MuJoCo adds each qpos to its body's place, in metres, and its solver magnifies that.
             scale = float(isinstance(task, MujocoTask))
@@ -180,7 +168,7 @@ def cached_kernels(task: JaxTask) -> bytes:
         return b""
 
     if task.is_users:
-        _cached_outcome(f"{label}-checked", [*identity, str(task.episode_len)], check)
+        cached_outcome(f"{label}-checked", [*identity, str(task.episode_len)], check)
     return kernels
 
 
@@ -206,38 +194,3 @@ def uncompiled_engine(task: JaxTask, wanted: EngineName) -> XlaEngine:
 def note_engine(task: Task, name: str, reason: str) -> None:
     """Tell the user why the task has an engine that they did not name."""
     log.warning("%s runs on engine=%s: %s", task.label, name, reason, extra={"once": True})
-
-
-@contextlib.contextmanager
-def _failing_as_unsupported() -> Iterator[None]:
-    """If the fault is the task's, it shows again on XLA."""
-    try:
-        yield
-    except (Unsupported, Refusal):
-        raise
-    except Exception as error:
-        raise Crash(error) from error
-
-
-def _cached_outcome(label: str, identity: list[str], make: Callable[[], bytes]) -> bytes:
-    """Like `cached`, but an `Unsupported` is kept too, unless it may be the machine's fault."""
-    if (data := cache.read(label, identity)) is not None:
-        return data
-    refused = (f"{label}-refused", [*identity, str(start_folder())])
-    if (data := cache.read(*refused)) is not None:
-        obstacle, place, digest = json.loads(data)
-        if digest == _digest_of(place):  # An edit may move the line and compute the same.
-            raise Unsupported(obstacle)
-    try:
-        cache.write(label, identity, data := make())
-    except Unsupported as error:
-        if not isinstance(error, Crash):
-            verdict = [str(error), error.place, _digest_of(error.place)]
-            cache.write(*refused, json.dumps(verdict).encode())
-        raise
-    return data
-
-
-def _digest_of(place: str | None) -> str:
-    path = Path((place or "").rpartition(", line ")[0])
-    return hashlib.sha256(path.read_bytes() if path.is_file() else b"").hexdigest()

@@ -1,6 +1,6 @@
 """How each kind of task is played: a function, a JAX environment, or one on the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -16,10 +16,12 @@ from refqd_mpi.rollout.function import FunctionRollout
 from refqd_mpi.rollout.host import HostRollout
 from refqd_mpi.rollout.host_stepper import HostStepper, StepLog
 from refqd_mpi.rollout.jax_stepper import JaxStepper
+from refqd_mpi.rollout.network_kernels import NETWORK_ENGINE, network_kernel_alone
 from refqd_mpi.rollout.simd_rollout import SimdRollout
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions, Stepper, Trajectories
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.rollout.xla_rollout import XlaRollout
+from refqd_mpi.simd import NetworkKernel
 from refqd_mpi.tasks.base import HostTask, JaxTask, Task, Video
 from refqd_mpi.tasks.functions import VectorTask
 
@@ -40,6 +42,10 @@ class RolloutFactory:
     """The threads that step a host task's environments."""
     obstacle: str | None = None
     """Why it has not got the engine that was wanted."""
+    network_engine: str | None = None
+    """If this is "xla", as for a run that began so, no network gets a kernel."""
+    networks: dict[Policy, NetworkKernel | None] = field(default_factory=dict, compare=False)
+    """The kernels that have been settled so far, or None for a policy that stays in XLA."""
 
     def __new__(cls, task: Task, *_: Any, **__: Any) -> "RolloutFactory":
         kinds = {JaxTask: _JaxFactory, HostTask: _HostFactory, VectorTask: _FunctionFactory}
@@ -49,6 +55,23 @@ class RolloutFactory:
     def engine_name(self) -> str:
         """The engine that the run records. Without one, XLA still runs the networks."""
         return self.engine.name if self.engine else "xla"
+
+    def needs_kernel(self, policy: Policy) -> bool:
+        """Return whether the policy needs a kernel of its own, to be played with the task's."""
+        return isinstance(self.engine, SimdEngine) and not policy.is_perceptron
+
+    def kernel_of(self, policy: Policy) -> NetworkKernel | None:
+        """Return that kernel, if there is one. Unless it was settled, this process compiles it."""
+        if self.needs_kernel(policy) and policy not in self.networks:
+            is_wanted = self.network_engine != "xla"
+            self.networks[policy] = network_kernel_alone(policy) if is_wanted else None
+        return self.networks.get(policy)
+
+    def network_numerics(self, policy: Policy) -> dict[str, str]:
+        """Return what a run records of that, once it is settled. For an MLP there is nothing."""
+        if policy not in self.networks:
+            return {}
+        return {NETWORK_ENGINE: "simd" if self.networks[policy] else "xla"}
 
     def rollout(self, policy: Policy, records: bool, stops_early: bool = True) -> TaskRollout:
         """Return what plays one whole episode of each policy. Only benchmarks never stop early."""
@@ -115,10 +138,11 @@ class _JaxFactory(RolloutFactory):
     def rollout(
         self, policy: Policy, records: bool, stops_early: bool = True
     ) -> SimdRollout | XlaRollout:
-        task, engine = self.task, self.engine
-        if isinstance(engine, SimdEngine) and policy.is_perceptron:
-            return SimdRollout(task, policy, engine, self.chunk_size, records, stops_early)
-        return XlaRollout(task, policy, engine, self.chunk_size, records, stops_early)
+        task, engine, kernel = self.task, self.engine, self.kernel_of(policy)
+        options = (self.chunk_size, records, stops_early)
+        if isinstance(engine, SimdEngine) and (policy.is_perceptron or kernel):
+            return SimdRollout(task, policy, engine, *options, network=kernel)
+        return XlaRollout(task, policy, engine, *options)
 
     def stepper(self, agent: Agent, options: StepOptions) -> JaxStepper:
         return JaxStepper(self.task, agent, options, self.engine, self.chunk_size)

@@ -1,4 +1,4 @@
-"""Compares a task's kernels with XLA, on single steps from states that real episodes reach.
+"""Compares a task's or a network's kernels with XLA, on single steps from states that they reach.
 
 Whole episodes would say nothing, because contacts amplify the last bit. All draws have a fixed
 seed, so every process with the same kernels comes to the same verdict.
@@ -7,13 +7,13 @@ seed, so every process with the same kernels comes to the same verdict.
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from refqd_mpi.rollout.episode import EpisodeStats, PlainEpisode
-from refqd_mpi.simd import Kernel, Unsupported
+from refqd_mpi.simd import Kernel, NetworkKernel, Unsupported
 
 Rows = list[np.ndarray]
 """The arguments or results of several calls, with the call first."""
@@ -21,6 +21,7 @@ Rows = list[np.ndarray]
 _EPISODES, _MOST_STEPS, _MOST_BYTES = 16, 1000, 64_000_000
 _WORK = 200_000_000
 """The steps that are compared, times the bytes of the kernel's code."""
+_NETWORK_STEPS, _NETWORK_SAMPLES = 250, 16
 _TOLERANCE = 1e-3
 _MOST_SUSPECTS, _ROUNDS_OF_NUDGES = 24, 16
 _FAULTS_TO_REFUSE = 3
@@ -29,10 +30,11 @@ _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitter
 _FIRST_GUESS = ".simulation.rest['qacc_warmstart']"
 """Where MJX's solver starts. It scatters by 1e-2, so only what follows from it is compared."""
 _FIELDS = EpisodeStats(*range(len(EpisodeStats._fields)))
+_FINITE = "flag that all is finite"
 _NAMES = {
     "steps": "count of steps",
     "running": "flag that the episode goes on",
-    "finite": "flag that all is finite",
+    "finite": _FINITE,
 }
 
 
@@ -44,14 +46,16 @@ def check(
     Args:
         scale: the size of the numbers that the task adds its state to, which rounds it as coarsely.
     """
-    rng = np.random.default_rng(0)
+    rng, names = np.random.default_rng(0), [_NAMES.get(x, x) for x in EpisodeStats._fields]
+    names += ["state"] * (len(plain.paths) - len(names))
 
     def compared(leaves: list[Any]) -> list[Any]:
         pairs = zip(leaves, plain.paths, strict=True)
         return [leaf for leaf, path in pairs if not path.endswith(_FIRST_GUESS)]
 
     def compare(name: str, function: Callable[..., Any], given: Rows, ours: Rows) -> None:
-        _compare(name, lambda *row: compared(function(*row)), given, compared(ours), rng, scale)
+        comparison = _Comparison(given, compared(ours), compared(names), rng, scale)
+        comparison.require_like(name, lambda *row: compared(function(*row)))
 
     keys = rng.integers(0, 2**32, (_EPISODES, 2), np.uint32)
     with jax.default_device(jax.devices("cpu")[0]):
@@ -59,6 +63,40 @@ def check(
         compare("reset", plain.start, [keys], first)
         if first[_FIELDS.running].any():
             compare("step", plain.advance, *_real_steps(advance, first, episode_len, rng))
+
+
+def check_network(
+    kernel: NetworkKernel,
+    step: Callable[..., tuple[Any, Any]],
+    init: Callable[[np.random.Generator], np.ndarray],
+) -> None:
+    """Raise `Unsupported` if the kernel does not give XLA's `step(weights, memory, observation)`.
+
+    The weights are `init`'s, mutated more or less, and the observations are random.
+    """
+    rng, sizes = np.random.default_rng(0), kernel.sizes
+
+    def noise(size: int, least: float, most: float) -> np.ndarray:
+        deviations = rng.permutation(np.geomspace(least, most, _EPISODES, dtype=np.float32))
+        return deviations[:, None] * rng.standard_normal((_EPISODES, size), np.float32)
+
+    def with_verdict(memory: Any, actions: Any) -> Rows:
+        return [(abs(actions) < np.inf).all(axis=-1), actions, memory]
+
+    weights = np.stack([init(rng) for _ in range(_EPISODES)]) + noise(sizes.weights, 0.001, 0.3)
+    weights, memory = weights.astype(np.float32), np.zeros((_EPISODES, sizes.memory), np.float32)
+    n_samples = int(np.clip(_MOST_BYTES // max(1, weights.nbytes), 2, _NETWORK_SAMPLES))
+    last = _NETWORK_STEPS if sizes.memory else n_samples
+    sampled, steps = np.geomspace(1, last, n_samples).round(), []
+    for number in range(1, last + 1):
+        given = [weights, memory, noise(sizes.inputs, 0.1, 3)]
+        memory, actions = kernel(*given)
+        if number in sampled or not sizes.memory:
+            steps.append([*given, *with_verdict(memory, actions)])
+    rows = [np.concatenate(times) for times in zip(*steps, strict=True)]
+    comparison = _Comparison(rows[:3], rows[3:], [_FINITE, "action", "memory"], rng)
+    with jax.default_device(jax.devices("cpu")[0]):
+        comparison.require_like("network", lambda *row: with_verdict(*step(*row)))
 
 
 def _real_steps(
@@ -86,56 +124,56 @@ def _real_steps(
     return before, [x[1:][chosen] for x in leaves]
 
 
-def _compare(
-    name: str,
-    function: Callable[..., Any],
-    given: Rows,
-    ours: Rows,
-    rng: np.random.Generator,
-    scale: float,
-) -> None:
-    """Unoptimised code compiles sooner, but only the optimised may condemn a kernel."""
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA's options come and go.
-        if not _fault(_by_xla(function, _UNOPTIMISED), given, ours, rng, scale):
-            return
-    if fault := _fault(_by_xla(function, {}), given, ours, rng, scale):
-        raise Unsupported(f"this {name} (its kernel gives {fault})")
+class _Comparison(NamedTuple):
+    """Some calls of a kernel: what it was given, and what it gave."""
 
+    given: Rows
+    ours: Rows
+    names: list[str]
+    """Those of the results, of which one is `_FINITE`."""
+    rng: np.random.Generator
+    scale: float = 0.0
 
-def _fault(
-    xla: Callable[[Rows], Rows], given: Rows, ours: Rows, rng: np.random.Generator, scale: float
-) -> str | None:
-    """Describe a difference from XLA, if there are several that rounding cannot explain.
+    def require_like(self, name: str, function: Callable[..., Any]) -> None:
+        """Unoptimised code compiles sooner, but only the optimised may condemn a kernel."""
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA's options come and go.
+            if not self._fault(_by_xla(function, _UNOPTIMISED)):
+                return
+        if fault := self._fault(_by_xla(function, {})):
+            raise Unsupported(f"this {name} (its kernel gives {fault})")
 
-    A step may jump, as where a contact sets in, or cancel large numbers. XLA's own results then
-    scatter when the last bits of its input change, and the kernel's must lie within their reach.
-    """
-    theirs, faults = xla(given), []
-    suspects = np.flatnonzero(_outside(ours, theirs, theirs).any(axis=0))
-    for row in rng.permutation(suspects)[:_MOST_SUSPECTS]:
-        suspect, low, high = ([x[[row]] for x in rows] for rows in (ours, theirs, theirs))
-        for _ in range(_ROUNDS_OF_NUDGES):
-            nearby = xla([_nudged(x[[row] * _EPISODES], rng, scale) for x in given])
-            low = list(map(partial(_widened, np.fmin), low, nearby))
-            high = list(map(partial(_widened, np.fmax), high, nearby))
-            if not (wrong := _outside(suspect, low, high)).any():
-                break
-        else:
-            leaf = int(wrong.argmax())
-            faults.append(_describe(leaf, ours[leaf][row], theirs[leaf][row]))
-            if len(faults) == _FAULTS_TO_REFUSE:
-                return faults[0]
-    return None
+    def _fault(self, xla: Callable[[Rows], Rows]) -> str | None:
+        """Describe a difference from XLA, if there are several that rounding cannot explain.
 
+        A step may jump, as where a contact sets in, or cancel large numbers. XLA's own results then
+        scatter when its input's last bits change, and the kernel's must lie within their reach.
+        """
+        given, ours, names, rng, scale = self
+        theirs, faults = xla(given), []
+        suspects = np.flatnonzero(self._outside(ours, theirs, theirs).any(axis=0))
+        for row in rng.permutation(suspects)[:_MOST_SUSPECTS]:
+            suspect, low, high = ([x[[row]] for x in rows] for rows in (ours, theirs, theirs))
+            for _ in range(_ROUNDS_OF_NUDGES):
+                nearby = xla([_nudged(x[[row] * _EPISODES], rng, scale) for x in given])
+                low = list(map(partial(_widened, np.fmin), low, nearby))
+                high = list(map(partial(_widened, np.fmax), high, nearby))
+                if not (wrong := self._outside(suspect, low, high)).any():
+                    break
+            else:
+                leaf = int(wrong.argmax())
+                faults.append(_describe(names[leaf], ours[leaf][row], theirs[leaf][row]))
+                if len(faults) == _FAULTS_TO_REFUSE:
+                    return faults[0]
+        return None
 
-def _outside(ours: Rows, low: Rows, high: Rows) -> np.ndarray:
-    """Return (leaves, calls) flags. Of an episode that failed, only that verdict counts."""
-    leaves = zip(ours, low, high, strict=True)
-    flags = np.stack([_misses(*leaf).reshape(len(ours[0]), -1).any(axis=1) for leaf in leaves])
-    verdict = flags[_FIELDS.finite].copy()
-    flags &= ours[_FIELDS.finite] & high[_FIELDS.finite]
-    flags[_FIELDS.finite] = verdict
-    return flags
+    def _outside(self, ours: Rows, low: Rows, high: Rows) -> np.ndarray:
+        """Return (leaves, calls) flags. Of an episode that failed, only that verdict counts."""
+        leaves, finite = zip(ours, low, high, strict=True), self.names.index(_FINITE)
+        flags = np.stack([_misses(*leaf).reshape(len(ours[0]), -1).any(axis=1) for leaf in leaves])
+        verdict = flags[finite].copy()
+        flags &= ours[finite] & high[finite]
+        flags[finite] = verdict
+        return flags
 
 
 def _misses(ours: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -162,11 +200,10 @@ def _nudged(x: np.ndarray, rng: np.random.Generator, scale: float) -> np.ndarray
     return np.where(bits & 0xFF, nudged, x)
 
 
-def _describe(leaf: int, ours: np.ndarray, theirs: np.ndarray) -> str:
-    field = EpisodeStats._fields[leaf] if leaf < len(EpisodeStats._fields) else "state"
+def _describe(name: str, ours: np.ndarray, theirs: np.ndarray) -> str:
     element = _misses(ours, theirs, theirs).argmax()
     values = f"{ours.flat[element]!s} where XLA gives {theirs.flat[element]!s}"
-    return f"{values}, in the {_NAMES.get(field, field)}"
+    return f"{values}, in the {name}"
 
 
 def _by_kernel(kernel: Kernel) -> Callable[[Rows], Rows]:

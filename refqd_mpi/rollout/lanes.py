@@ -1,18 +1,20 @@
 """The machine code that plays many episodes on a few vector lanes, policies included.
 
-Every episode has a column in a table, which holds its statistics and state. Episodes take turns
-of a few steps in the lanes, so that no lane idles while any episode waits.
+Every episode has a column in a table, which holds its statistics, its state and its policy's
+memory. Episodes take turns of a few steps in the lanes, so that no lane idles while any waits.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from refqd_mpi.rollout.actors import Actor
 from refqd_mpi.rollout.episode import EpisodeStats
 from refqd_mpi.simd import Kernel, Processor
-from refqd_mpi.simd.perceptron import ROWS_AT_ONCE, Layer, row_length, write_layer
+from refqd_mpi.simd.network import Lanes
+from refqd_mpi.simd.perceptron import ROWS_AT_ONCE
 from refqd_mpi.simd.routine import Number, Routine, Value, aligned
 
 _TURN = 50
@@ -20,15 +22,19 @@ _TURN = 50
 
 
 class Table:
-    """A kernel's arrays for `size` episodes, in two blocks of rows: of words, and of flags."""
+    """A kernel's arrays for `size` episodes, in two blocks of rows: of words, and of flags.
 
-    def __init__(self, kernel: Kernel, size: int) -> None:
+    The last rows of words are the policies' memory, which begins as zeros.
+    """
+
+    def __init__(self, kernel: Kernel, memory_size: int, size: int) -> None:
         self.first_rows: list[int] = []
         counts = [0, 0]
         for shape, dtype in kernel.outputs:
             self.first_rows.append(counts[dtype == "bool"])
             counts[dtype == "bool"] += math.prod(shape)
-        self.words = aligned((counts[0], size), np.int32)
+        self.memory_row = counts[0]
+        self.words = aligned((counts[0] + memory_size, size), np.int32)
         self.flags = aligned((counts[1], size), np.bool_)
         self.arrays: list[np.ndarray] = []
         for (shape, dtype), first in zip(kernel.outputs, self.first_rows, strict=True):
@@ -59,44 +65,37 @@ class Arguments(NamedTuple):
     """The blocks of the episodes' table, and of the lanes'."""
     lane_actions: Any
     advance_buffers: Any
-    trunk: Any
     heads: Any
     records: Any
     """(episodes, episode length) transitions, or 0."""
-    activations: Any
-    """Room for `activation_floats`."""
+    room: Any
+    """The actor's."""
 
 
 class Shapes(NamedTuple):
     """The sizes that the machine code is written for."""
 
-    layers: Sequence[Layer]
     head_weights: int
+    memory_size: int
     episode_len: int
     transition: np.dtype[Any]
-
-
-def activation_floats(layers: Sequence[Layer], processor: Processor) -> int:
-    """Return the floats that a layer's inputs and outputs need, for all lanes."""
-    widest = max(max(layer.n_inputs, layer.n_outputs) for layer in layers)
-    return 2 * processor.lanes * row_length(widest, processor)
 
 
 def write_start(start: Kernel, processor: Processor) -> Routine:
     """Write the routine that starts episodes, given the address of its kernel's buffers."""
     code = Routine(processor, 1)
-    code.call(start, code.arguments[0], code.batch)
+    code.call(start.code, code.arguments[0], code.batch)
     return code
 
 
 class EpisodeWriter:
     """Writes the routine that plays a table's batch of episodes. It takes the `Arguments`."""
 
-    def __init__(self, advance: Kernel, shapes: Shapes, processor: Processor) -> None:
+    def __init__(self, advance: Kernel, actor: Actor, shapes: Shapes, processor: Processor) -> None:
         self._code = code = Routine(processor, len(Arguments._fields))
         self._advance, self._shapes, self._lanes = advance, shapes, advance.lanes
-        self._given = Arguments(*code.arguments)
-        self._table = Table(advance, 1)
+        self._actor, self._given = actor, Arguments(*code.arguments)
+        self._table = Table(advance, shapes.memory_size, 1)
         self._row_of = dict(zip(EpisodeStats._fields, self._table.first_rows, strict=False))
         self._joined, self._left = code.variable(0), code.variable(0)  # The queue is a ring.
         # Each lane's episode or -1, and for the busy ones in a row, their lanes and heads.
@@ -104,6 +103,8 @@ class EpisodeWriter:
             code.scratch(8 * (self._lanes + ROWS_AT_ONCE)) for _ in range(3)
         )
         self._n_busy = code.variable(0)
+        self._last_episodes = code.scratch(8 * self._lanes)
+        """Whose weights the actor has in each lane, or -1."""
 
     def write(self) -> Routine:
         """Return the finished routine."""
@@ -113,6 +114,7 @@ class EpisodeWriter:
         with code.loop(self._lanes) as lane:
             self._copy(0, lane, into_lane=True)  # Idle lanes need a sound state to step.
             self._make_idle(lane)
+            code.store(-1, self._last_episodes + lane * 8)
         rounds = code.variable(0)
 
         def any_lane_is_busy() -> Value:
@@ -140,15 +142,26 @@ class EpisodeWriter:
             with code.when((code.load("i64", place) < 0) & (self._left.get() < self._joined.get())):
                 episode = code.load("i64", self._queue_place(self._left.get()))
                 self._left.set(self._left.get() + 1)
-                self._copy(episode, lane, into_lane=True)
-                code.store(episode, place)
+                self._enter(episode, lane)
             with code.when((episode := code.load("i64", place)) > -1):
-                code.store(lane, self._busy_lanes + n_busy.get() * 8)
-                head = given.heads + episode * (4 * self._shapes.head_weights)
+                head = self._head_of(episode)
                 for ahead in range(ROWS_AT_ONCE):
+                    code.store(lane, self._busy_lanes + (n_busy.get() + ahead) * 8)
                     code.store(head, self._heads + (n_busy.get() + ahead) * 8)
                 n_busy.set(n_busy.get() + 1)
         return n_busy.get()
+
+    def _enter(self, episode: Value, lane: Value) -> None:
+        """If no other waits, an episode gets its own lane back, and its weights are still there."""
+        code, last = self._code, self._last_episodes + lane * 8
+        self._copy(episode, lane, into_lane=True)
+        with code.when(code.load("i64", last).equals(episode) ^ 1):
+            self._actor.write_arrival(code, self._given.room, self._head_of(episode), lane)
+        for place in (self._episodes + lane * 8, last):
+            code.store(episode, place)
+
+    def _head_of(self, episode: Value) -> Value:
+        return self._given.heads + episode * (4 * self._shapes.head_weights)
 
     def _running(self, lane: Value) -> Value:
         return self._given.lane_flags + lane + self._row_of["running"] * self._lanes
@@ -184,59 +197,39 @@ class EpisodeWriter:
                 code.store(code.load(type, ends[0]), ends[1])
 
     def _step(self, n_busy: Value) -> None:
-        code, given, layers = self._code, self._given, self._shapes.layers
-        x, y = given.activations, given.activations + 2 * activation_floats(layers, code.processor)
-        n_observed, n_actions = layers[0].n_inputs, layers[-1].n_outputs
-        n_objectives = math.prod(self._shapes.transition["reward"].shape)
-        observations = given.lane_words + 4 * self._lanes * self._row_of["observation"]
+        code, given, width = self._code, self._given, self._lanes
+        observations, rewards, memory = (
+            given.lane_words + 4 * width * row
+            for row in (self._row_of["observation"], self._row_of["reward"], self._table.memory_row)
+        )
+        running = given.lane_flags + self._row_of["running"] * width
+        lanes = Lanes(memory, observations, running, given.lane_actions, self._busy_lanes, n_busy)
 
-        def each_busy_lane(write: Callable[[Value, Value, Value], None]) -> None:
+        def each_busy_lane() -> Iterator[tuple[Value, Value]]:
+            """Yield a lane and its episode, inside a loop."""
             with code.loop(n_busy) as row:
                 lane = code.load("i64", self._busy_lanes + row * 8)
-                write(row, lane, code.load("i64", self._episodes + lane * 8))
+                yield lane, code.load("i64", self._episodes + lane * 8)
 
-        def observe(row: Value, lane: Value, episode: Value) -> None:
-            values = x + row * (4 * row_length(n_observed, code.processor))
-            self._move(n_observed, observations + lane * 4, self._lanes, values, 1)
-            self._record(episode, "observation", values, n_observed)
-
-        def act(row: Value, lane: Value, episode: Value) -> None:
-            values = x + row * (4 * row_length(n_actions, code.processor))
-            self._move(n_actions, values, 1, given.lane_actions + lane * 4, self._lanes)
-            self._record(episode, "action", values, n_actions)
-
-        def tick(_: Value, lane: Value, episode: Value) -> None:
-            reward = given.lane_words + (lane + self._lanes * self._row_of["reward"]) * 4
-            self._record(episode, "reward", reward, n_objectives, self._lanes)
+        self._actor.write_step(code, given.room, lanes, self._head)
+        for lane, episode in each_busy_lane():
+            self._record(episode, "observation", observations + lane * 4)
+            self._record(episode, "action", given.lane_actions + lane * 4)
+        code.call(self._advance.code, given.advance_buffers, width)
+        for lane, episode in each_busy_lane():
+            self._record(episode, "reward", rewards + lane * 4)
             clock = given.clocks + episode * 8
             code.store(code.load("i64", clock) + 1, clock)
-
-        each_busy_lane(observe)
-        for layer in layers:
-            write_layer(code, layer, self._trunk if layer.is_shared else self._head, x, y, n_busy)
-            x, y = y, x
-        each_busy_lane(act)
-        code.call(self._advance, given.advance_buffers, self._lanes)
-        each_busy_lane(tick)
-
-    def _trunk(self, _: Value) -> Value:
-        return self._given.trunk
 
     def _head(self, row: Value) -> Value:
         return self._code.load("i64", self._heads + row * 8)
 
-    def _record(
-        self, episode: Value, field: str, source: Value, count: int, apart: int = 1
-    ) -> None:
+    def _record(self, episode: Value, field: str, source: Value) -> None:
+        """Copy a lane's values to the field of the episode's present transition."""
         code, given, shapes = self._code, self._given, self._shapes
         assert shapes.transition.fields
+        dtype, offset = shapes.transition.fields[field][:2]
         with code.when(given.records > 0):
             step = episode * shapes.episode_len + code.load("i64", given.clocks + episode * 8)
             record = given.records + step * shapes.transition.itemsize
-            self._move(count, source, apart, record + shapes.transition.fields[field][1], 1)
-
-    def _move(self, count: int, source: Value, apart: int, target: Value, spacing: int) -> None:
-        """Copy floats that are so many `apart` to places with this `spacing`."""
-        with self._code.loop(count) as index:
-            value = self._code.load("i32", source + index * (4 * apart))
-            self._code.store(value, target + index * (4 * spacing))
+            code.move(math.prod(dtype.shape), source, self._lanes, record + offset, 1)

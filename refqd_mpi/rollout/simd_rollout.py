@@ -1,23 +1,19 @@
-"""Whole episodes of many MLP policies on the SIMD engine, in one call of machine code."""
-
-from collections.abc import Iterator
+"""Whole episodes of many policies on the SIMD engine, in one call of machine code."""
 
 import numpy as np
 
 from refqd_mpi.common.memory import FLOAT
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations
-from refqd_mpi.policies.mlp import MLP
-from refqd_mpi.policies.network import Network
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout import lanes
+from refqd_mpi.rollout.actors import Actor, CompiledNetwork, Perceptrons
 from refqd_mpi.rollout.base import TaskRollout, starts_of
 from refqd_mpi.rollout.engines import SimdEngine
 from refqd_mpi.rollout.episode import EpisodeStats
 from refqd_mpi.rollout.lanes import Table
 from refqd_mpi.rollout.transitions import episodes_of, transition_dtype
-from refqd_mpi.simd import Processor
-from refqd_mpi.simd.perceptron import Layer
+from refqd_mpi.simd import NetworkKernel, Processor
 from refqd_mpi.simd.routine import aligned
 from refqd_mpi.tasks.base import JaxTask
 
@@ -31,6 +27,7 @@ class SimdRollout(TaskRollout):
     Args:
         records: whether transitions can be asked for.
         stops_early: whether an episode that has ended gives up its lane. It changes no result.
+        network: the kernel of the policy's head, unless the policy is a perceptron.
     """
 
     engine_name, is_separable = "simd", True
@@ -44,20 +41,25 @@ class SimdRollout(TaskRollout):
         records: bool,
         stops_early: bool = True,
         processor: Processor | None = None,
+        network: NetworkKernel | None = None,
     ) -> None:
         self.spec, self.chunk_size = task.spec, chunk_size
-        self._policy, self._kernel, self._stops_early = policy, engine.advance_kernel, stops_early
-        layers = [*_layers(policy.trunk, is_shared=True), *_layers(policy.head, is_shared=False)]
+        self._kernel, self._stops_early = engine.advance_kernel, stops_early
+        head, spec = policy.head, task.spec
         self._shapes = shapes = lanes.Shapes(
-            layers, policy.head.n_weights, task.episode_len, transition_dtype(task.spec)
+            head.n_weights, head.memory_size, task.episode_len, transition_dtype(spec)
         )
         each = FLOAT * shapes.head_weights + records * task.episode_len * shapes.transition.itemsize
         self.chunks_at_once = max(1, min(POOL_BYTES // each, _POOL_EPISODES) // chunk_size)
         processor = processor or Processor.host()
         assert processor.lanes == engine.lanes
-        self._activation_floats = lanes.activation_floats(layers, processor)
+        # The code trusts the sizes.
+        given = (head.n_weights, head.memory_size, spec.observation_size, spec.action_size)
+        assert not network or (network.sizes, network.processor.lanes) == (given, engine.lanes)
+        self._actor: Actor = CompiledNetwork(network) if network else Perceptrons(policy, processor)
         self._start = lanes.write_start(engine.start_kernel, processor).compile()
-        self._play = lanes.EpisodeWriter(self._kernel, shapes, processor).write().compile()
+        writer = lanes.EpisodeWriter(self._kernel, self._actor, shapes, processor)
+        self._play = writer.write().compile()
 
     def play(
         self,
@@ -88,7 +90,8 @@ class SimdRollout(TaskRollout):
     def _begin(self, keys: np.ndarray, n: int) -> tuple[Table, np.ndarray]:
         """Return a table of episodes that start from the (n, 2) `keys`, and their clocks."""
         size = n + -n % self._kernel.lanes
-        table, words = Table(self._kernel, size), np.zeros((2, size), np.uint32)
+        table = Table(self._kernel, self._shapes.memory_size, size)
+        words = np.zeros((2, size), np.uint32)
         words[:, :n] = keys.T
         buffers = _addresses(words, *table.arrays)
         if size:  # A kernel always writes one vector.
@@ -104,12 +107,10 @@ class SimdRollout(TaskRollout):
         last_step: int,
         records: np.ndarray | None,
     ) -> None:
-        n, width, policy = len(clocks), self._kernel.lanes, self._policy
+        n, width, shapes = len(clocks), self._kernel.lanes, self._shapes
         # The code trusts these sizes, so they are checked here.
-        heads = np.ascontiguousarray(heads, np.float32).reshape(n, policy.head.n_weights)
-        shared = aligned((policy.trunk.n_weights,), np.float32)
-        shared[:] = np.reshape(trunk, shared.shape)
-        in_lanes = Table(self._kernel, width)
+        heads = np.ascontiguousarray(heads, np.float32).reshape(n, shapes.head_weights)
+        in_lanes = Table(self._kernel, shapes.memory_size, width)
         actions = aligned((self.spec.action_size, width), np.float32)
         arguments = lanes.Arguments(
             table_size=table.words.shape[1],
@@ -124,22 +125,12 @@ class SimdRollout(TaskRollout):
             lane_actions=actions,
             # In place: a kernel reads all of its inputs before it writes anything.
             advance_buffers=_addresses(*in_lanes.arrays, actions, *in_lanes.arrays),
-            trunk=shared,
             heads=heads,
             records=0 if records is None else records,
-            activations=aligned((self._activation_floats,), np.float32),
+            room=self._actor.room(trunk),
         )
         if n:
             self._play([x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments], n)
-
-
-def _layers(network: Network, is_shared: bool) -> Iterator[Layer]:
-    assert isinstance(network, MLP), "only a perceptron has machine code"
-    shapes, offset = list(network.kernel_shapes().values()), 0
-    for number, (n_inputs, n_outputs) in enumerate(shapes, start=1):
-        activation = network.final_activation if number == len(shapes) else network.activation
-        yield Layer(n_inputs, n_outputs, activation, offset, is_shared)
-        offset += (n_inputs + 1) * n_outputs
 
 
 def _addresses(*arrays: np.ndarray) -> np.ndarray:

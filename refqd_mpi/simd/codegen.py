@@ -14,7 +14,7 @@ import numpy as np
 from refqd_mpi.simd.graph import Graph, Ids
 from refqd_mpi.simd.guards import mask_guarded
 from refqd_mpi.simd.instructions import Instructions
-from refqd_mpi.simd.scalars import BOOL
+from refqd_mpi.simd.scalars import BOOL, F32
 from refqd_mpi.simd.schedule import Block, schedule
 from refqd_mpi.simd.slots import allot_slots
 
@@ -24,18 +24,21 @@ _LONGEST_BLOCK = 600
 """Both count nodes."""
 
 
-def write_kernel(graph: Graph, n_inputs: int, outputs: Sequence[Ids], lanes: int) -> str:
+def write_kernel(
+    graph: Graph, n_inputs: int, outputs: Sequence[Ids], lanes: int, one_vector: bool = False
+) -> str:
     """Return the IR of `void kernel(void **buffers, int64_t batch)`. This alters the graph.
 
     `buffers` lists the inputs and then the outputs. Each is a row-major array of shape
     (elements, batch), so that one vector load fetches an element for `lanes` calls.
-    `batch` must be a positive multiple of `lanes`.
+    `batch` must be a positive multiple of `lanes`. With `one_vector` it must equal `lanes`, and
+    the elements' places are constants.
     """
     guarded = mask_guarded(graph, (node for ids in outputs for node in ids.ravel().tolist()))
     places = [(n_inputs + k, i) for k, ids in enumerate(outputs) for i in range(ids.size)]
     is_large = bool(guarded.guards) or len(guarded.order) > _LARGEST_IN_REGISTERS
     blocks = schedule(graph, guarded, _LONGEST_BLOCK if is_large else math.inf)
-    writer = _Writer(graph, lanes, blocks, is_large)
+    writer = _Writer(graph, lanes, blocks, is_large, one_vector)
     return writer.write(n_inputs + len(outputs), dict(zip(places, guarded.outputs, strict=True)))
 
 
@@ -45,8 +48,10 @@ def function_attributes(lanes: int) -> str:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, lanes: int, blocks: list[Block], is_large: bool) -> None:
-        self._graph, self._lanes, self._blocks = graph, lanes, blocks
+    def __init__(
+        self, graph: Graph, lanes: int, blocks: list[Block], is_large: bool, one_vector: bool
+    ) -> None:
+        self._graph, self._lanes, self._blocks, self._one_vector = graph, lanes, blocks, one_vector
         self._slots = allot_slots(graph, blocks, reuses=is_large)
         self._is_large, self._access = is_large, "volatile " * is_large
         self._spell = Instructions(graph, lanes, self._register, self._value)
@@ -66,6 +71,10 @@ class _Writer:
             types = {slot: self._slot_type(value) for value, slot in self._slots.items()}
             self._lines += [f"%slot{slot} = alloca {type}" for slot, type in types.items()]
         self._lines += [f"%loop{n}.count = alloca i32" for n in range(len(self._graph.loops))]
+        for number in (number for block in self._blocks for number in block.nodes):
+            if (node := self._graph.nodes[number]).op == "call":
+                room = f"[{len(node.args) + node.detail.n_results} x {self._spell.type(F32)}]"
+                emit(f"%room{number} = alloca {room}, align 64\n%given{number} = alloca [2 x ptr]")
         for buffer in range(n_buffers):
             emit(f"%entry{buffer} = getelementptr ptr, ptr %buffers, i64 {buffer}")
             emit(f"%buffer{buffer} = load ptr, ptr %entry{buffer}")
@@ -142,12 +151,33 @@ class _Writer:
             return self._input(node.detail[0], node.detail[1], node.dtype)
         if node.op == "copy":
             return spell.name(node.args[0])
+        if node.op == "call":
+            return self._call(number)
+        if node.op == "returned":
+            position = len(self._graph.nodes[node.args[0]].args) + node.detail
+            return self._value(f"load {spell.type(F32)}, {self._in_room(node.args[0], position)}")
         if node.op == "accumulate":
             guard, total, term = node.args
             more = self._value(f"fadd contract {spell.typed(total)}, {spell.name(term)}")
             cases = f"{spell.type(node.dtype)} {more}, {spell.typed(total)}"
             return self._value(f"select {spell.typed(guard)}, {cases}")
         return self._value(spell.expression(node))
+
+    def _call(self, number: int) -> str:
+        """The call itself has no value. Its `returned` nodes read its room."""
+        _, _, args, call = self._graph.nodes[number]
+        for position, value in enumerate(map(self._spell.typed, args)):
+            self._lines.append(f"store {value}, {self._in_room(number, position)}")
+        for position, address in enumerate((f"%room{number}", "%buffers")):
+            place = self._value(f"getelementptr ptr, ptr %given{number}, i64 {position}")
+            self._lines.append(f"store ptr {address}, ptr {place}")
+        self._spell.helpers[call.routine] = f"declare void @{call.routine}(ptr, i64)"
+        self._lines.append(f"call void @{call.routine}(ptr %given{number}, i64 {call.constant})")
+        return "zeroinitializer"
+
+    def _in_room(self, call: int, position: int) -> str:
+        place = f"getelementptr {self._spell.type(F32)}, ptr %room{call}, i64 {position}"
+        return f"ptr {self._value(place)}, align {4 * self._lanes}"
 
     def _register(self, number: int) -> str:
         if number not in self._registers:
@@ -177,7 +207,10 @@ class _Writer:
         return f"ptr {self._value(place)}, align {4 * self._lanes}"
 
     def _address(self, buffer: int, element: int, dtype: np.dtype[Any]) -> str:
-        index = self._value(f"add i64 {self._value(f'mul i64 %stride, {element}')}, %first")
+        if self._one_vector:
+            index = str(element * self._lanes)
+        else:
+            index = self._value(f"add i64 {self._value(f'mul i64 %stride, {element}')}, %first")
         place = f"getelementptr i{8 * dtype.itemsize}, ptr %buffer{buffer}, i64 {index}"
         return f"ptr {self._value(place)}, align {dtype.itemsize}"
 

@@ -1,5 +1,6 @@
 """A graph of scalar operations that folds constants and merges equal nodes as it grows."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,14 +22,26 @@ _COMPARISONS = frozenset({"lt", "le", "eq"})
 class Node(NamedTuple):
     """One scalar.
 
-    `detail` is a constant's bytes, an input's (buffer, element), or the
-    (loop, position) of a loop's `carry` or `result`.
+    `detail` is a constant's bytes, an input's (buffer, element), the (loop, position) of a loop's
+    `carry` or `result`, the `Call` of a `call`, or the position of what that has `returned`.
     """
 
     op: str
     dtype: np.dtype[Any]
     args: tuple[int, ...] = ()
     detail: Any = None
+
+
+class Call(NamedTuple):
+    """A call of a routine that is linked to the kernel, and that maps floats to floats.
+
+    The routine's two arguments are the addresses of its room and of the kernel's table of buffers,
+    and its batch is `constant`. The room has a vector for each argument, and then for each result.
+    """
+
+    routine: str
+    constant: int
+    n_results: int
 
 
 @dataclass
@@ -92,6 +105,11 @@ class Graph:
         scopes.append(scope)
         return len(scopes) - 1
 
+    def inputs(self, buffer: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Ids:
+        """Return new nodes, with consecutive ids, for the elements of one of a kernel's buffers."""
+        ids = [self.add(Node("input", dtype, (), (buffer, k))) for k in range(math.prod(shape))]
+        return np.array(ids, np.int64).reshape(shape)
+
     def constant(self, value: Any, dtype: np.dtype[Any]) -> int:
         """Return the node of a scalar `value`, converted to `dtype`."""
         scalar = np.asarray(value).astype(dtype)[()]
@@ -150,6 +168,11 @@ class Graph:
         if (known := self.value(node)) is not None:
             return self.constant(known.view(dtype), dtype)
         return self.add(Node("bitcast", dtype, (node,)))
+
+    def call(self, call: Call, args: Sequence[int]) -> list[int]:
+        """Return the nodes of a routine's results. Equal calls merge, as other nodes do."""
+        made = self.add(Node("call", F32, tuple(args), call))
+        return [self.add(Node("returned", F32, (made,), k)) for k in range(call.n_results)]
 
     def loop(self, initial: Sequence[int], body: Callable[[Loop], None]) -> list[int]:
         """Add a loop, and return the last values of its carries.

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -13,13 +13,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from refqd_mpi.simd import machine
 from refqd_mpi.simd.codegen import write_kernel
-from refqd_mpi.simd.graph import Node, each
 from refqd_mpi.simd.handler import HANDLER, Header, read_header, write_handler
-from refqd_mpi.simd.interpreter import Interpreter, is_key
+from refqd_mpi.simd.interpreter import Interpreter, Rule, is_key
 from refqd_mpi.simd.machine import Processor
 from refqd_mpi.simd.rules import RULES
 from refqd_mpi.simd.scalars import LANE_TYPES
@@ -82,6 +80,7 @@ def compile_function(
     processor: Processor | None = None,
     exact: bool = False,
     except_in: tuple[str, ...] = (),
+    rules: Mapping[str, Rule] = RULES,
 ) -> Kernel:
     """Compile a function of one or more arrays shaped like `examples`, by default for this host.
 
@@ -98,16 +97,10 @@ def compile_function(
     for aval in (*jaxpr.in_avals, *jaxpr.out_avals):
         if is_key(aval.dtype) or aval.dtype not in LANE_TYPES:
             raise Unsupported(f"values of type {aval.dtype}")
-    interpreter = Interpreter(RULES, exact, except_in)
-
-    def argument(buffer: int, aval: Any) -> Any:
-        return each(
-            lambda element: interpreter.graph.add(Node("input", aval.dtype, (), (buffer, element))),
-            np.arange(aval.size).reshape(aval.shape),
-        )
-
+    interpreter = Interpreter(rules, exact, except_in)
+    inputs = [interpreter.graph.inputs(k, x.shape, x.dtype) for k, x in enumerate(jaxpr.in_avals)]
     with jax.default_device(jax.devices("cpu")[0]):
-        outputs = interpreter.run(jaxpr, *(argument(*pair) for pair in enumerate(jaxpr.in_avals)))
+        outputs = interpreter.run(jaxpr, *inputs)
     handler = write_handler(Header(read_header()), len(examples), len(outputs))
     body = write_kernel(interpreter.graph, len(examples), outputs, processor.lanes)
     code = machine.assemble(f"{body}\n{handler}", processor)

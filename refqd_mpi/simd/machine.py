@@ -1,6 +1,7 @@
 """Turns LLVM IR into object code for a processor, and loads it into this process."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,9 +42,22 @@ def _target_machine(processor: Processor) -> Any:
     )
 
 
-def assemble(ir: str, processor: Processor, optimise: bool = False) -> bytes:
-    """Return object code. A graph has folded and merged already, and only needs its registers."""
+def assemble(
+    ir: str, processor: Processor, optimise: bool = False, routines: Sequence[str] = ()
+) -> bytes:
+    """Return object code. A graph has folded and merged already, and only needs its registers.
+
+    Args:
+        routines: the IR of functions that it calls. These are always optimised.
+    """
     machine = _target_machine(processor)
+    module = _module(ir, processor, machine, optimise)
+    for routine in routines:
+        module.link_in(_module(routine, processor, machine, optimise=True))
+    return bytes(machine.emit_object(module))
+
+
+def _module(ir: str, processor: Processor, machine: Any, optimise: bool) -> Any:
     module = llvm.parse_assembly(ir)
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
     module.verify()
@@ -56,7 +70,7 @@ def assemble(ir: str, processor: Processor, optimise: bool = False) -> bytes:
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
     passes.run(module, builder)
-    return bytes(machine.emit_object(module))
+    return module
 
 
 def optimised(ir: str, processor: Processor) -> bytes:

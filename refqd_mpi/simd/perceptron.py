@@ -15,6 +15,7 @@ from jax import Array
 from refqd_mpi.simd.kernel import Kernel, compile_function
 from refqd_mpi.simd.machine import Processor
 from refqd_mpi.simd.routine import Number, Routine, Value
+from refqd_mpi.simd.rules import NETWORK_RULES
 
 ROWS_AT_ONCE = 4
 """Buffers need room for the rows rounded up to a multiple of this, and valid weights for them."""
@@ -32,6 +33,14 @@ class Layer(NamedTuple):
     """Whether all rows have the same weights."""
 
 
+class Operands(NamedTuple):
+    """The addresses for one row's product. The outputs have room for whole vectors."""
+
+    inputs: Value
+    matrix: Value
+    outputs: Value
+
+
 def row_length(n_values: int, processor: Processor) -> int:
     """Return the length of a row of `n_values`, once it is padded to whole vectors."""
     return n_values + -n_values % processor.lanes
@@ -44,45 +53,64 @@ def write_layer(
 
     `weights` maps a row's number to the address of that row's flat weights.
     """
-    processor, lanes = code.processor, code.processor.lanes
-    x_length, y_length = (row_length(n, processor) for n in (layer.n_inputs, layer.n_outputs))
-    height, width = _tile(y_length // lanes, layer.is_shared, lanes)
+    processor, shape = code.processor, (layer.n_inputs, layer.n_outputs)
+    x_length, y_length = (row_length(n, processor) for n in shape)
+
+    def operands(row: Value) -> Operands:
+        matrix = weights(row) + 4 * layer.offset
+        return Operands(x + row * (4 * x_length), matrix, y + row * (4 * y_length))
+
+    write_products(code, shape, operands, rows, layer.is_shared, has_bias=True)
+    code.call(_elementwise(layer.activation, processor).code, code.table(y, y), rows * y_length)
+
+
+def write_products(
+    code: Routine,
+    shape: tuple[int, int],
+    operands: Callable[[Value], Operands],
+    rows: Value,
+    is_shared: bool = False,
+    has_bias: bool = False,
+    inputs_apart: int = 1,
+) -> None:
+    """Write code that multiplies each of `rows` rows by its (inputs, outputs) matrix.
+
+    Args:
+        operands: maps a row's number to its addresses.
+        has_bias: whether the sums begin with one more row of the matrix.
+        inputs_apart: the floats from one of a row's inputs to the next.
+    """
+    (n_inputs, n_outputs), lanes = shape, code.processor.lanes
+    height, width = _tile(row_length(n_outputs, code.processor) // lanes, is_shared, lanes)
 
     def tile(top: Value, left: Number, n_columns: int) -> None:
         """The sums of `height` rows of `n_columns` outputs stay in registers."""
-        columns = range(0, n_columns, lanes)
-        owners = [top] if layer.is_shared else [top + row for row in range(height)]
-        kernels = [weights(owner) + 4 * layer.offset + left * 4 for owner in owners]
+        columns, places = range(0, n_columns, lanes), [operands(top + k) for k in range(height)]
+        kernels = [place.matrix + left * 4 for place in (places[:1] if is_shared else places)]
 
-        def weights_of(term: Number) -> list[list[Value]]:
-            starts = [kernel + term * (4 * layer.n_outputs) for kernel in kernels]
-            vectors = [
-                [code.load_floats(at + 4 * c, n_columns - c) for c in columns] for at in starts
-            ]
+        def weights_of(term: Number, count: int = n_columns) -> list[list[Value]]:
+            starts = [kernel + term * (4 * n_outputs) for kernel in kernels]
+            vectors = [[code.load_floats(at + 4 * c, count - c) for c in columns] for at in starts]
             return vectors * (height // len(vectors))
 
-        sums = [[code.variable(bias) for bias in row] for row in weights_of(layer.n_inputs)]
-        with code.loop(layer.n_inputs) as term:
-            for row, (row_sums, factors) in enumerate(zip(sums, weights_of(term), strict=True)):
-                value = code.load_into_all_lanes(x + ((top + row) * x_length + term) * 4)
+        first = weights_of(n_inputs, n_columns if has_bias else 0)
+        sums = [[code.variable(value) for value in row] for row in first]
+        with code.loop(n_inputs) as term:
+            for place, row_sums, factors in zip(places, sums, weights_of(term), strict=True):
+                value = code.load_into_all_lanes(place.inputs + term * (4 * inputs_apart))
                 for total, factor in zip(row_sums, factors, strict=True):
                     total.set(code.multiply_add(factor, value, total.get()))
-        for row, row_sums in enumerate(sums):
+        for place, row_sums in zip(places, sums, strict=True):
             for column, total in zip(columns, row_sums, strict=True):
-                code.store(total.get(), y + ((top + row) * y_length + left + column) * 4)
+                code.store(total.get(), place.outputs + (left + column) * 4)
 
-    n_full, rest = divmod(layer.n_outputs, width * lanes)
+    n_full, rest = divmod(n_outputs, width * lanes)
     with code.loop(rows, height) as top:
         if n_full:
-            with code.loop(layer.n_outputs - rest, width * lanes) as left:
+            with code.loop(n_outputs - rest, width * lanes) as left:
                 tile(top, left, width * lanes)
         if rest:
-            tile(top, layer.n_outputs - rest, rest)
-
-    in_place = code.scratch(16)
-    for slot in (0, 8):
-        code.store(y, in_place + slot)
-    code.call(_elementwise(layer.activation, processor), in_place, rows * y_length)
+            tile(top, n_outputs - rest, rest)
 
 
 def _tile(n_vectors: int, is_shared: bool, lanes: int) -> tuple[int, int]:
@@ -95,4 +123,5 @@ def _tile(n_vectors: int, is_shared: bool, lanes: int) -> tuple[int, int]:
 
 @functools.cache
 def _elementwise(function: Callable[[Array], Array], processor: Processor) -> Kernel:
-    return compile_function(function, [jax.ShapeDtypeStruct((), jnp.float32)], processor)
+    scalar = jax.ShapeDtypeStruct((), jnp.float32)
+    return compile_function(function, [scalar], processor, rules=NETWORK_RULES)

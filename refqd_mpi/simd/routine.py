@@ -13,7 +13,6 @@ import numpy as np
 
 from refqd_mpi.simd import machine
 from refqd_mpi.simd.codegen import ENTRY, function_attributes
-from refqd_mpi.simd.kernel import Kernel
 from refqd_mpi.simd.machine import Processor
 
 _NO_BYTES = ctypes.c_char * 0
@@ -96,6 +95,13 @@ class Routine:
         """Return the address of a little room on the stack."""
         return self._integer(str(self._allocate(f"[{n_bytes} x i8]")))
 
+    def table(self, *words: Number) -> Value:
+        """Return the address of some 64-bit words, such as a kernel's table of buffers."""
+        table = self.scratch(8 * len(words))
+        for position, word in enumerate(words):
+            self.store(word, table + 8 * position)
+        return table
+
     def variable(self, initial: Number) -> Variable:
         """Return a new variable, with the type and value of `initial`."""
         type = initial.type if isinstance(initial, Value) else "i64"
@@ -110,6 +116,12 @@ class Routine:
     def store(self, value: Number, address: Value) -> None:
         """Store a value at an address, which need not be aligned."""
         self.emit(f"store {_typed(value)}, {self._pointer(address)}, align 1")
+
+    def move(self, count: int, source: Value, apart: int, target: Value, spacing: int) -> None:
+        """Copy floats that are so many `apart` to places with this `spacing`."""
+        with self.loop(count) as index:
+            value = self.load("i32", source + index * (4 * apart))
+            self.store(value, target + index * (4 * spacing))
 
     def load_floats(self, address: Value, count: int) -> Value:
         """Return a vector of `count` floats and then zeros, without reading past them."""
@@ -154,15 +166,30 @@ class Routine:
         """Return `a * b + c` for vectors of floats, fused where the processor can."""
         return self._intrinsic(c.type, f"fmuladd.v{self.processor.lanes}f32", a, b, c)
 
+    def transposed(self, vectors: Sequence[Value]) -> Sequence[Value]:
+        """Return the columns of a square matrix. Each round interleaves its two halves."""
+        lanes, half = self.processor.lanes, self.processor.lanes // 2
+        masks = [
+            ", ".join(f"i32 {first + lane // 2 + lane % 2 * lanes}" for lane in range(lanes))
+            for first in (0, half)
+        ]
+        for _ in range(half.bit_length()):
+            vectors = [
+                self.compute(a.type, f"shufflevector {a}, {b}, <{lanes} x i32> <{mask}>")
+                for a, b in zip(vectors[:half], vectors[half:], strict=True)
+                for mask in masks
+            ]
+        return vectors
+
     def choose(self, condition: Value, yes: Number, no: Number) -> Value:
         """Return the integer `yes` if the condition holds, and otherwise `no`."""
         return self.compute("i64", f"select {condition}, {_typed(yes)}, {_typed(no)}")
 
-    def call(self, kernel: Kernel, buffers: Value, batch: Number) -> None:
-        """Run a kernel on a table of its buffers' addresses."""
+    def call(self, kernel: bytes, buffers: Value, batch: Number) -> None:
+        """Run a kernel's code on a table of its buffers' addresses."""
         # Its address follows the arguments, so that the code is the same in every process.
         address = self._argument(len(self.arguments) + len(self._kernels))
-        self._kernels.append(machine.load(kernel.code, ENTRY))
+        self._kernels.append(machine.load(kernel, ENTRY))
         self.call_address(address, buffers, batch)
 
     def call_address(self, address: Value, buffers: Value, batch: Number) -> None:
@@ -195,9 +222,9 @@ class Routine:
             yield counter.get()
             counter.set(counter.get() + step)
 
-    def ir(self) -> str:
+    def ir(self, name: str = ENTRY) -> str:
         """Return the function's text."""
-        head = f"define dso_local void @{ENTRY}(ptr %arguments, i64 %batch) #0 {{"
+        head = f"define dso_local void @{name}(ptr %arguments, i64 %batch) #0 {{"
         tail = [*sorted(self._declarations), function_attributes(self.processor.lanes)]
         return "\n".join([head, *self._frame, *self._lines, "ret void\n}", *tail])
 

@@ -12,7 +12,7 @@ from refqd_mpi.simd.scalars import F32
 
 _ALWAYS = -1
 _FEWEST_TO_SKIP = 6
-_CHEAP = frozenset({"add", "sub", "mul", "neg", "input"})
+_CHEAP = frozenset({"add", "sub", "mul", "neg", "input", "returned"})
 
 
 @dataclass

@@ -2,49 +2,19 @@
 
 import functools
 import itertools
-import platform
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from refqd_mpi.policies.control import MLPSettings, ReluMLPSettings, SharedMLPSettings
-from refqd_mpi.rollout.engines import SimdEngine, compile_kernels
 from refqd_mpi.rollout.simd_rollout import SimdRollout
-from refqd_mpi.simd import Processor
-from refqd_mpi.tasks.base import Step, TaskSpec
-from tests.support.toy import Toy
-
-HOST = Processor.host()
-PROCESSORS = [HOST]
-if platform.machine() == "x86_64":
-    PROCESSORS += [
-        Processor(HOST.triple, "haswell", "+avx,+avx2"),
-        Processor(HOST.triple, "nehalem"),
-    ]
-
-
-class Fuse(Toy):
-    """Lasts as many steps as its key's second word says, and sees its last two actions."""
-
-    @property
-    def spec(self):
-        return TaskSpec((7,), 3, (-1.0,) * 3, (1.0,) * 3, 0.0)
-
-    def reset(self, key):
-        return (jax.random.key_data(key)[1].astype(int), jnp.ones(3)), jnp.linspace(-1, 1, 7)
-
-    def step(self, state, action):
-        left, seen = state[0] - 1, jnp.concatenate([action, state[1], jnp.sin(state[0])[None]])
-        return Step((left, action), seen, action.sum(), left == 0, action)
+from tests.support.lanes import FUSE, HOST, PROCESSORS, engine_for
 
 
 @functools.cache
 def rollout_of(network, processor, stops_early):
-    task, policy = Fuse(name="fuse", episode_len=130), network.policy((7,), 3)
-    engine = SimdEngine(compile_kernels(task, processor))
-    return SimdRollout(task, policy, engine, 16, True, stops_early, processor)
+    policy, engine = network.policy((7,), 3), engine_for(processor)
+    return SimdRollout(FUSE, policy, engine, 16, True, stops_early, processor)
 
 
 def play(network, processor, lengths, order=slice(None), stops_early=True):
@@ -93,6 +63,18 @@ def test_layers_that_fill_no_whole_vector_equal_numpys(network, sizes, hidden, p
         weights, seen = np.concatenate([trunk, head]), rows["observation"].astype(float)
         expected = in_numpy(weights, (7, *sizes, 3), seen, hidden)
         np.testing.assert_allclose(rows["action"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("activation", "hidden"),
+    [("elu", lambda x: np.where(x > 0, x, np.expm1(x))), ("silu", lambda x: x / (1 + np.exp(-x)))],
+)
+def test_other_activations_equal_numpys(activation, hidden):
+    network = MLPSettings(name="", mlp_hidden_layer_sizes=(5,), activation=activation)
+    _, heads, played = play(network, HOST, [3] * 5)
+    for head, rows in zip(heads, played.transitions, strict=True):
+        expected = in_numpy(head, (7, 5, 3), rows["observation"].astype(float), hidden)
+        np.testing.assert_allclose(rows["action"], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("processor", PROCESSORS, ids=lambda own: f"{own.lanes} lanes")

@@ -112,7 +112,7 @@ def test_only_the_named_files_fold_products_with_zero():
     physics = functools.partial(jax.lax.fori_loop, 0, 2, lambda _, x: scope["mask"](x))
     x = np.float32([np.inf])
     compiled = compile_function(
-        lambda x: (physics(x), x * 0), [x[0]], exact=True, except_in=engines._BRAX_PHYSICS
+        lambda x: (physics(x), x * 0), [x[0]], exact=True, except_in=engines._PHYSICS
     )
     np.testing.assert_array_equal(compiled(x), [[0], [np.nan]])
 
@@ -136,7 +136,7 @@ def compiles(tmp_path, monkeypatch):
 
 
 def fold_zeros_everywhere(monkeypatch):
-    monkeypatch.setattr(engines, "_BRAX_PHYSICS", (".py",))
+    monkeypatch.setattr(engines, "_PHYSICS", (".py",))
 
 
 def test_a_wrong_kernel_is_caught_once_although_one_step_in_sixty_shows_it(compiles, monkeypatch):

@@ -11,6 +11,7 @@ from jax import lax
 
 from refqd_mpi.simd import Kernel, Processor, Unsupported, compile_function, dense
 from refqd_mpi.simd.handler import Header, read_header, write_handler
+from refqd_mpi.simd.rules import NETWORK_RULES
 
 pytestmark = pytest.mark.hasty  # It changes the references, and no kernel.
 
@@ -210,6 +211,15 @@ def test_tanh_is_accurate_from_tiny_to_huge_and_never_passes_one():
     (got,) = compile_function(jnp.tanh, [x[0]])(x)
     np.testing.assert_allclose(got, np.tanh(x.astype(float)), rtol=6e-7)
     assert np.nanmax(np.abs(got)) == 1
+
+
+@pytest.mark.parametrize("name", ["expm1", "log1p"])
+def test_the_formulas_for_activations_are_accurate_from_tiny_to_huge(name):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 4001), np.linspace(0, 5, 5001), [np.inf]])
+    x = np.float32([*sizes, *-sizes, np.nan])
+    (got,) = compile_function(getattr(jnp, name), [x[0]], exact=True, rules=NETWORK_RULES)(x)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(got, np.float32(getattr(np, name)(x.astype(float))), rtol=6e-7)
 
 
 def test_random_numbers_are_jaxs():

@@ -45,3 +45,4 @@ RULES: Mapping[str, Rule] = {
     **prng.RULES,
     **sorting.RULES,
 }
+NETWORK_RULES: Mapping[str, Rule] = {**RULES, **elementwise.ACTIVATION_RULES}

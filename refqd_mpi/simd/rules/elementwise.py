@@ -240,3 +240,8 @@ RULES: Mapping[str, Rule] = {
     ),
     "bitcast_convert_type": _bitcast,
 }
+
+ACTIVATION_RULES: Mapping[str, Rule] = {
+    name: _formula(getattr(formulas, name)) for name in ("expm1", "log1p")
+}
+"""For ELU and softplus. The C library takes a lane at a time, which is too slow for every unit."""

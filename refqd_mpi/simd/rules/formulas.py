@@ -116,6 +116,20 @@ def log(x: Array) -> Array:
     return jnp.where(lax.abs(x) < np.finfo(np.float32).tiny, -np.inf, value)
 
 
+def expm1(x: Array) -> Array:
+    """Return `exp(x) - 1`, from its series where the difference would cancel."""
+    return jnp.where(lax.abs(x) < 0.35, x * _polynomial(_EXP[:-1], x), jnp.exp(x) - 1)
+
+
+def log1p(x: Array) -> Array:
+    """Return `log(1 + x)`, with a factor that undoes the rounding of the sum.
+
+    Goldberg, "What Every Computer Scientist Should Know About Floating-Point Arithmetic" (1991).
+    """
+    total = 1 + x
+    return jnp.where((total == 1) | (x == np.inf), x, jnp.log(total) * (x / (total - 1)))
+
+
 def atan2(y: Array, x: Array) -> Array:
     """Return the angle of the point (x, y), with IEEE's results for zeros and infinities."""
     y, x = jnp.broadcast_arrays(y, x)

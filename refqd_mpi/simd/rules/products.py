@@ -16,21 +16,26 @@ Terms = dict[int, int]
 """The nodes of a row or column by their positions, without any that are sure to add nothing."""
 
 
+def as_matrices(x: Ids, equation: Any, side: int) -> Ids:
+    """Return a product's left (0) or right (1) operand with the axes (batch, free, summed)."""
+    summed, batched = (axes[side] for axes in equation.params["dimension_numbers"])
+    groups = (batched, [axis for axis in range(x.ndim) if axis not in (*summed, *batched)], summed)
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose(*itertools.chain(*groups)).reshape(sizes)
+
+
 def _dot(interpreter: Interpreter, equation: Any, left: Ids, right: Ids) -> Ids:
     graph, result = interpreter.graph, equation.outvars[0].aval
-    summed, batched = equation.params["dimension_numbers"]
+    summed, _ = equation.params["dimension_numbers"]
     zero = graph.constant(0, result.dtype)
     nothing = -1 if graph.exact else zero
 
     def as_rows(x: Ids, side: int) -> list[list[Terms]]:
         """Return `x` nested as (batch, free, summed)."""
-        free = [axis for axis in range(x.ndim) if axis not in (*summed[side], *batched[side])]
-        groups = (batched[side], free, summed[side])
-        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
-        x = convert(interpreter, x, result.dtype).transpose(*itertools.chain(*groups))
+        x = as_matrices(convert(interpreter, x, result.dtype), equation, side)
         return [
             [{k: node for k, node in enumerate(row) if node != nothing} for row in matrix]
-            for matrix in x.reshape(sizes).tolist()
+            for matrix in x.tolist()
         ]
 
     times, plus = ("and", "or") if result.dtype == bool else ("mul", "add")

@@ -22,6 +22,7 @@ from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.emitters.genetic import GeneticSettings
 from refqd_mpi.emitters.pga import PGASettings
 from refqd_mpi.policies.control import MLPSettings
+from refqd_mpi.policies.policy import NetworkSettings
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.locomotion import Locomotion
 from refqd_mpi.tasks.robots import RobotTask, load_environment, without_notices
@@ -75,7 +76,7 @@ def qdax_memory_need(config: Config) -> Need:
     return Need("QDax", FLOAT * size, "root", "the job's sizes, or set peers=false")
 
 
-def brax_rollouts(task: RobotTask, network: MLPSettings, batch: int) -> Work:
+def brax_rollouts(task: RobotTask, network: NetworkSettings, batch: int) -> Work:
     """Return a call that plays a batch on Brax's robot under `jit(vmap)`, without descriptors."""
     env, rng = task.changed(load_environment(task.robot, task.backend)), np.random.default_rng(0)
     start = jax.jit(env.reset)(jax.random.key(0))
@@ -87,12 +88,14 @@ def brax_rollouts(task: RobotTask, network: MLPSettings, batch: int) -> Work:
     )
 
     def episode(trunk: Any, head: Any) -> Any:
-        def step(state: Any, _: None) -> tuple[Any, Any]:
-            action = policy.head.apply(head, policy.trunk.apply(trunk, state.obs))
+        def step(carry: Any, _: None) -> tuple[Any, Any]:
+            state, memory = carry
+            memory, action = policy.head.step(head, memory, policy.trunk.apply(trunk, state.obs))
             after = env.step(state, action)
-            return after, (state.obs, action, after.reward, after.done)
+            return (after, memory), (state.obs, action, after.reward, after.done)
 
-        return jax.lax.scan(step, start, length=task.episode_len)[1]
+        memory = jnp.zeros(policy.head.memory_size)
+        return jax.lax.scan(step, (start, memory), length=task.episode_len)[1]
 
     episodes = jax.jit(jax.vmap(episode, in_axes=(None, 0)))
     return lambda: jax.block_until_ready(episodes(*weights))

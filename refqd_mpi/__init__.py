@@ -16,7 +16,11 @@ if TYPE_CHECKING:
         FunctionTask,
         GymTask,
         JaxTask,
+        Max,
+        Mean,
+        Min,
         MujocoTask,
+        Sum,
     )
     from refqd_mpi.emitter_definitions import Emitter, Mixture, Preset, StatefulEmitter
     from refqd_mpi.library.evaluator import Evaluator
@@ -33,6 +37,9 @@ __all__ = [
     "FunctionTask",
     "GymTask",
     "JaxTask",
+    "Max",
+    "Mean",
+    "Min",
     "Mixture",
     "MujocoTask",
     "Network",
@@ -41,6 +48,7 @@ __all__ = [
     "Run",
     "Scores",
     "StatefulEmitter",
+    "Sum",
     "Trajectories",
     "__version__",
     "load",
@@ -54,7 +62,7 @@ _HOMES = {
     "Evaluator": "library.evaluator",
     **dict.fromkeys(("Scores", "Trajectories"), "library.scores"),
     **dict.fromkeys(("Run", "load"), "library.run"),
-    "Descriptor": "definitions",
+    **dict.fromkeys(("Descriptor", "Max", "Mean", "Min", "Sum"), "definitions"),
     "Network": "network_definitions",
     "Policy": "library.policy",
 }

@@ -88,6 +88,7 @@ def as_jax_task(name: str, env: Any, task: definitions.BraxTask) -> definitions.
         step=step,
         action_size=env.action_size,
         descriptor_bounds=task.descriptor_bounds,
+        descriptor_names=task.descriptor_names,
         qd_offset=task.qd_offset,
         reference_point=task.reference_point,
         objective_names=task.objective_names,

@@ -85,7 +85,8 @@ class _Checked:
 
     def _parts(self, function: str, result: Any, names: str) -> Any:
         if not isinstance(result, tuple | list) or len(result) != len(names.split()):
-            raise Refusal(f"task={self.name}: {function} should return {', '.join(names.split())}")
+            wanted = ", ".join(names.split()) + ", and perhaps extras" * (function == "step")
+            raise Refusal(f"task={self.name}: {function} should return {wanted}")
         return result
 
     def _reward(self, values: Any) -> Array:

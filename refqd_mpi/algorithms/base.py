@@ -10,6 +10,7 @@ from refqd_mpi.common.team import Learning
 from refqd_mpi.common.trees import Arrays, Storable
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.policies.network import Network
+from refqd_mpi.results.elites import Origin
 
 State = TypeVar("State")
 Row = dict[str, float | int | None]
@@ -46,6 +47,8 @@ class Algorithm(ABC, Generic[State]):
     """A description for the user of each further result file, by the file's name."""
     headline: Sequence[str]
     """The metrics that progress lines show."""
+    origin: Origin | None = None
+    """The archive that the run starts from, once `check_inputs` or `recall` has been called."""
 
     @abstractmethod
     def memory_needs(self) -> list[Need]:
@@ -62,6 +65,10 @@ class Algorithm(ABC, Generic[State]):
     def check_inputs(self) -> None:
         """Raise a `Refusal` if a file that only `init` reads will not do."""
         return
+
+    def recall(self, origin: Origin) -> None:
+        """Take in what a stored run recorded of its start, on which `generations` may depend."""
+        self.origin = origin
 
     def is_save_point(self, generation: int, is_last: bool) -> bool:
         """Return whether this generation's result is to be kept for good."""

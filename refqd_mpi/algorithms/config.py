@@ -10,7 +10,7 @@ from refqd_mpi.emitters.settings import EmitterSettings
 from refqd_mpi.policies.policy import NetworkSettings
 from refqd_mpi.tasks.base import Task
 
-MAP_ELITES_ONLY = ("overlap", "task.log_period", "task.reeval_period", "task.random_starts")
+MAP_ELITES_ONLY = ("init", "overlap", "task.log_period", "task.reeval_period", "task.random_starts")
 
 
 class Framework(Part):

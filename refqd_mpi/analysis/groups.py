@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.text import printable
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import compose, validate
+from refqd_mpi.results.stored import ARCHIVE
 from refqd_mpi.run.settings import FREE_TO_CHANGE, defaults_of, flatten
 from refqd_mpi.tasks.identity import differ
 
@@ -139,7 +141,18 @@ def _method_traits(run: SavedRun, settings: dict[str, Any]) -> Traits:
     length = max(run.runtime["target_generations"], run.generation or 0)  # It may be lowered.
     if network := run.runtime["numerics"].get("network"):  # A user's, which may have been edited.
         settings = settings | {"network": network["digest"][:8]}
-    return _traits(name, settings | {"source": source, "length": length})
+    return _traits(name, settings | {"source": source, "length": length} | _origin_traits(run))
+
+
+def _origin_traits(run: SavedRun) -> dict[str, Any]:
+    """Seeds that each started from the same seed of another method are one method too."""
+    if not (origin := run.runtime["numerics"].get("init")):
+        return {}
+    folder, file = os.path.split(origin["file"])
+    folder = folder.removesuffix(f"/{run.config['seed']}")
+    path = folder if file == ARCHIVE else os.path.join(folder, file)
+    nearby = os.path.relpath(path, os.path.commonpath([os.path.dirname(folder), run.path]))
+    return {"init": nearby, "init_generation": origin["generation"]}
 
 
 def _part_edited(of_task: dict[SavedRun, Traits], of_method: dict[SavedRun, Traits]) -> None:
@@ -192,6 +205,9 @@ def _labels(kinds: Sequence[Traits]) -> dict[Traits, str]:
         namesakes = [dict(other) for other in set(kinds) if other[0] == kind[0]]
         keys = sorted({key for other in namesakes for key in other})
         traits, keys = dict(kind), [k for k in keys if len({n.get(k) for n in namesakes}) > 1]
+        starts = {(n.get("init"), n.get("init_generation")) for n in namesakes}
+        if len(starts) == len(dict(starts)):  # The path says it all.
+            keys = [key for key in keys if key != "init_generation"]
         if len({other.get("run") for other in namesakes}) == len(namesakes) > 1:
             keys = ["run"]  # The user's own labels are enough.
         differences = ", ".join(

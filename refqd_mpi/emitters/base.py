@@ -54,7 +54,7 @@ class Feedback(NamedTuple):
     """What the archive was offered: the children's mean scores, and the slots of those it kept."""
     added: AddInfo
     rows: slice
-    """The children that this emitter was asked for: none, if the batch was random."""
+    """The children that this emitter was asked for: none, if the batch was random or `init`'s."""
     archive: Archive
     """As it is after this generation."""
     fetch: Callable[[np.ndarray], np.ndarray]
@@ -104,8 +104,12 @@ class Emitter(ABC):
     """The names of the figures from `measure`."""
 
     def init(self, first_child: np.ndarray, streams: Streams) -> Any:
-        """Return the first state. `first_child` is the run's first random (weights,) genotype."""
+        """Return the first state, given a (weights,) genotype: a random one, or `init`'s best."""
         return None
+
+    def with_trunk(self, state: Any, trunk: np.ndarray) -> Any:
+        """Return a first state whose `trunk` is that of the run named by `init`."""
+        return state
 
     def with_store(self, state: Any, store: np.ndarray) -> Any:
         """Return a new or restored state that can read the run's (slots, weights) genotypes."""

@@ -21,6 +21,7 @@ from refqd_mpi.emitters.mixture import Mixture, Part
 from refqd_mpi.emitters.operators import from_context
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Offspring, Operator
+from refqd_mpi.learners.adam import Trained
 from refqd_mpi.learners.base import Learner, LearnerSettings
 from refqd_mpi.learners.replay import ReplayBuffer
 from refqd_mpi.learners.trunk import Elites, TrunkSettings
@@ -142,6 +143,12 @@ class GradientEmitter(Emitter):
         rng = streams.generator("learner")
         buffer = ReplayBuffer(self._settings.replay_buffer_size, self._transition)
         return GradientState(self._learner and self._learner.init(first_child, rng), buffer)
+
+    def with_trunk(self, state: GradientState, trunk: np.ndarray) -> GradientState:
+        if not len(trunk):
+            return state
+        trained = Trained.start(self._policy.trunk.unflatten(trunk))
+        return state._replace(learner=state.learner._replace(trunk=trained))
 
     def trunk(self, state: GradientState) -> np.ndarray:
         return self._policy.trunk.flatten(state.learner.trunk.params if self._learner else {})

@@ -60,6 +60,10 @@ class Mixture(Emitter):
     def init(self, first_child: np.ndarray, streams: Streams) -> tuple[Any, ...]:
         return tuple(p.emitter.init(first_child, streams.within(p.prefix)) for p in self.parts)
 
+    def with_trunk(self, state: Any, trunk: np.ndarray) -> tuple[Any, ...]:
+        pairs = zip(self.parts, state, strict=True)
+        return tuple(part.emitter.with_trunk(its_state, trunk) for part, its_state in pairs)
+
     def with_store(self, state: Any, store: np.ndarray) -> tuple[Any, ...]:
         pairs = zip(self.parts, state, strict=True)
         return tuple(part.emitter.with_store(its_state, store) for part, its_state in pairs)

@@ -51,6 +51,9 @@ def introduce(
     start = f"resuming at generation {run.checkpoint.generation}" if run.checkpoint else "new run"
     print(f"{method} on {workload.task.label}, seed {run.settings.seed}: {start}")
     print(f"folder: {run.folder.path}")
+    if origin := run.algorithm.origin:
+        elites = plural(origin.elites, "elite")
+        print(f"generation 0: the {elites} of {origin.file}, at its generation {origin.generation}")
     chunks = f", in {plural(count_chunks(workload.batch_size, size), 'chunk')}" * deals_chunks
     extra = f", and {plural(workload.n_extra, 'further evaluation')}" if workload.n_extra else ""
     print(f"{workload.batch_size} {workload.batch_noun}{chunks}{extra}\n")

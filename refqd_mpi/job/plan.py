@@ -1,5 +1,6 @@
 """Everything that rank 0 checks and decides before anything is compiled or written."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -17,9 +18,11 @@ from refqd_mpi.common.memory import Need
 from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.version import __version__
 from refqd_mpi.config.edits import check_edits, user_versions
+from refqd_mpi.results.elites import Origin
 from refqd_mpi.rollout.choice import choose_engine
 from refqd_mpi.rollout.engines import note_engine
 from refqd_mpi.rollout.factory import RolloutFactory
+from refqd_mpi.run.checkpoints import Checkpoint
 from refqd_mpi.run.folder import RunFolder
 from refqd_mpi.run.loop import Run
 from refqd_mpi.tasks.base import Task
@@ -93,14 +96,19 @@ class Plan:
 
 
 def run_of(config: Config) -> Run:
-    """Return the run that validated settings describe, without looking into its folder."""
+    """Return the run that validated settings describe. Its folder is not examined yet."""
     algorithm = config.framework.algorithm(config)
     typed = Path(config.out or default_folder(config))
     path = anchored(typed)
     # Version 0.1.0 put a run wherever the user's module had gone as it was imported.
     if not os.path.exists(path) and os.path.exists(typed / "cfg.yaml"):
         path = typed.absolute()
-    return Run(config, algorithm, RunFolder(path, algorithm.result_name), checkpoint=None)
+    folder = RunFolder(path, algorithm.result_name)
+    with contextlib.suppress(Refusal, OSError):  # Those come up again when it is.
+        begun = config.init and folder.checkpoints.load(whole=False)
+        if begun and "init" in begun.numerics:  # Its elites took a part of the budget.
+            algorithm.recall(Origin(**begun.numerics["init"]))
+    return Run(config, algorithm, folder, checkpoint=None)
 
 
 def default_folder(config: Config, root: Path = Path("logs")) -> Path:
@@ -158,6 +166,8 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
     if not checkpoint:
         run.algorithm.check_inputs()
         task.check_new_run()
+    elif run.settings.init:
+        _recall_origin(run, checkpoint)
     numerics = {
         **settle_numerics(task, resources, not checkpoint, *map(wanted, _MUST_STAY)),
         "processors": sorted({rank.processor for rank in resources}),
@@ -165,6 +175,8 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
         | {name: version(name) for name in (*LIBRARIES, *task.libraries)}
         | user_versions(run.settings),
     }
+    if origin := run.algorithm.origin:
+        numerics["init"] = origin._asdict()
     plan = Plan(run, numerics)
     plan.check_numerics()
     if checkpoint:
@@ -174,3 +186,18 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
         # So that cfg.yaml still reruns the run if this start left them out.
         run.settings = run.settings.model_copy(update={k: checkpoint.config[k] for k in _MUST_STAY})
     return plan
+
+
+def _recall_origin(run: Run, checkpoint: Checkpoint) -> None:
+    """The same path means the same start, whatever is there now. Another must hold the same."""
+    origin, paths = (
+        Origin(**checkpoint.numerics["init"]),
+        (checkpoint.config["init"], run.settings.init),
+    )
+    if paths[0] != paths[1]:
+        elsewhere = run.settings.framework.algorithm(run.settings)
+        with contextlib.suppress(Refusal):
+            elsewhere.check_inputs()
+        if not elsewhere.origin or elsewhere.origin.digest != origin.digest:
+            run.folder.refuse_changes({"init": paths})
+    run.algorithm.recall(origin)

@@ -74,7 +74,8 @@ def _runs_to_start(
     if len(runs) > 1:
         for run in runs:
             run.checkpoint = run.folder.inspect(run.settings, whole=False)
-        if len({plan_run(run, resources).numerics["device"] for run in runs}) > 1:
+        # Each is let go once it is planned, since it then holds the elites of its `init`.
+        if len({plan_run(runs.pop(0), resources).numerics["device"] for _ in trees}) > 1:
             raise Refusal("these seeds began on different kinds of device; resume each by itself")
     return trees
 

@@ -47,7 +47,7 @@ class ConvNet(LayeredNetwork):
         return {
             f"convolution{i}": (layer.height, layer.width, inputs[i], layer.channels)
             for i, layer in enumerate(self.convolutions)
-        } | self._dense().kernel_shapes()
+        } | self.dense.kernel_shapes()
 
     def init(self, rng: np.random.Generator) -> np.ndarray:
         """Return flat weights. The convolutions' kernels are LeCun normal, truncated."""
@@ -57,14 +57,14 @@ class ConvNet(LayeredNetwork):
             while (outside := np.abs(kernel) > 2).any():
                 kernel[outside] = rng.standard_normal(np.count_nonzero(outside))
             parts += [kernel / (_TRUNCATED_STD * math.sqrt(math.prod(inputs))), np.zeros(outputs)]
-        return np.concatenate([*parts, self._dense().init(rng)], dtype=np.float32)
+        return np.concatenate([*parts, self.dense.init(rng)], dtype=np.float32)
 
     def apply(self, params: Params, x: Array) -> Array:
         maps = x.reshape(-1, *self.frame_shape, 1).astype(jnp.float32) / 255
         for i, layer in enumerate(self.convolutions):
             sums = convolve(maps, params[f"convolution{i}"], layer.stride, "SAME")
             maps = jax.nn.leaky_relu(sums)
-        return self._dense().apply(params, maps.reshape(*x.shape[:-1], -1))
+        return self.dense.apply(params, maps.reshape(*x.shape[:-1], -1))
 
     def as_tree(self, weights: np.ndarray) -> Params:
         return flax_tree(self.unflatten(weights).values())
@@ -73,7 +73,7 @@ class ConvNet(LayeredNetwork):
         return {
             "frame_shape": np.array(self.frame_shape, np.int64),
             "convolutions": np.array(self.convolutions, np.int64).reshape(-1, 4),
-            **self._dense().layout(prefix),
+            **self.dense.layout(prefix),
         }
 
     def _map_sizes(self) -> list[int]:
@@ -84,6 +84,8 @@ class ConvNet(LayeredNetwork):
             sizes.append(height * width * layer.channels)
         return sizes
 
-    def _dense(self) -> MLP:
+    @property
+    def dense(self) -> MLP:
+        """The layers that follow the convolutions."""
         sizes = (self._map_sizes()[-1], *self.dense_sizes)
         return MLP(sizes, jax.nn.leaky_relu, self.final_activation)

@@ -176,7 +176,7 @@ class RunFolder:
         except Refusal:
             return False
         return all(
-            key in stored and (stored[key] == value or key in FREE_TO_CHANGE or key == "typ")
+            key in stored and (stored[key] == value or key in (*FREE_TO_CHANGE, "typ", "init"))
             for key, value in flatten(checkpoint.config).items()
         )
 
@@ -233,8 +233,10 @@ class RunFolder:
 
     def _require_same(self, stored: dict[str, Any], settings: RunSettings) -> None:
         # The engine, chunk size and device may be spelt "auto", so they are compared once known.
+        # So is `init`, which may have moved.
         # A timing may grow into a main run, but an existing run is no timing of this job.
         ignored = {*FREE_TO_CHANGE, "engine", "chunk_size", "device"}
+        ignored |= {"init"} if stored.get("init") and settings.init else set()
         ignored |= {"typ"} if settings.typ == "main" else set()
         # A setting that is newer than the stored run has the default that keeps the old behaviour.
         old = flatten(defaults_of(settings)) | flatten(stored)

@@ -176,9 +176,9 @@ def drive(
             # Every start takes at least one step, or a short time limit could requeue for ever.
             if generation >= run.target or (row is not None and should_stop()):
                 break
-            if generation > (writer.saved or 0) and schedule.is_due(
-                generation, now := time.monotonic()
-            ):
+            now = time.monotonic()
+            is_due = generation > (writer.saved or 0) and schedule.is_due(generation, now)
+            if is_due or (writer.saved is None and algorithm.origin):  # That run may change, or go.
                 writer.save(generation, state)
                 schedule.note_save(now, time.monotonic())
             generation += 1

@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,21 @@ from refqd_mpi.algorithms.map_elites.measured import MEASURED, Measured
 from refqd_mpi.algorithms.map_elites.measurement import Measurement
 from refqd_mpi.algorithms.map_elites.notes import Notes
 from refqd_mpi.algorithms.map_elites.schedule import Schedule
+from refqd_mpi.algorithms.map_elites.sizes import Sizes
 from refqd_mpi.algorithms.map_elites.slot_extras import SlotExtras
 from refqd_mpi.algorithms.map_elites.state import State
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.archives.base import AddInfo, Archive, Entries
 from refqd_mpi.archives.cells import Cells, Tessellation, cells_of
 from refqd_mpi.common import randomness
+from refqd_mpi.common.errors import located
 from refqd_mpi.common.extras import stored
 from refqd_mpi.common.last_result import LastResult
-from refqd_mpi.common.memory import FLOAT, Need
+from refqd_mpi.common.memory import Need
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.timing import Stopwatch
 from refqd_mpi.common.trees import Arrays, Rows, Storable
-from refqd_mpi.emitters.base import Batch, Feedback
+from refqd_mpi.emitters.base import Batch
 from refqd_mpi.emitters.operators import random_genotype, within
 from refqd_mpi.emitters.settings import EmitterSettings
 from refqd_mpi.evaluator.evaluator import Evaluator
@@ -35,11 +38,11 @@ from refqd_mpi.evaluator.operators import STORED
 from refqd_mpi.evaluator.recipes import Offspring, OperatorTable
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.policies.policy import Policy
+from refqd_mpi.results.elites import Origin, SavedElites
 from refqd_mpi.tasks.base import Task
 
 log = logging.getLogger(__name__)
 _PHASES = ("ask_time", "evaluate_time", "commit_time", "refresh_time", "train_time")
-_ROW_BYTES = 200
 
 
 class MapElites(Algorithm[State]):
@@ -61,14 +64,20 @@ class MapElites(Algorithm[State]):
         seed: int,
         overlap: bool,
         measures: bool = True,
+        init: Path | None = None,
     ) -> None:
-        """Without `measures` the search is the same, but has no measurements and no history."""
+        """Without `measures` the search is the same, but has no measurements and no history.
+
+        With `init`, generation 0 is that run's elites in place of a random batch.
+        """
+        self._init = init
+        self._saved_elites: SavedElites | None = None
         self._task, self._spec, self._policy, self._settings = task, task.spec, policy, emitter
         self._tessellation, self._seed, self._measures = tessellation, seed, measures
         self._start_key = task.start_key(seed)  # Refuses a seed that the task cannot take.
         self._separate_starts = task.separate_starts
         self._cells: Cells | None = None
-        self._n_cells = n_cells = tessellation.n_cells
+        n_cells = tessellation.n_cells
         self._emitter = emitter.build(replace(task.spec, episode_len=task.episode_len), policy)
         self._records = self._emitter.learns or self._emitter.needs_transitions
         self._reporting = emitter.reporting(task.spec)
@@ -112,33 +121,13 @@ class MapElites(Algorithm[State]):
             f"layer sizes{sharing}",
         )
         self._measurement = Measurement(self._emitter, emitter, self._reporting)
+        self._sizes = Sizes(policy, self._emitter, emitter, self._reporting, tessellation)
 
     def memory_needs(self) -> list[Need]:
-        samples = self._tessellation.n_samples * 8 * (3 * self._spec.descriptor_size + 30)
-        remedy = "framework.n_centroids or the network's layer sizes"
-        winners = Need("two measurements' winners", 2 * self._measured_bytes(), "root", remedy)
-        remedy = f"{self._settings.capacity_settings} or task.episode_len"
-        kept = Need("the elites' episodes", 2 * self._kept_bytes(), "root", remedy)
-        return [
-            Need("the tessellation", samples, "root", "framework.n_init_cvt_samples"),
-            *[winners] * self._settings.shares_trunk,
-            *[kept] * bool(kept.size),
-            *self._emitter.memory_needs(),
-        ]
+        return self._sizes.memory_needs()
 
     def forecast(self, generations: int) -> Forecast:
-        emitter, policy = self._emitter.footprint(), self._policy
-        layer, measured = self._layer_bytes(), self._measured_bytes()
-        trunk, metrics = FLOAT * policy.trunk.n_weights, _ROW_BYTES * generations
-        entries = 2 + generations // self.loop_length + generations // self.period
-        history = entries * self._n_cells * self._reporting.snapshot_bytes
-        in_each = trunk + measured + metrics
-        entries_bytes = layer * self._settings.capacity(self._n_cells) // self._n_cells
-        checkpoint = entries_bytes + self._kept_bytes() + emitter.saved_bytes + history + in_each
-        # Most cells stay as they are from one loop to the next, so the history compresses well.
-        results = layer * self._reporting.rows_per_cell + history // 4 + in_each
-        networks = {"genotype": policy.head} | emitter.networks
-        return Forecast(networks, 2 * checkpoint + results, 2 * history, emitter.context_bytes)
+        return self._sizes.forecast(generations, self.schedule)
 
     def budget_note(self) -> str | None:
         spent = self.schedule.counts(self.generations)["n_steps"]
@@ -153,6 +142,15 @@ class MapElites(Algorithm[State]):
         settings, task = self._settings, self._task
         for note in filter(None, (settings.baseline_note(task), settings.samples_note(task))):
             log.warning("%s", note, extra={"once": True})
+        if self._init:
+            with located("init"):
+                self._saved_elites = SavedElites.read(self._init, self._seed, task, self._policy)
+            self.recall(self._saved_elites.origin)
+
+    def recall(self, origin: Origin) -> None:
+        self.origin, evaluations = origin, origin.elites * self._settings.samples
+        self.schedule = replace(self.schedule, first_cost=evaluations)
+        self.generations = self.schedule.generations_for(self._task.total_steps)
 
     def prepare(self, report: Callable[[str], None]) -> None:
         self._cells = self._make_cells(report)
@@ -161,15 +159,21 @@ class MapElites(Algorithm[State]):
         cells, streams = self._cells or self._make_cells(lambda _: None), Streams(self._seed)
         dtype = np.dtype(self._spec.fitness_dtype)
         archive = self._settings.archive(self._spec, cells, dtype)
-        first = recipes_of(self._random_batch(), self._operators, streams, "children")[:1]
-        (first_child,) = self._operators.build(first, evaluator.genotypes, {})
-        emitter = self._emitter.init(first_child, streams)
+        saved, self._saved_elites = self._saved_elites, None  # It may be gigabytes.
+        if self._init:
+            assert saved, "check_inputs comes first"
+            emitter = self._emitter.init(saved.fittest(), streams)
+            emitter = self._emitter.with_trunk(emitter, saved.trunk)
+        else:
+            first = recipes_of(self._random_batch(), self._operators, streams, "children")[:1]
+            (first_child,) = self._operators.build(first, evaluator.genotypes, {})
+            emitter = self._emitter.init(first_child, streams)
         emitter = self._emitter.with_store(emitter, evaluator.genotypes)
         starts = np.tile(self._start_key, (self._n_slots, 1))
         trunk, notes = self._emitter.trunk(emitter), self._notes(cells)
         rest = (SlotExtras(self._n_slots), *self._histories(), 0.0, notes)
         state = State(cells, archive, dtype, emitter, trunk, starts, *rest)
-        return self.step(evaluator, state, 0)
+        return self._adopt(evaluator, state, saved) if saved else self.step(evaluator, state, 0)
 
     def step(self, evaluator: Evaluator, state: State, generation: int) -> tuple[State, Row]:
         archive, emitter_state, emitter = state.archive, state.emitter, self._emitter
@@ -191,27 +195,15 @@ class MapElites(Algorithm[State]):
         with timed("commit_time"):
             slots = self._free_slots(archive)  # First, so that nothing extracted is overwritten.
             archive, extracted = archive.extract(generation % self.period == 0, streams)
-        archive, entries, added = self._offer(now, archive, now.entries(recipes, children, slots))
+        entries = now.entries(recipes, children, slots)
+        archive, entries, added = self._offer(now, archive, entries, "children")
         if len(extracted):
             with timed("refresh_time"):
                 replayed, _ = now.replay(extracted, "refresh", archive.shares_of_replays(extracted))
                 replayed = now.averaged(replayed, self._settings.replay_samples, "refresh")
                 archive, _ = archive.add(replayed)
         with timed("commit_time"):
-            feedback = Feedback(
-                batch=batch,
-                seeds=recipes["seed"],
-                evaluations=children,
-                entries=entries,
-                added=added,
-                rows=rows,
-                archive=archive,
-                fetch=evaluator.fetch,
-                store=evaluator.genotypes,
-                evaluate=now.evaluate,
-                build=now.build,
-                extras=state.extras.rows,
-            )
+            feedback = now.feedback(batch, recipes, children, entries, added, rows, archive)
             emitter_state, columns = emitter.tell(emitter_state, feedback, streams)
             children.transitions.clear()
             del batch, feedback  # They hold megabytes, and memory peaks in training.
@@ -296,17 +288,6 @@ class MapElites(Algorithm[State]):
         columns = self._reporting.history_columns
         return History("history", columns), History("reeval_history", columns)
 
-    def _layer_bytes(self) -> int:
-        values = self._policy.head.n_weights + 2 * self._spec.descriptor_size + 2
-        return FLOAT * self._n_cells * values
-
-    def _kept_bytes(self) -> int:
-        return self._settings.capacity(self._n_cells) * self._emitter.footprint().slot_bytes
-
-    def _measured_bytes(self) -> int:
-        trunk = FLOAT * self._policy.trunk.n_weights
-        return self._layer_bytes() + trunk if self._settings.shares_trunk else 0
-
     def _make_cells(self, report: Callable[[str], None]) -> Cells:
         spec, rng = self._spec, randomness.generator(self._seed, "cells")
         return self._tessellation.cells(spec.descriptor_low, spec.descriptor_high, rng, report)
@@ -331,6 +312,31 @@ class MapElites(Algorithm[State]):
             Stopwatch(_PHASES),
         )
 
+    def _adopt(self, evaluator: Evaluator, state: State, saved: SavedElites) -> tuple[State, Row]:
+        """Run generation 0 on another run's elites, as many at a time as there are free slots."""
+        now = self._generation(evaluator, state, 0)
+        archive, emitter_state = state.archive, state.emitter
+        for start in range(0, len(saved.rows), self._batch_size):
+            with now.timed("ask_time"):
+                genotypes = saved.genotypes(saved.rows[start : start + self._batch_size])
+                slots, purpose = self._free_slots(archive)[: len(genotypes)], f"init {start}"
+                evaluator.load(slots, genotypes)
+                batch = Batch([Offspring("stored", slots[:, None])], {})
+                recipes = now.submit(batch, purpose, keep=True, transitions=self._records)
+            with now.timed("evaluate_time"):
+                children = now.collect()
+            entries = now.entries(recipes, children, slots)
+            archive, entries, added = self._offer(now, archive, entries, purpose)
+            with now.timed("commit_time"):
+                state.notes.on_adopted(genotypes)
+                told = now.feedback(batch, recipes, children, entries, added, slice(0, 0), archive)
+                emitter_state, columns = self._emitter.tell(emitter_state, told, now.streams)
+        if self.learns == "in turn":
+            with now.timed("train_time"):
+                emitter_state = self._emitter.train(emitter_state, archive, evaluator, now.streams)
+        state = state._replace(archive=archive, emitter=emitter_state)
+        return self._record(now, state, children, columns)
+
     def _random_batch(self) -> Batch:
         return Batch([Offspring.without_parents("random", self._batch_size)], {})
 
@@ -341,7 +347,7 @@ class MapElites(Algorithm[State]):
         return self._emitter.ask(emitter_state, archive, streams), slice(0, self._batch_size)
 
     def _offer(
-        self, now: Generation, archive: Archive, children: Entries
+        self, now: Generation, archive: Archive, children: Entries, purpose: str
     ) -> tuple[Archive, Entries, AddInfo]:
         """Offer the archive the children's mean scores, and store the genotypes that it keeps."""
         slots, samples = children.slots, self._settings.samples
@@ -349,7 +355,7 @@ class MapElites(Algorithm[State]):
             with now.timed("commit_time"):
                 now.evaluator.commit(np.arange(len(slots)), slots)
             with now.timed("evaluate_time"):
-                children = now.averaged(children, samples, "children")
+                children = now.averaged(children, samples, purpose)
         with now.timed("commit_time"):
             archive, added = archive.add(children)
             if samples == 1:

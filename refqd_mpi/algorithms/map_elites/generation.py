@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from refqd_mpi.algorithms.map_elites.slot_extras import SlotExtras
-from refqd_mpi.archives.base import Entries
+from refqd_mpi.archives.base import AddInfo, Archive, Entries
 from refqd_mpi.common import randomness
 from refqd_mpi.common.finite import finite_rows
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.timing import Stopwatch
 from refqd_mpi.common.trees import Arrays
-from refqd_mpi.emitters.base import Batch
+from refqd_mpi.emitters.base import Batch, Feedback
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Offspring, OperatorTable
 from refqd_mpi.evaluator.rollout import Evaluations
@@ -114,6 +114,32 @@ class Generation:
         with self.timed("evaluate_time"):
             recipes = recipes_of(batch, self.operators, self.streams, purpose)
             return self.evaluator.build(recipes, self.context_of(batch))
+
+    def feedback(
+        self,
+        batch: Batch,
+        recipes: np.ndarray,
+        found: Evaluations,
+        entries: Entries,
+        added: AddInfo,
+        rows: slice,
+        archive: Archive,
+    ) -> Feedback:
+        """Return what the emitter is told of the last batch that was kept."""
+        return Feedback(
+            batch=batch,
+            seeds=recipes["seed"],
+            evaluations=found,
+            entries=entries,
+            added=added,
+            rows=rows,
+            archive=archive,
+            fetch=self.evaluator.fetch,
+            store=self.evaluator.genotypes,
+            evaluate=self.evaluate,
+            build=self.build,
+            extras=self.extras.rows,
+        )
 
     def context_of(self, batch: Batch) -> Arrays:
         """Return all that the batch's operators and the rollout read."""

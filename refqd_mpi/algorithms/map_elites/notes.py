@@ -55,6 +55,13 @@ class Notes:
         if not self._spec.makes_choices:
             self._say("clipping", network.clipping_note())
 
+    def on_adopted(self, genotypes: np.ndarray) -> None:
+        """Warn if another run's (n, size) genotypes lie outside this task's bounds."""
+        if bounds := self._spec.genotype_bounds:
+            low, high = (np.asarray(bound, np.float32) for bound in bounds)
+            if ((genotypes < low) | (genotypes > high)).any():
+                self._say("bounds of init", "some elites of init are clipped to this task's bounds")
+
     def on_generation(
         self, generation: int, children: Evaluations, nonfinite: int, table: Any
     ) -> None:

@@ -15,6 +15,8 @@ class Schedule:
     refresh_cost: int
     """Evaluations charged for the refresh that ends a period, with empty cells counted too."""
     episode_len: int
+    first_cost: int = 0
+    """Evaluations charged for generation 0, which is free unless it is another run's elites."""
 
     @property
     def period(self) -> int:
@@ -22,8 +24,9 @@ class Schedule:
         return self.loop_length * self.loops_per_period
 
     def counts(self, generation: int) -> dict[str, int]:
-        """Return the budget spent. Generation 0 is free, and a short episode costs a whole one."""
+        """Return the budget spent. A short episode costs a whole one."""
         n_evals = generation * self.batch_size + generation // self.period * self.refresh_cost
+        n_evals += self.first_cost
         return {
             "n_loops": -(-generation // self.loop_length),
             "n_iters": generation,
@@ -33,4 +36,5 @@ class Schedule:
 
     def generations_for(self, total_steps: int) -> int:
         """Return the generations of the fewest whole periods that spend the budget."""
-        return -(-total_steps // self.counts(self.period)["n_steps"]) * self.period
+        first, after_a_period = (self.counts(n)["n_steps"] for n in (0, self.period))
+        return -(-max(total_steps - first, 0) // (after_a_period - first)) * self.period

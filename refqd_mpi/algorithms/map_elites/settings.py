@@ -1,6 +1,7 @@
 """`framework=ME`."""
 
 import math
+from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -65,4 +66,5 @@ class MapElitesSettings(Framework):
         cells = Tessellation(
             self.n_centroids, self.n_init_cvt_samples, self.grid_shape, task.cells_ignore_units
         )
-        return MapElites(task, policy, emitter, cells, config.seed, config.overlap, measures)
+        init = Path(config.init) if config.init else None
+        return MapElites(task, policy, emitter, cells, config.seed, config.overlap, measures, init)

@@ -25,8 +25,11 @@ if TYPE_CHECKING:
     from refqd_mpi.emitter_definitions import Emitter, Mixture, Preset, StatefulEmitter
     from refqd_mpi.library.evaluator import Evaluator
     from refqd_mpi.library.policy import Policy
+    from refqd_mpi.library.recorder import Recorder
     from refqd_mpi.library.run import Run, load
     from refqd_mpi.library.scores import Scores, Trajectories
+    from refqd_mpi.library.sweeps import plot, table
+    from refqd_mpi.library.training import train
     from refqd_mpi.network_definitions import Network
 
 __all__ = [
@@ -45,6 +48,7 @@ __all__ = [
     "Network",
     "Policy",
     "Preset",
+    "Recorder",
     "Run",
     "Scores",
     "StatefulEmitter",
@@ -52,6 +56,9 @@ __all__ = [
     "Trajectories",
     "__version__",
     "load",
+    "plot",
+    "table",
+    "train",
 ]
 
 _HOMES = {
@@ -64,6 +71,9 @@ _HOMES = {
     **dict.fromkeys(("Run", "load"), "library.run"),
     **dict.fromkeys(("Descriptor", "Max", "Mean", "Min", "Sum"), "definitions"),
     "Network": "network_definitions",
+    "Recorder": "library.recorder",
+    "train": "library.training",
+    **dict.fromkeys(("plot", "table"), "library.sweeps"),
     "Policy": "library.policy",
 }
 

@@ -13,7 +13,7 @@ from refqd_mpi.analysis.saved import SavedRun, find_runs
 from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.files import replacing
 from refqd_mpi.common.paths import anchored
-from refqd_mpi.config.catalog import Catalog
+from refqd_mpi.config.catalog import Catalog, recorded_template
 from refqd_mpi.config.composition import Tree, compose, emitter_class, framework_class, validate
 from refqd_mpi.config.edits import check_edits, check_fingerprint
 from refqd_mpi.config.words import CommandSettings, command_settings, split_words
@@ -89,8 +89,9 @@ def analysis_of(run: SavedRun, catalog: Catalog) -> Any:
     if name not in catalog.choices("framework"):
         raise Refusal(f"{run.path / 'cfg.yaml'} has the unknown framework {name!r}")
     module = framework_class(name, catalog).analysis
-    if emitter in catalog.choices("emitter"):
-        module = emitter_class(emitter, catalog).analysis or module
+    file = emitter if emitter in catalog.choices("emitter") else recorded_template(str(emitter))
+    if file:
+        module = emitter_class(file, catalog).analysis or module
     return importlib.import_module(module)
 
 

@@ -37,8 +37,9 @@ def path_of(definition: Any, otherwise: str) -> str:
         variables = vars(module) if type(module) is ModuleType and module is not script else {}
         if variables.get("__file__") and (variable := _variable_of(definition, variables)):
             return f"{name}:{variable}"
-    members = (definition, *getattr(definition, "__dict__", {}).values())
-    functions = (getattr(member, "__name__", "") for member in members if callable(member))
+    members = filter(callable, getattr(definition, "__dict__", {}).values())
+    functions = [getattr(definition, "__name__", "")]
+    functions += (getattr(member, "__name__", type(member).__name__) for member in members)
     names = (_variable_of(definition, vars(script)), *functions, otherwise)
     return f"{IN_MEMORY}:{next(name for name in names if _is_public(name))}"
 

@@ -95,7 +95,8 @@ def import_module_of(path: str) -> Any:
     if name == IN_MEMORY and not hasattr(sys.modules.get(name), variable):
         raise Refusal(
             f"{path} was defined in a script or a notebook, and cannot be imported. Give the "
-            "library the definition itself; a command needs one that a module holds"
+            "library the definition itself, as in load(folder, task=...); a command needs one "
+            "that a module holds"
         )
     if str(start_folder()) not in sys.path:  # As under `python -m`, but behind everything else.
         sys.path.append(str(start_folder()))

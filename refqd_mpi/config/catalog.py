@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.kwargs import Kwargs
 from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.source import Source
@@ -19,6 +20,8 @@ DEFINITIONS = {
     "emitter": (Emitter, StatefulEmitter, Mixture),
     "network": (Network,),
 }
+_RECORDED = {" (recorded)": "own/Recorded", " (recorded fronts)": "own/RecordedFronts"}
+"""The templates for a loop outside the package, by how its name ends."""
 
 
 class Choice(NamedTuple):
@@ -53,6 +56,8 @@ class Catalog:
             # Many models are called scene.xml, so their folder is part of the name.
             parts = [part for part in Path(name).parts if part not in ("/", "..", "~")]
             return Choice("/".join(parts[-2:]), "own/MJCF", str(anchored(name)))
+        if group == "emitter" and (template := recorded_template(name)):
+            return Choice(name, template)
         if group in DEFINITIONS and is_import_path(name):
             kinds = DEFINITIONS[group]
             found = Source(name, kwargs or Kwargs()).find(*kinds)
@@ -68,6 +73,20 @@ class Catalog:
         if not spelt and re.fullmatch(r"\w+[-_][vV]5", name):
             return Choice(spelling(name, game_names()) or name, "GAME-v5")
         return Choice(module + colon + (spelt or env_id), "GYMNASIUM-ID")
+
+
+def recorded_name(method: str, has_fronts: bool) -> str:
+    """Return the emitter's name in a run that is recorded from an outside loop."""
+    name = f"{method}{list(_RECORDED)[has_fronts]}"
+    if not (isinstance(method, str) and recorded_template(name)):
+        raise Refusal(f"a method's name should be one line without / or :, and is {method!r}")
+    return name
+
+
+def recorded_template(name: str) -> str | None:
+    """Return the config file of an emitter that stands for an outside loop, or else None."""
+    is_plain = name.isprintable() and not re.search(r"^ |[/:]", name)
+    return next((file for end, file in _RECORDED.items() if is_plain and name.endswith(end)), None)
 
 
 def is_model_file(name: str) -> bool:

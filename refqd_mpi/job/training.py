@@ -19,6 +19,7 @@ from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import Tree, compose_runs, validate
 from refqd_mpi.config.edits import check_fingerprint
 from refqd_mpi.config.refqd_habits import resume_from_environment
+from refqd_mpi.emitters.recorded import RecordedSettings
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.job import console
 from refqd_mpi.job.forecast import print_forecast
@@ -65,6 +66,8 @@ def _runs_to_start(
     """Return each seed's settings, refusing at once what a later seed would refuse hours later."""
     trees = list(map(with_stored_length, compose_runs(words, catalog, resume_from_environment())))
     runs = [run_of(validate(tree)) for tree in trees]
+    if isinstance(emitter := runs[0].settings.parts.get("emitter"), RecordedSettings):
+        raise emitter.refusal
     if runs[0].settings.typ == "dry":
         plan = plan_run(runs[0], resources)
         place(plan.numerics["device"], nodes, resources)

@@ -6,6 +6,7 @@ import numbers
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -48,7 +49,7 @@ class Evaluator:
     Args:
         subject: a task's name or its definition. Or a function from a genotype to its fitness, or
             to a tuple of fitness, descriptor, perhaps steps, and perhaps a dict of extras.
-        network: for a task, the policy's name or its definition.
+        network: for a task, the policy's name, its definition or a Flax module.
         settings: for a task, `key=value` words or a dict, for `task.*`, `network.*`, `seed` and
             `engine`.
         episodes: how often each genotype is evaluated. Its scores are the means.
@@ -93,6 +94,9 @@ class Evaluator:
         for_tasks = bool(words := as_words(settings)) or network is not None or trajectories
         for_functions = jit or batched or stochastic or n_objectives > 1
         _check(subject, for_functions if is_task else for_tasks, device, timeout)
+        setup = subject
+        if is_task and not isinstance(subject, Setup):
+            setup = Setup(given_parts(task=subject, network=network), words)
         anchor_cache()
         with as_value_errors():
             self._borrowed = BorrowedComm(comm, min(timeout, _FOR_EVER))
@@ -104,8 +108,6 @@ class Evaluator:
             gpus = jax.local_devices(backend="gpu") if device == "gpu" else []
             chosen = gpus[world.node.rank % len(gpus)] if gpus else cpu_device()
             if is_task:
-                setup = Setup(given_parts(task=subject, network=network), words)
-                setup = subject if isinstance(subject, Setup) else setup
                 self._subject = TaskSubject(world, setup, chunk_size, bool(gpus), trajectories)
             else:
                 scorer = Scorer(
@@ -122,6 +124,7 @@ class Evaluator:
             workload = dataclasses.replace(_WORKLOAD, is_uneven=self._subject.is_uneven)
             self._ranks = start_evaluator(world, workload, self._subject, devices, patience)
         self._lock, self._calls, self._episodes = threading.Lock(), 0, episodes
+        self._device, self._seconds = chosen, 0.0
         self._none: Evaluations | None = None  # Of no genotypes, in the latest results' shapes.
         if self.is_root:
             atexit.register(self.close)
@@ -155,9 +158,8 @@ class Evaluator:
             episodes = self._episodes if start_keys is None else 1
         _check_counts(episodes=episodes)
         with self._lock:
-            if self._ranks is None:
-                raise RuntimeError("this Evaluator is closed" if self.is_root else "not rank 0")
-            rows, context = self._subject.encode(genotypes)
+            self._require_open()
+            began, (rows, context) = time.perf_counter(), self._subject.encode(genotypes)
             if (n := len(rows)) == 0:
                 return self._no_scores(episodes)
             if start_keys is None:
@@ -172,6 +174,7 @@ class Evaluator:
                     for first in range(0, episodes, at_once)
                 ]
             self._none = rounds[-1].first(0)
+            self._seconds += time.perf_counter() - began
             return scores_of(rounds, keys, steps)
 
     def scoring_function(
@@ -205,12 +208,12 @@ class Evaluator:
     @property
     def env(self) -> Sizes:
         """A task's sizes and descriptor limits. QDax's emitters take this as their `env`."""
-        task = task_subject(self, "has sizes").task
+        task = _task_subject(self, "has sizes").task
         return Sizes.of(task.spec, task.episode_len * self._episodes)
 
     def random_genotypes(self, n: int, seed: int = 0) -> np.ndarray:
         """Return (n, weights) genotypes for a task, such as a run would start with."""
-        draw = task_subject(self, "has random genotypes").random_genotype
+        draw = _task_subject(self, "has random genotypes").random_genotype
         rng = np.random.default_rng(seed)
         return np.array([draw(rng) for _ in range(n)], np.float32)
 
@@ -232,6 +235,10 @@ class Evaluator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _require_open(self) -> None:
+        if self._ranks is None:
+            raise RuntimeError("this Evaluator is closed" if self.is_root else "not rank 0")
 
     def _play(self, rows: np.ndarray, context: Any, keys: np.ndarray, records: bool) -> Evaluations:
         """Evaluate n genotypes from each of their (episodes, n, 2) keys."""
@@ -264,8 +271,32 @@ class Evaluator:
         return self._no_scores(self._episodes)
 
 
-def task_subject(evaluator: Evaluator, what: str) -> TaskSubject:
-    """Return what plays an Evaluator's task, or raise a `TypeError`: only a task does `what`."""
+class Insides:
+    """What a `Recorder` needs of an open Evaluator of a task, and users do not."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        if not isinstance(evaluator, Evaluator):
+            raise TypeError(f"it needs an Evaluator, and not a {type(evaluator).__name__}")
+        evaluator._require_open()
+        self._evaluator, self.subject = evaluator, _task_subject(evaluator, "can be recorded")
+        self.device, self.episodes = evaluator._device, evaluator._episodes
+        self.ranks = evaluator._borrowed.world.size
+
+    @property
+    def seconds(self) -> float:
+        """The time that the user's calls have taken."""
+        return self._evaluator._seconds
+
+    def play_aside(self, genotypes: np.ndarray, keys: np.ndarray) -> Evaluations:
+        """Score (n, weights) genotypes from (n, 2) keys, and change no later call's chance."""
+        evaluator, (rows, context) = self._evaluator, self.subject.encode(genotypes)
+        with evaluator._lock:
+            evaluator._require_open()
+            with evaluator._borrowed.failing_together(RolloutFailed), global_generators.kept():
+                return evaluator._play(rows, context, keys[None], records=False)
+
+
+def _task_subject(evaluator: Evaluator, what: str) -> TaskSubject:
     if not isinstance(evaluator._subject, TaskSubject):
         raise TypeError(f"only a task {what}; refqd_mpi.FunctionTask makes one of a function")
     return evaluator._subject

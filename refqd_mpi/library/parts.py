@@ -1,12 +1,15 @@
 """Turns a program's arguments into the words of a command line, and names its definitions."""
 
 import contextlib
+import functools
+import inspect
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from refqd_mpi.common import in_memory
+from refqd_mpi.network_definitions import Network, as_network
 from refqd_mpi.run.settings import flatten
 from refqd_mpi.tasks.loaded import forget_definitions
 
@@ -48,8 +51,11 @@ def _plain(value: Any) -> Any:
 
 
 def given_parts(**parts: Any) -> dict[str, Any]:
-    """Return the parts that are not None, with a path as its text."""
+    """Return the parts that are not None, with a path as text and a Flax module as a `Network`."""
     given = {group: part for group, part in parts.items() if part is not None}
+    network = given.get("network", "")
+    if not (isinstance(network, str | functools.partial) or inspect.isroutine(network)):
+        given["network"] = as_network(network)
     return {g: os.fspath(x) if isinstance(x, os.PathLike) else x for g, x in given.items()}
 
 
@@ -84,6 +90,17 @@ def holding(held: Held, versions: Mapping[str, str] | None = None) -> Iterator[N
         if held:  # The names may have meant others before.
             forget_definitions()
         yield
+
+
+@contextlib.contextmanager
+def versions_of(held: Held) -> Iterator[dict[str, str]]:
+    """Yield what a run records in place of their files' digests, and enclose that run.
+
+    A network needs none, since a run records what it computes.
+    """
+    with contextlib.ExitStack() as stack:
+        untraced = {name: x for name, x in held.items() if not isinstance(x, Network)}
+        yield {name: stack.enter_context(in_memory.version_of(x)) for name, x in untraced.items()}
 
 
 def _is_held(part: Any, name: str) -> bool:

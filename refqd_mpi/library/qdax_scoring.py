@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.experimental import io_callback
 
-from refqd_mpi.common.errors import missing_extra
+from refqd_mpi.library.refusals import optional
 from refqd_mpi.library.scores import Scores, Trajectories
 from refqd_mpi.tasks.base import TaskSpec
 
@@ -70,8 +70,13 @@ def score_for_qdax(
     return fitness, descriptors, extras
 
 
+def qdax_name(extra: str) -> str:
+    """Return the key of one of a task's extras among QDax's extra scores."""
+    return "extras/" * (extra in _OURS) + extra
+
+
 def _as_qdax(scores: Scores) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
-    extras: dict[str, Any] = {"extras/" * (k in _OURS) + k: v for k, v in scores.extras.items()}
+    extras: dict[str, Any] = {qdax_name(name): rows for name, rows in scores.extras.items()}
     if scores.trajectories and scores.episodes and scores.episodes.trajectories:
         extras["transitions"] = _auto_reset(scores.episodes.trajectories)
     return scores.fitness, scores.descriptors, extras | {"steps": scores.steps}
@@ -109,11 +114,8 @@ def _auto_reset(played: Trajectories) -> dict[str, np.ndarray]:
 
 def _as_transition(fields: dict[str, Any], descriptors: Any, kind: Any) -> Any:
     """Its other fields are NaN: they are descriptors of single steps, which are not recorded."""
-    if kind is None:
-        try:
-            from qdax.core.neuroevolution.buffers.buffer import QDTransition as kind
-        except ModuleNotFoundError as error:
-            raise ImportError(missing_extra("QDax's transitions", "qdax")) from error
+    buffers = "qdax.core.neuroevolution.buffers.buffer"
+    kind = kind or optional(buffers, "qdax", "scoring_function").QDTransition
     shape = (*fields["dones"].shape, descriptors.shape[1])
     nothing = jax.numpy.full(shape, np.nan, np.float32)
     return kind(**dict.fromkeys(kind.__dataclass_fields__, nothing) | fields)

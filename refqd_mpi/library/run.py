@@ -1,6 +1,5 @@
 """The public `load`."""
 
-import logging
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,16 +12,22 @@ from refqd_mpi.analysis.archives import FILES, archive_file, point_to_the_other
 from refqd_mpi.analysis.iterations import policy_file
 from refqd_mpi.analysis.saved import SavedRun, find_runs
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.in_memory import is_in_memory, path_of
+from refqd_mpi.library.evaluator import Evaluator
+from refqd_mpi.library.exports import Export
+from refqd_mpi.library.parts import Parts, Settings, as_words, given_parts
 from refqd_mpi.library.policy import Policy
 from refqd_mpi.library.refusals import as_value_errors
-from refqd_mpi.results.fronts import by_cell, has_fronts
+from refqd_mpi.library.setup import Origin, Setup
 from refqd_mpi.results.stored import ARCHIVE, Result, result_name
-
-log = logging.getLogger(__name__)
 
 
 def load(
-    path: str | os.PathLike[str], *, archive: Literal["stored", "measured"] | None = None
+    path: str | os.PathLike[str],
+    *,
+    archive: Literal["stored", "measured"] | None = None,
+    task: Any = None,
+    network: Any = None,
 ) -> "Run":
     """Open a run's folder. It starts no MPI, and imports none of the user's own modules.
 
@@ -30,6 +35,8 @@ def load(
         archive: for a run with a shared trunk. `stored` is archive.npz, and is the default.
             `measured` is measured.npz, whose policies earned the last `reeval_*` scores. If you
             choose neither, a note on first use says which you have.
+        task, network: the run's own definitions, if they were made in a script or a notebook.
+            Only `evaluator` needs the task, and only playing needs the network.
 
     Raises:
         ValueError: if it is no run, is damaged, has saved nothing yet or lacks that archive.
@@ -42,11 +49,21 @@ def load(
             raise Refusal(f"{path} holds {len(others) + 1} runs; name one, such as {run.path}")
         if run.config and run.generation is None:
             raise Refusal(f"{run.path} has saved nothing yet")
-        return Run(run, archive)
+        definitions = given_parts(task=task, network=network)
+        for group, part in definitions.items():
+            name = run.config.get(f"{group}.name")
+            if isinstance(part, str) or not (
+                is_in_memory(str(name)) or name == path_of(part, group)
+            ):
+                raise Refusal(
+                    f"load takes a {group} only as a definition, for a run that had one from a "
+                    f"script or a notebook; this run's is {name}"
+                )
+        return Run(run, archive, definitions)
 
 
 class Run:
-    """A saved run, from `load`.
+    """A saved run, from `load` or `train`.
 
     Attributes:
         path: its folder.
@@ -56,7 +73,10 @@ class Run:
         result: that file's arrays.
     """
 
-    def __init__(self, saved: SavedRun, archive: str | None = None) -> None:
+    def __init__(
+        self, saved: SavedRun, archive: str | None = None, definitions: Parts | None = None
+    ) -> None:
+        self._definitions = definitions or {}
         name = result_name(saved.path) or ARCHIVE
         self._saved, self._was_chosen = saved, archive is not None
         self.path: Path = saved.path
@@ -67,6 +87,12 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run: {self.path / self.file}, generation {self.result['generation']}>"
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has reached its last generation."""
+        with as_value_errors():
+            return self._saved.is_finished
 
     @cached_property
     def archive(self) -> dict[str, np.ndarray]:
@@ -124,37 +150,69 @@ class Run:
                 result = Result(self._saved.arrays(policy_file(self._saved, iteration)))
             if network is not None and result.kind != "archive":
                 raise Refusal(f"framework={self.config['framework.name']} takes no network")
+            network = self._definitions.get("network") if network is None else network
             stored = result.policy(cell, weight, member)._replace(network=network)
             return Policy(stored, result.row(cell, weight, member))
 
-    def to_qdax(self) -> Any:
+    def evaluator(
+        self, task: Any = None, *, whole: bool = False, settings: Settings = (), **options: Any
+    ) -> Evaluator:
+        """Return an Evaluator with the run's task, network, start and any shared trunk.
+
+        Like `reeval`, it imports the user's modules that the run names. Every rank calls this.
+
+        Args:
+            task: another task of the same shapes, as a name or a definition.
+            whole: whether its genotypes begin with the trunk, as those of an export may.
+            settings: `task.*`, `seed` and `engine`, in place of the run's.
+            options: the Evaluator's others, such as `episodes`.
+        """
+        if "network" in options:
+            raise TypeError("it has the run's network; give a definition of that to load")
+        origin = Origin(self._saved, self.archive, self._definitions, whole)
+        with as_value_errors():
+            trained = self._saved.runtime["numerics"]
+        if task is None and (options.get("device") == "gpu") == (trained["device"] == "gpu"):
+            options.setdefault("chunk_size", trained["chunk_size"])
+            origin = origin._replace(engine=trained["engine"])
+        return Evaluator(Setup(given_parts(task=task), as_words(settings), origin), **options)
+
+    def to_qdax(self, *, whole: bool = False, tree: bool = False, extras: bool = False) -> Any:
         """Return the archive as QDax's `MapElitesRepertoire` or `MOMERepertoire`.
 
-        The genotypes are flat.
-        """
-        import jax.numpy as jnp
+        Its genotypes are flat, and its attribute `trunk` has the weights that they share, if any.
 
-        try:
-            from qdax.core.containers.mapelites_repertoire import MapElitesRepertoire
-            from qdax.core.containers.mome_repertoire import MOMERepertoire
-        except ModuleNotFoundError as error:
-            raise ImportError("to_qdax needs QDax: pip install 'refqd_mpi[qdax]'") from error
-        kind: Any = MapElitesRepertoire
-        saved = {k: self.archive[k] for k in ("genotypes", "descriptors", "centroids")}
-        if has_fronts(self.archive):
-            kind, length = MOMERepertoire, self.config["emitter.pareto_front_max_length"]
-            saved |= by_cell(self.archive, length)
-        else:
-            saved["fitnesses"] = self.archive["fitnesses"][:, None]
-        arrays = {name: jnp.asarray(array) for name, array in saved.items()}
-        if (np.asarray(arrays["fitnesses"]) != saved["fitnesses"]).any():
-            log.warning("QDax rounds this run's float64 fitnesses, unless jax_enable_x64 is set")
-        if "descriptor_scale" in self.archive:
-            log.warning(
-                "this run measures each descriptor in units of its range, and QDax does not: it "
-                "may put new entries into other cells than the run would"
-            )
-        return kind(**arrays, extra_scores={}, keys_extra_scores=())
+        Args:
+            whole: whether each genotype begins with that trunk, and so is a whole policy.
+            tree: whether the genotypes are the whole policies' Flax parameters.
+            extras: whether it has the task's extras as extra scores. Its `add` then needs them too.
+        """
+        with as_value_errors():
+            export = Export(self.archive, self.config, whole, extras)
+            return export.to_qdax(tree, self._definitions.get("network"))
+
+    def to_pyribs(self, *, whole: bool = False, extras: bool = False, **options: Any) -> Any:
+        """Return the elites in pyribs' `GridArchive` or `CVTArchive`, with the run's cells.
+
+        Its attribute `trunk` has the weights that its solutions share, if any.
+
+        Args:
+            whole: whether each solution begins with that trunk.
+            extras: whether it has the task's extras as fields. Its `add` then needs them too.
+            options: further arguments of that class, such as `seed`.
+        """
+        return Export(self.archive, self.config, whole, extras).to_pyribs(options)
+
+    def to_pandas(self, *, genotypes: bool = False, whole: bool = False) -> Any:
+        """Return a `DataFrame` with each elite's cell, fitness, descriptor and extras.
+
+        Its index is the row of `archive`. MOME's has a row for each member, with its objectives.
+
+        Args:
+            genotypes: whether it has the column `genotype`, and any trunk in `attrs["trunk"]`.
+            whole: whether it has that column, and each genotype begins with the trunk.
+        """
+        return Export(self.archive, self.config, whole).to_pandas(genotypes or whole)
 
     def _nearest(self, descriptor: np.ndarray) -> int:
         theirs = self.archive["descriptors"]

@@ -18,6 +18,8 @@ from refqd_mpi.policies.policy import Policy
 from refqd_mpi.results.networks import require_same_network
 from refqd_mpi.tasks.identity import Fingerprint
 
+_OF_A_RUN = ("task", "network", "seed", "framework")
+
 
 class Origin(NamedTuple):
     """A saved run, whose genotypes an Evaluator is to score."""
@@ -26,6 +28,10 @@ class Origin(NamedTuple):
     archive: Arrays
     definitions: Parts
     """Those of its own parts that no module holds."""
+    whole: bool = False
+    """Whether the genotypes begin with what the run shared as a trunk."""
+    engine: str | None = None
+    """The one that gives the run's own bits, if its task and its kind of device stay."""
 
 
 class Setup(NamedTuple):
@@ -43,7 +49,9 @@ class Setup(NamedTuple):
     @property
     def trunk(self) -> np.ndarray:
         """The (weights,) trunk that the genotypes share, or an empty one."""
-        return self.origin.archive["trunk"] if self.origin else np.zeros(0, np.float32)
+        if self.origin and not self.origin.whole:
+            return self.origin.archive["trunk"]
+        return np.zeros(0, np.float32)
 
     @property
     def states_activations(self) -> bool:
@@ -54,7 +62,8 @@ class Setup(NamedTuple):
     def start_key(self, config: EmitterConfig) -> np.ndarray:
         """Return the (2,) key of the start that all genotypes share, unless starts are random."""
         if self.origin and "task" not in self.parts and "seed" not in self._keys:
-            return self.origin.archive.get("start_key", config.task.start_key(config.seed))
+            recorded = self.origin.run.runtime["numerics"].get("start_key")
+            return np.array(recorded or config.task.start_key(config.seed), np.uint32)
         return config.task.start_key(config.seed)
 
     def compose(self, names: Mapping[str, str], records: bool) -> Tree:
@@ -70,7 +79,11 @@ class Setup(NamedTuple):
             tree = {"seed": saved["seed"]} | compose(words, Catalog())
             tree["network"] = saved["network"]
         else:
-            tree = _saved_tree(self.origin, ("task", "network", "seed"), self.words, names)
+            tree = _saved_tree(self.origin, _OF_A_RUN, self.words, names)
+            if self.origin.engine and self._is_on_own_task:
+                tree.setdefault("engine", self.origin.engine)
+        if self.origin and self.origin.whole and len(self.origin.archive["trunk"]):
+            tree["network"] = _unshared(validate(tree).model_dump(mode="json")["network"])
         config = validate(tree)
         assert isinstance(config, EmitterConfig)
         task, network = config.task, config.network
@@ -90,9 +103,11 @@ class Setup(NamedTuple):
         """Refuse a task or a network that would read the origin's weights as something else."""
         if not self.origin:
             return
-        (run, saved, _), task = self.origin, config.task
+        (run, saved, *_), task = self.origin, config.task
         require_same_network(saved, policy)
-        layout = task.spec.layout() | ({} if policy.head.is_users else policy.layout())
+        layout = task.spec.layout() | (
+            {} if policy.head.is_users or self.origin.whole else policy.layout()
+        )
         for name, ours in layout.items():
             if name in saved and not np.array_equal(saved[name], ours):
                 raise Refusal(
@@ -110,6 +125,15 @@ class Setup(NamedTuple):
     def _is_on_own_task(self) -> bool:
         changes = (key.startswith("task") for key in (*self.parts, *self._keys))
         return self.origin is not None and not any(changes)
+
+
+def _unshared(network: Tree) -> Tree:
+    """Return the settings of the network that has a shared one's layers, all in the genotype."""
+    ours = {key.removeprefix("representation_"): value for key, value in network.items()}
+    layers = "mlp_hidden_layer_sizes"
+    ours[layers] = network[f"representation_{layers}"] + network[layers]
+    name = ours.pop("name").replace("-Share", "-Normal")
+    return dict(compose([f"network={name}"], Catalog())["network"] | ours)
 
 
 def _saved_tree(

@@ -47,17 +47,14 @@ def member_row(
     return int(rows[member])
 
 
-def by_cell(arrays: Arrays, length: int) -> dict[str, np.ndarray]:
-    """Return the members' genotypes, descriptors and fitnesses as (cells, length, ...) arrays."""
+def by_cell(arrays: Arrays, length: int, rows: Arrays) -> dict[str, np.ndarray]:
+    """Return the members' `fitnesses`, and their (members, ...) `rows`, as (cells, length, ...)."""
     cells, padded = arrays["cells"], {}
     places = np.arange(len(cells)) - np.searchsorted(cells, cells)
-    for name, rows, blank in (
-        ("genotypes", arrays["genotypes"], 0),
-        ("descriptors", arrays["descriptors"], 0),
-        ("fitnesses", arrays["objectives"], -np.inf),
-    ):
-        padded[name] = np.full((len(arrays["centroids"]), length, rows.shape[1]), blank, rows.dtype)
-        padded[name][cells, places] = rows
+    for name, values in {**rows, "fitnesses": arrays["objectives"]}.items():
+        shape = len(arrays["centroids"]), length, *values.shape[1:]
+        padded[name] = np.full(shape, -np.inf if name == "fitnesses" else 0, values.dtype)
+        padded[name][cells, places] = values
     return padded
 
 

@@ -49,6 +49,8 @@ def test_several_episodes_are_averaged_from_different_starts(evaluate, monkeypat
     np.testing.assert_allclose(scores.fitness, fitness.mean(axis=1), atol=1e-5)
     places = [np.mean([x[-1] for x in row], axis=0) for row in ends]
     np.testing.assert_allclose(scores.descriptors, places, atol=1e-5)
+    np.testing.assert_allclose(scores.extras["end"], places, atol=1e-5)
+    np.testing.assert_array_equal(each.extras["steps"], each.steps)
     assert scores.steps.tolist() == [sum(map(len, row)) for row in ends]
     assert len(set(each.fitness[0])) == 3 and each.fitness[:, 0].tolist() == once.fitness.tolist()
     np.testing.assert_allclose(scores.trajectories.rewards.sum(axis=2), fitness, atol=1e-5)
@@ -63,12 +65,13 @@ def test_scores_are_still_a_named_tuple_of_three(evaluate):
     assert len(scores) == 3 and list(scores._asdict()) == ["fitness", "descriptors", "steps"]
     negated = scores._replace(fitness=-scores.fitness)
     assert negated.fitness[0] == -scores[0][0] and negated.trajectories is scores.trajectories
-    assert refqd_mpi.Scores(*scores).extras == {}
+    assert refqd_mpi.Scores(*scores).extras == {} != scores.extras
     assert evaluate(GENOTYPES[:0]).trajectories.actions.shape == (0, LENGTH, 2)
 
 
 def test_qdax_gets_the_transitions_of_an_environment_that_resets_itself(evaluate):
     *_, extras = jax.jit(evaluate.scoring_function)(GENOTYPES, jax.random.key(0))
+    np.testing.assert_array_equal(extras["extras/steps"], extras["steps"])
     found, keys = extras["transitions"], evaluate(GENOTYPES).start_keys
     for row, genotype in enumerate(GENOTYPES):
         seen, actions, after = by_hand(genotype, keys[row])
@@ -122,6 +125,19 @@ def test_qdaxs_own_pga_me_learns_under_jit_and_scan(evaluate, monkeypatch):
 
     before, after = run(key)
     assert before < 2 and after > 3.5  # Straight up earns about 4.2, and only gradients move.
+
+
+def test_a_flax_module_plays_as_its_own_apply_does(world):
+    from tests.support.own_networks import Deep
+
+    module, keys = Deep(2), jax.random.split(jax.random.key(0), 3)
+    params = jax.jit(jax.vmap(module.init, (0, None)))(keys, jnp.zeros(2))
+    options = {"settings": {"engine": "xla"}, "trajectories": True}
+    with refqd_mpi.Evaluator(walker(0.01), network=module, **options) as evaluate:
+        played = evaluate(params).trajectories
+    expected = jax.jit(jax.vmap(module.apply))(params, played.observations)
+    assert played.live.all()
+    np.testing.assert_allclose(played.actions, expected, atol=1e-5)
 
 
 def test_two_open_evaluators_keep_their_own_definitions(world):

@@ -21,7 +21,14 @@ def walker(pace=0.2):
 
     def step(point, action):
         point = point + pace * action
-        return point, point, point[1], jnp.abs(point[0]) > 0.7, point
+        return (
+            point,
+            point,
+            point[1],
+            jnp.abs(point[0]) > 0.7,
+            point,
+            {"end": point, "steps": refqd_mpi.Sum(1.0)},
+        )
 
     return refqd_mpi.JaxTask(
         reset=lambda key: (start(key),) * 2,
@@ -43,3 +50,15 @@ def by_hand(weights, start_key, pace=0.2, sizes=(2, 4, 2)):
             action = np.tanh(action @ kernel.reshape(inputs, outputs) + bias)
         steps.append((point, action, point := point + pace * action))
     return np.swapaxes(steps, 0, 1)
+
+
+def bowl(size=3, height=0.0):
+    """A function in float64, whose descriptors have names and different units."""
+
+    def score(x):
+        return height - np.square(x - 0.3, dtype=float).sum(), x[:2] * [1, 100], {"first": x[:2]}
+
+    bounds, names = [(0, 1), (0, 100)], ["x", "fitness"]
+    return refqd_mpi.FunctionTask(
+        function=score, size=size, descriptor_bounds=bounds, descriptor_names=names, qd_offset=3
+    )

@@ -8,9 +8,11 @@ from pydantic import Field, model_validator
 
 from refqd_mpi.algorithms.config import Config, EmitterConfig, Framework
 from refqd_mpi.algorithms.map_elites.algorithm import MapElites
+from refqd_mpi.algorithms.map_elites.recording import Recording
 from refqd_mpi.archives.cells import Tessellation
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.settings import Count, LayerSizes
+from refqd_mpi.emitters.recorded import RecordedSettings
 
 
 class MapElitesSettings(Framework):
@@ -67,4 +69,5 @@ class MapElitesSettings(Framework):
             self.n_centroids, self.n_init_cvt_samples, self.grid_shape, task.cells_ignore_units
         )
         init = Path(config.init) if config.init else None
-        return MapElites(task, policy, emitter, cells, config.seed, config.overlap, measures, init)
+        kind = Recording if isinstance(emitter, RecordedSettings) else MapElites
+        return kind(task, policy, emitter, cells, config.seed, config.overlap, measures, init)

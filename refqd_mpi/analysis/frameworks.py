@@ -18,7 +18,11 @@ from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.settings.reeval import ReevalSettings
 from refqd_mpi.analysis.settings.render import Choice
+from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.evaluator import Evaluator
+
+RAW, MEASURED, CORRECTED = VERSIONS = ("raw", "re-evaluated", "corrected")
+"""The titles of an archive's scores: as stored, as the run last measured them, and by a study."""
 
 
 class Reevaluation(Protocol):
@@ -87,6 +91,10 @@ class Analysis(Protocol):
 
     METRIC: str
     """The column of metrics.csv that sums up a run."""
+    METRICS: tuple[str, ...]
+    """The columns that a paper's grid and table show."""
+    CELLS: str
+    """What the colours of an archive's map show; empty if it has no archive."""
     CHOICES: tuple[str, ...]
     FIGURE_CHOICES: tuple[str, ...]
     """The settings of `plot` that its `figures` take as keywords."""
@@ -104,6 +112,9 @@ class Analysis(Protocol):
 
     def remark(self, groups: Sequence[Group], metric: str) -> None:
         """Log what a reader must know of one task's scores."""
+
+    def cell_scores(self, saved: Arrays) -> Mapping[str, np.ndarray]:
+        """Given `CELLS`, return each version's (cells,) scores from reduced.npz; -inf if empty."""
 
     def figures(self, groups: Sequence[Group]) -> Iterator[tuple[str, Any]]:
         """Yield its own Matplotlib figures of one task's drawn groups, each with a name."""

@@ -9,7 +9,7 @@ import numpy as np
 from refqd_mpi.algorithms.config import Config, EmitterConfig
 from refqd_mpi.analysis import quality_diversity
 from refqd_mpi.analysis.archive_study import FrontStudy, study_workload
-from refqd_mpi.analysis.frameworks import Curve, StudyScore
+from refqd_mpi.analysis.frameworks import CORRECTED, MEASURED, RAW, Curve, StudyScore
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
@@ -17,12 +17,15 @@ from refqd_mpi.analysis.settings.render import Choice
 from refqd_mpi.analysis.studies import Studies
 from refqd_mpi.archives.front_table import reference_note
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.trees import Arrays
 from refqd_mpi.results.fronts import front_rows, member_row
 from refqd_mpi.results.stored import ARCHIVE, Result
 
 log = logging.getLogger(__name__)
 
 METRIC = "moqd_score"
+METRICS = (METRIC, "coverage", "global_hypervolume")
+CELLS = "hypervolume"
 CHOICES = ("cell", "descriptor", "member", "weight")
 BUDGET, TASK_SETTINGS = quality_diversity.BUDGET, quality_diversity.TASK_SETTINGS
 TASK_ARRAYS = ("reference_point", "descriptor_bounds", "descriptor_scale")
@@ -34,7 +37,7 @@ def curves(run: SavedRun, metric: str) -> Mapping[str, Curve]:
     """Return the metric's raw curve, and its re-evaluated one if it has that."""
     if metric != "nonfinite" and f"reeval_{metric}" in run.metrics and metric in run.metrics:
         raw, again = run.metrics[metric], run.metrics[f"reeval_{metric}"]
-        return {"raw": Curve(raw), "re-evaluated": Curve(again)}
+        return {RAW: Curve(raw), MEASURED: Curve(again)}
     return {metric: Curve(run.metrics[metric])} if metric in run.metrics else {}
 
 
@@ -46,7 +49,7 @@ def study_scores(run: SavedRun, metric: str, studies: Studies) -> Iterator[Study
             for title, value in trials.expected().items():
                 yield StudyScore(title, value, *kind, is_headline=False)
         if metric in corrected:
-            yield StudyScore("corrected", corrected[metric], *kind)
+            yield StudyScore(CORRECTED, corrected[metric], *kind)
 
 
 def remark(groups: Sequence[Group], metric: str) -> None:
@@ -59,20 +62,27 @@ def remark(groups: Sequence[Group], metric: str) -> None:
             return
 
 
+def cell_scores(saved: Arrays) -> Mapping[str, np.ndarray]:
+    """Return the hypervolume of each cell's front, as stored and as last measured."""
+    sizes, volumes = (saved[f"reeval_history_{x}"][-1] for x in ("front_sizes", "hypervolumes"))
+    return {
+        RAW: np.where(saved["front_sizes"], saved["hypervolumes"], -np.inf),
+        MEASURED: np.where(sizes, volumes, -np.inf),
+    }
+
+
 def figures(
     groups: Sequence[Group], cell: int | None = None, descriptor: Sequence[float] | None = None
 ) -> Iterator[tuple[str, Any]]:
-    """Yield the hypervolumes of each method's median seed, and the front of one of its cells.
+    """Yield the front of one cell of each method's median seed.
 
     That is the given cell, the nearest to the descriptor, or the one of the largest hypervolume.
     """
     # Imported late: Matplotlib takes a second, and tables do not need it.
     from refqd_mpi.analysis.figures.cell_fronts import cell_front
-    from refqd_mpi.analysis.figures.maps import hypervolume_maps
 
     for group in groups:
         run, title = group.median(METRIC), f"{group.method} on {group.task}"
-        yield f"archive-{group.method}", hypervolume_maps(run, title)
         saved = run.arrays("reduced.npz")
         if not len(saved["cells"]):
             log.warning("%s has no member, and so no front to draw", run.name)

@@ -26,6 +26,8 @@ from refqd_mpi.results.stored import POPULATION, Result
 from refqd_mpi.rollout.stepper import AgentBatch
 
 METRIC = "fitnesses_max"
+METRICS = (METRIC, "fitnesses_mean")
+CELLS = ""
 CHOICES = ("generation",)
 FIGURE_CHOICES = ()
 BUDGET = ("n_evals", "evaluations")

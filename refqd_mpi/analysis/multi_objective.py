@@ -27,6 +27,8 @@ from refqd_mpi.rollout.stepper import AgentBatch
 log = logging.getLogger(__name__)
 
 METRIC = "expected_utility"
+METRICS = (METRIC,)
+CELLS = ""
 CHOICES = ("weight", "iteration")
 FIGURE_CHOICES = ()
 BUDGET = ("n_steps", "environment steps")

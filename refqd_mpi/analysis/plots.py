@@ -4,19 +4,23 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
+from refqd_mpi.analysis.archive_maps import ArchiveMaps
 from refqd_mpi.analysis.figures.boxes import study_boxes
-from refqd_mpi.analysis.figures.curves import learning_curves, time_split
-from refqd_mpi.analysis.figures.style import house_style, line_styles
-from refqd_mpi.analysis.frameworks import Analysis
+from refqd_mpi.analysis.figures.curves import curve_grid, learning_curves
+from refqd_mpi.analysis.figures.phases import time_split
+from refqd_mpi.analysis.figures.style import StyledFigure, house_style, line_styles
+from refqd_mpi.analysis.frameworks import CORRECTED, RAW, Analysis
 from refqd_mpi.analysis.groups import Group
+from refqd_mpi.analysis.names import Names, read_names
 from refqd_mpi.analysis.reading import groups_by_framework
 from refqd_mpi.analysis.samples import require_metric, study_samples
+from refqd_mpi.analysis.series import Curves
 from refqd_mpi.analysis.settings.plot import PlotSettings
 from refqd_mpi.analysis.studies import Studies
+from refqd_mpi.analysis.versions import require_version
 from refqd_mpi.config.catalog import Catalog
 
 Named = tuple[str, Figure]
@@ -28,9 +32,23 @@ def figures_of_runs(
 ) -> tuple[Path, dict[str, Figure]]:
     """Return the folder that holds the runs, and their figures by the stems of their files."""
     root, frameworks = groups_by_framework(places, catalog)
-    choice, studies = settings.choice([analysis for analysis, _ in frameworks]), Studies(root)
-    kinds = (_figures(*kind, studies, settings.metric, choice) for kind in frameworks)
-    return root, by_stem(itertools.chain.from_iterable(kinds))
+    settings.choice([analysis for analysis, _ in frameworks])
+    names = read_names(settings.names, [group for _, groups in frameworks for group in groups])
+    require_version(frameworks, studies := Studies(root), settings.score)
+    figures = (
+        # Each framework has a grid of its own.
+        (f"{name}-{analysis.METRIC}" if name == "grid" and len(frameworks) > 1 else name, figure)
+        for analysis, groups in frameworks
+        for name, figure in _figures(analysis, groups, studies, names, settings)
+    )
+    return root, by_stem(as_asked(figures, settings))
+
+
+def as_asked(figures: Iterable[Named], settings: PlotSettings) -> Iterator[Named]:
+    """Give the figures the width that was asked for, and take off their titles if so asked."""
+    for name, figure in figures:
+        assert isinstance(figure, StyledFigure)
+        yield name, figure.adjusted(settings.width, settings.titles)
 
 
 def by_stem(figures: Iterable[Named]) -> dict[str, Figure]:
@@ -48,19 +66,35 @@ def _figures(
     analysis: Analysis,
     groups: Sequence[Group],
     studies: Studies,
-    metric: str | None,
-    choice: dict[str, Any],
+    names: Names,
+    settings: PlotSettings,
 ) -> Iterator[Named]:
-    choice = {name: value for name, value in choice.items() if name in analysis.FIGURE_CHOICES}
-    metric, styles = metric or analysis.METRIC, line_styles(group.method for group in groups)
-    require_metric(groups, metric)
-    for task, found in itertools.groupby(groups, lambda group: group.task):
-        rivals = [group.drawn for group in found]
-        analysis.remark(rivals, metric)
-        curves = {run: analysis.curves(run, metric) for group in rivals for run in group.runs}
-        if figure := learning_curves(rivals, metric, curves, styles, analysis.BUDGET):
-            yield f"{task}-{metric}", figure
-        yield f"{task}-time", time_split(rivals)
-        yield from ((f"{task}-{name}", fig) for name, fig in analysis.figures(rivals, **choice))
+    for metric in settings.metric or [analysis.METRIC]:
+        require_metric(groups, metric)
+    choice = settings.model_dump(include=set(analysis.FIGURE_CHOICES), exclude_none=True)
+    styles, width = line_styles(names.methods(groups), in_order=True), settings.width
+    by_task = itertools.groupby(names.applied(groups), lambda group: group.task)
+    tasks = {task: [group.drawn for group in found] for task, found in by_task}
+    curves, x = Curves(analysis, studies, names), settings.x or analysis.BUDGET[0]
+    xs = {column: names.of_score(column) for column in (x, "total_time")}
+
+    if rows := curves.in_one_version(tasks, settings.metric or analysis.METRICS, settings.score):
+        yield "grid", curve_grid(tasks, rows, (x, xs[x]), styles, width)
+    for task, rivals in tasks.items():
+        for metric in settings.metric or [analysis.METRIC]:
+            analysis.remark(rivals, metric)
+            if rows := curves.in_all_versions({task: rivals}, metric):
+                are_versions = RAW in analysis.curves(rivals[0].runs[0], metric)
+                figure = learning_curves(rivals, rows, xs, styles, are_versions, width)
+                yield f"{task}-{metric}", figure
+        yield f"{task}-time", time_split(rivals, width)
+        maps = ArchiveMaps(analysis, studies, names, width).figures(rivals, settings.score)
+        own = itertools.chain(maps if analysis.CELLS else (), analysis.figures(rivals, **choice))
+        yield from ((f"{task}-{name}", figure) for name, figure in own)
         if samples := study_samples(rivals, analysis, analysis.METRIC, studies):
-            yield f"{task}-study", study_boxes(task, samples)
+            in_full = {CORRECTED: f"{CORRECTED} {analysis.METRIC}"}
+            titled = {
+                key._replace(title=names.of_score(in_full.get(key.title, key.title))): by_method
+                for key, by_method in samples.items()
+            }
+            yield f"{task}-study", study_boxes(task, titled, styles, width)

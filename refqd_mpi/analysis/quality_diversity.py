@@ -9,7 +9,7 @@ import numpy as np
 from refqd_mpi.algorithms.config import Config, EmitterConfig
 from refqd_mpi.analysis.archive_study import ArchiveStudy, study_workload
 from refqd_mpi.analysis.archives import archive_file, point_to_the_other
-from refqd_mpi.analysis.frameworks import Curve, StudyScore
+from refqd_mpi.analysis.frameworks import CORRECTED, MEASURED, RAW, Curve, StudyScore
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
@@ -18,11 +18,14 @@ from refqd_mpi.analysis.studies import Studies
 from refqd_mpi.analysis.study_files import IN_C
 from refqd_mpi.archives.cell_table import offset_note
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.trees import Arrays
 from refqd_mpi.results.stored import Result
 
 log = logging.getLogger(__name__)
 
 METRIC = "qd_score"
+METRICS = (METRIC, "coverage", "max_fitness")
+CELLS = "fitness"
 CHOICES = ("cell", "descriptor", "archive")
 BUDGET = ("n_evals", "evaluations")
 TASK_SETTINGS = ("framework.n_centroids", "framework.grid_shape")
@@ -36,7 +39,7 @@ def curves(run: SavedRun, metric: str) -> Mapping[str, Curve]:
     """Return the metric's raw curve, and its re-evaluated one if it has that."""
     names = {metric: metric}
     if metric in _MEASURED:
-        names = {"raw": metric, "re-evaluated": f"reeval_{metric}"}
+        names = {RAW: metric, MEASURED: f"reeval_{metric}"}
     return {title: Curve(run.metrics[name]) for title, name in names.items() if name in run.metrics}
 
 
@@ -50,7 +53,7 @@ def study_scores(run: SavedRun, metric: str, studies: Studies) -> Iterator[Study
             for title, value in trials.expected(with_offset=bool(trials.qd_offset)).items():
                 if metric == METRIC or title.endswith("max fitness"):
                     yield StudyScore(title, value, *kind, is_headline=False)
-        yield StudyScore("corrected", trials.corrected()[metric], *kind, study.label in ("", IN_C))
+        yield StudyScore(CORRECTED, trials.corrected()[metric], *kind, study.label in ("", IN_C))
 
 
 def remark(groups: Sequence[Group], metric: str) -> None:
@@ -64,17 +67,17 @@ def remark(groups: Sequence[Group], metric: str) -> None:
         scores = np.append(saved["fitnesses"], saved["reeval_history_fitnesses"][-1])
         lowest = scores.min(initial=lowest, where=np.isfinite(scores))
     if np.isfinite(lowest) and (note := offset_note(float(lowest), float(saved["qd_offset"]))):
-        log.warning("%s: %s", groups[0].task, note)
+        log.warning("%s: %s", groups[0].task, note, extra={"once": True})
+
+
+def cell_scores(saved: Arrays) -> Mapping[str, np.ndarray]:
+    """Return each cell's best fitness, as stored and as last measured."""
+    return {RAW: saved["fitnesses"], MEASURED: saved["reeval_history_fitnesses"][-1]}
 
 
 def figures(groups: Sequence[Group]) -> Iterator[tuple[str, Any]]:
-    """Yield the archive map of each method's median seed."""
-    # Imported late: Matplotlib takes a second, and tables do not need it.
-    from refqd_mpi.analysis.figures.maps import archive_maps
-
-    for group in groups:
-        title = f"{group.method} on {group.task}"
-        yield f"archive-{group.method}", archive_maps(group.median(METRIC), title)
+    """It has none but its curves and maps."""
+    return iter(())
 
 
 def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tuple[str, Shown]:

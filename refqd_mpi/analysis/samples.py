@@ -120,7 +120,8 @@ def _of_all_seeds(values: Sequence[float | None], title: str, group: Group) -> l
     known = [value for value in values if value is not None]
     if 0 < len(known) < len(group.runs):
         note = "%s on %s: only %d of %d seeds have the score %r, so it is left out"
-        log.warning(note, group.method, group.task, len(known), len(group.runs), title)
+        facts = group.method, group.task, len(known), len(group.runs), title
+        log.warning(note, *facts, extra={"once": True})
         return []
     return known
 
@@ -135,5 +136,6 @@ def _earliness(curves: Sequence[np.ndarray], title: str, group: Group) -> str:
     if earliest is None:
         return ""
     note = "%s on %s: the last %s score is of generation %d, and the run ended at %d"
-    log.warning(note, group.method, group.task, title, _last_scored(earliest), len(earliest) - 1)
+    facts = group.method, group.task, title, _last_scored(earliest), len(earliest) - 1
+    log.warning(note, *facts, extra={"once": True})
     return f"its score of generation {_last_scored(earliest)}"

@@ -1,6 +1,7 @@
 """Finds the studies of a run's archives, for tables and figures."""
 
 import dataclasses
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,11 +11,14 @@ from refqd_mpi.analysis.archives import FILES
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.study import SCORES, FrontTrials, Study, Trials, fingerprint, front_rule
 from refqd_mpi.analysis.study_files import is_of_own_task
+from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.trees import Arrays
+
+log = logging.getLogger(__name__)
 
 
 class Studies:
-    """The finished studies in and below a folder that began from random starts."""
+    """The finished studies of the runs in a folder that began from random starts."""
 
     def __init__(self, root: Path) -> None:
         paths = (
@@ -24,8 +28,7 @@ class Studies:
             if name.startswith("study-") and name.endswith(".npz")
         )
         self._found: dict[tuple[str, str], list[tuple[Path, Study, Trials]]] = defaultdict(list)
-        for path in sorted(paths):
-            study = Study.read(path)
+        for path, study in [*_above(root), *((path, Study.read(path)) for path in sorted(paths))]:
             for trials in study.trials:
                 is_whole = study.starts == "random" and trials.remaining == 0
                 if is_whole and is_of_own_task(path, trials.numerics):
@@ -50,6 +53,18 @@ class Studies:
             }
             for study, trials in kinds.values():
                 yield study, _on_the_scale_of(run, saved, trials)
+
+
+def _above(root: Path) -> Iterator[tuple[Path, Study]]:
+    """Yield what the studies in the folders above hold of these runs. Those may be anybody's."""
+    for path in (path for parent in root.parents for path in sorted(parent.glob("study-*.npz"))):
+        try:
+            study = Study.read(path)
+        except Refusal as reason:
+            log.warning("%s", reason)
+            continue
+        study.trials = [x for x in study.trials if (path.parent / x.name).is_relative_to(root)]
+        yield path, study
 
 
 def _on_the_scale_of(run: SavedRun, saved: Arrays, trials: Trials) -> Trials:

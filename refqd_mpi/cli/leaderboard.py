@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import io
 import os
 import sys
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 from traceback import walk_tb
 
 from refqd_mpi.analysis.figures.style import house_style
+from refqd_mpi.analysis.names import Names
 from refqd_mpi.analysis.reading import places_and_settings, write_output
 from refqd_mpi.analysis.tables import format_number
 from refqd_mpi.cluster.reports import report_error
@@ -47,6 +47,7 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     signals = StopSignals()
     signals.install()
     request = read_request(words, catalog)
+    Names.read(request.settings.names).require_distinct(request.emitters)  # Not after hours.
     process = _Process(request, catalog, World(lambda: signals.received, alone=True))
     process.work()
     path, left = write_rows(process.board), process.unfinished()
@@ -72,9 +73,9 @@ def _show(path: Path, looks: FigureSettings) -> None:
     rows = read_rows(path)
     print(f"\n{summary(rows)}\n\n{path}")
     with house_style():
-        if figure := draw(rows):
-            figure.savefig(picture := io.BytesIO(), format=looks.format)
-            write_output(target := path.with_suffix(f".{looks.format}"), picture.getvalue())
+        if figure := draw(rows, Names.read(looks.names), looks.width):
+            picture = figure.adjusted(None, looks.titles).to_bytes(looks.format)
+            write_output(target := path.with_suffix(f".{looks.format}"), picture)
             print(f"{target}")
 
 

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 
-from refqd_mpi.analysis.plots import by_stem, figures_of_runs
+from refqd_mpi.analysis.plots import as_asked, by_stem, figures_of_runs
 from refqd_mpi.analysis.reading import places_and_settings, write_output
 from refqd_mpi.analysis.settings.plot import PlotSettings
 from refqd_mpi.bench.figures import bench_figures
@@ -22,11 +22,12 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     else:
         settings.choice([])
         root, of_runs = timings[0].parent, {}
-    figures = by_stem(
+    of_timings = (
         (f"{path.stem}-{name}", figure)
         for path in timings
         for name, figure in bench_figures(Results.read(path))
     )
+    figures = by_stem(as_asked(of_timings, settings))
     files: dict[str, bytes] = {}  # All are made first, so that a refusal leaves nothing written.
     for stem, figure in by_stem([*figures.items(), *of_runs.items()]).items():
         figure.savefig(picture := io.BytesIO(), format=settings.format)

@@ -4,21 +4,24 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-from refqd_mpi.analysis.figures.curves import with_legend
-from refqd_mpi.analysis.figures.style import line_styles, panels, short_ticks
+from refqd_mpi.analysis.figures.style import StyledFigure, line_styles, panels, short_ticks, wrap
+from refqd_mpi.analysis.names import Names
 from refqd_mpi.common.text import plural
 from refqd_mpi.leaderboard.rows import Row, distinct, select
 
 
-def draw(rows: list[Row]) -> Figure | None:
+def draw(rows: list[Row], names: Names, width: float | None) -> StyledFigure | None:
     """Draw each method's median and every seed, or return None if no run has finished."""
     board = select(rows, stage="board")
     if not (points := select(board, status="finished")):
         return None
-    tasks, styles = distinct(points, "task"), line_styles(distinct(board, "emitter"))
+    tasks, emitters = names.in_order(distinct(points, "task")), distinct(board, "emitter")
+    labels = [*distinct(board, "task"), *emitters]
+    names.require_among(labels, labels)
+    names.require_distinct(emitters)
+    styles = line_styles(names.in_order(sorted(emitters)), in_order=True)
     title = (
         f"Each elite is corrected with {plural(points[0]['episodes'], 'fresh episode')}. Lines are "
         f"medians over {plural(len(distinct(points, 'seed')), 'seed')}, bands their range and dots "
@@ -26,20 +29,24 @@ def draw(rows: list[Row]) -> Figure | None:
     )
     if missing := len(select(board, status="missing")):
         title += f" {plural(missing, 'run')} missing."
-    inches = (max(6.0, 3.5 * len(tasks) + 0.4), 6.8)
-    figure, grid = panels(2, len(tasks), title, inches, sharey="col")
+    width = width or max(4.5, 3.0 * len(tasks) + 0.4)
+    across = width / len(tasks)
+    figure, grid = panels(
+        2, len(tasks), title, (width, 2 * min(2.5, 0.6 * across + 0.6)), sharey="col"
+    )
     legend = {}
     for (by_time, by_evaluations), task in zip(grid.T, tasks, strict=True):
         of_task = select(points, task=task)
-        for emitter in distinct(of_task, "emitter"):
+        for emitter in names.in_order(distinct(of_task, "emitter")):
             runs = select(of_task, emitter=emitter)
-            legend[emitter] = _method(by_time, by_evaluations, runs, styles[emitter])
-        by_time.set(title=task, xlabel="CPU time (s)", xlim=(0, None))
+            legend[names.of(emitter)] = _method(by_time, by_evaluations, runs, styles[emitter])
+        by_time.set(title=wrap(names.of(task), across - 0.5), xlabel="CPU time (s)", xlim=(0, None))
         by_time.set_xticks([0, *sorted(distinct(of_task, "cpu_time"))[-4:]])
         by_time.xaxis.set_major_formatter("{x:g}")
         by_evaluations.set(xlabel="evaluations", xscale="log")
         low, high = by_evaluations.get_xlim()
-        steps = (1,) if high > 1000 * low else (1, 3) if high > 30 * low else (1, 2, 5)
+        room = across / np.log10(high / low)  # Inches for each power of ten.
+        steps = (1,) if room < 1.1 else (1, 3) if room < 2 else (1, 2, 5)
         by_evaluations.xaxis.set_major_locator(LogLocator(subs=steps))
         by_evaluations.xaxis.set_major_formatter(EngFormatter(sep=""))
         by_evaluations.xaxis.set_minor_formatter(NullFormatter())
@@ -48,7 +55,7 @@ def draw(rows: list[Row]) -> Figure | None:
             short_ticks(axes.yaxis)
     for axes in grid[:, 0]:
         axes.set_ylabel("corrected QD score")
-    return with_legend(figure, legend)
+    return figure.with_legend(legend)
 
 
 def _method(by_time: Any, by_evaluations: Any, runs: list[Row], style: Mapping[str, Any]) -> Any:

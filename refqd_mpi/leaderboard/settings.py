@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from refqd_mpi.analysis.settings.comparing import NameTable
+from refqd_mpi.analysis.settings.values import Inches
 from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.run_settings import RunSettings
 from refqd_mpi.common.settings import Count, Duration, LayerSizes, Natural, Settings
@@ -25,6 +27,12 @@ class FigureSettings(Settings):
     """The settings of a leaderboard's figure."""
 
     format: Literal["png", "pdf", "svg"] = "png"
+    names: NameTable | None = None
+    """The figure's names for methods and tasks: '{ME: MAP-Elites}', or a YAML file of such pairs."""
+    titles: bool = True
+    """Whether the figure has a title above it."""
+    width: Inches | None = None
+    """The figure's width in inches."""
 
 
 class LeaderboardSettings(FigureSettings):

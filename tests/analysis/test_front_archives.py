@@ -9,13 +9,11 @@ import numpy as np
 import pytest
 
 import refqd_mpi
-from refqd_mpi.analysis.figures.cell_fronts import cell_front
-from refqd_mpi.analysis.figures.maps import hypervolume_maps
-from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.cli import train as train_command
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.emitters import mome
 from tests.support.jobs import arrays, column, configure, replace, small
+from tests.support.tables import plotted
 
 pytestmark = [pytest.mark.hasty, pytest.mark.usefixtures("one_core")]
 
@@ -200,7 +198,8 @@ def test_runs_of_other_sizes_and_kinds_share_a_folder(command, train, write, run
     assert len(re.findall(r"(?m)^(mo)?qd_score: median", text)) == 2
     assert len(re.findall(r"finished +\S+ +moqd_score \d", text)) == 2
     # Without noise, the raw, the re-evaluated and the corrected score are one.
-    assert len(set(re.findall(r"(\S+) \[", re.findall(r"mine:three +MOME.*", text)[0]))) == 1
+    assert command("report", "runs/three") == 0
+    assert "raw = re-evaluated = corrected" in capsys.readouterr().out
 
 
 def test_render_and_load_choose_the_same_member(command, run, capsys):
@@ -263,20 +262,26 @@ def test_a_choice_that_names_no_member_is_refused(command, run):
         command("plot", run, f"cell={vacant}", "format=svg")
 
 
-def test_the_figures_show_the_cells_front_and_the_hypervolumes(command, run):
+def test_the_figures_show_the_cells_front_and_the_hypervolumes(command, run, capsys):
     saved = arrays(run / "reduced.npz")
     cell, everyone = int(saved["front_sizes"].argmax()), saved["objectives"]
-    assert command("plot", run, f"cell={cell}", "format=svg") == 0
-    names = {"moqd_score", "time", "archive-MOME", f"front-MOME-cell-{cell}"}
-    assert {path.stem for path in (run / "figures").iterdir()} == {f"toy-{x}" for x in names}
+    command("reeval", run, "episodes=2")
+    figures = plotted(command, capsys, run, f"cell={cell}")
+    names = {"moqd_score", "time", "archive-MOME", "archives", "study", f"front-MOME-cell-{cell}"}
+    assert set(figures) == {"grid", *(f"toy-{x}" for x in names)}
+    figures["grid"].draw_without_rendering()
 
-    near, far = cell_front(saved, cell, "").axes
+    near, far = figures[f"toy-front-MOME-cell-{cell}"].axes
     np.testing.assert_array_equal(near.lines[0].get_xydata(), everyone[saved["cells"] == cell])
     unbeaten = everyone[~(everyone > everyone[:, None]).all(axis=2).any(axis=1)]
     assert sorted(unbeaten.tolist()) == far.lines[1].get_xydata().tolist()
     assert (near.get_xlabel(), far.get_ylabel()) == ("calm", "up")
 
-    raw, _, bar = hypervolume_maps(SavedRun(run, ""), "").axes
+    raw, _, corrected, bar = figures["toy-archive-MOME"].axes
     opacity = raw.collections[0].get_facecolors()[:, 3]
     np.testing.assert_array_equal(opacity, saved["front_sizes"] > 0)
     assert bar.get_ylabel().startswith("hypervolume")
+    coverage = reported(command, capsys, run, "metric=coverage")["corrected median"]
+    assert 100 * corrected.collections[0].get_facecolors()[:, 3].mean() == pytest.approx(
+        float(coverage)
+    )

@@ -63,7 +63,7 @@ def test_the_other_commands(command, run, capsys):
     capsys.readouterr()
     for name, text in (
         ("status", "finished"),
-        ("report", f"{scores.mean():.4g} ["),
+        ("report", f"  {scores.mean():.4g}\n"),
         ("plot", "CartPole-v1-tests.png"),
         ("render", f"generation 4 slot {tested['fittest']}: return {scores[0]:g},"),
     ):

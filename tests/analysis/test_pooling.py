@@ -82,7 +82,8 @@ def test_with_keep_best_both_show_the_kept_and_the_last(copy, report, command, c
         "expected_utility": 8,
         "expected_utility (kept best)": 7,
     }.items():
-        assert [float(row[f"{title} median"]), *(own[0][1] for own in ends[title])] == [value] * 3
+        drawn = [own[0][1] for own in ends[title.replace("_", " ")]]
+        assert [float(row[f"{title} median"]), *drawn] == [value] * 3
 
 
 def test_an_early_measurement_is_not_tested_against_a_final_one(copy, report):

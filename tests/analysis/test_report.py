@@ -14,8 +14,7 @@ from scipy.stats import mannwhitneyu
 
 from refqd_mpi.analysis.comparison import compare, holm, mann_whitney
 from refqd_mpi.analysis.figures.curves import quartile_curve
-from refqd_mpi.analysis.figures.maps import archive_maps, cell_outlines
-from refqd_mpi.analysis.saved import SavedRun
+from refqd_mpi.analysis.figures.maps import cell_outlines
 from refqd_mpi.analysis.study import Study
 from refqd_mpi.analysis.tables import Table
 from refqd_mpi.common.errors import Refusal
@@ -113,7 +112,8 @@ def test_a_title_has_one_number_in_every_table_and_figure(report, command, runs,
         "expected distance": np.nanmean(study["distances"], axis=(1, 2)),
         "expected max fitness": np.nanmax(means, axis=1),
     }
-    assert list(boxes) == list(expected)
+    assert list(boxes) == ["corrected QD score", *expected]
+    assert np.median(boxes["corrected QD score"]) == pytest.approx(float(row["corrected median"]))
     for title, values in expected.items():
         np.testing.assert_allclose(list(map(float, printed[title])), values, rtol=1e-3)
         np.testing.assert_allclose(boxes[title], values, rtol=1e-5)
@@ -123,9 +123,7 @@ def test_a_title_has_one_number_in_every_table_and_figure(report, command, runs,
     ends = curve_ends(figures["toy-qd_score"])
     for title in ("raw", "re-evaluated"):
         median = float(row[f"{title} median"])
-        np.testing.assert_allclose(
-            ends[f"qd_score, {title}"], [[(69, median)], [(slowest, median)]]
-        )
+        np.testing.assert_allclose(ends[f"{title} QD score"], [[(69, median)], [(slowest, median)]])
 
 
 def test_studies_of_different_sizes_are_neither_pooled_nor_tested_across(report, command, runs):
@@ -199,7 +197,7 @@ def test_names_stay_text_in_figures_and_in_status(train, command, tmp_path, caps
     train(*small("ME"), "generations=0", "run=b\x01", f"out={tmp_path}/b")
     command("plot", tmp_path, "format=svg")
     pictures = [ElementTree.parse(path) and path.read_text() for path in tmp_path.glob("*/*.svg")]
-    assert sum("ME (run=$a_b_c$)" in picture for picture in pictures) == 3
+    assert sum("ME (run=$a_b_c$)" in picture for picture in pictures) == 5
     capsys.readouterr()
     command("status", tmp_path)
     assert "a\\x1b[2J" in capsys.readouterr().out
@@ -259,11 +257,11 @@ def test_a_cells_outline_holds_the_points_nearest_to_its_centroid():
 
 
 @pytest.mark.parametrize(("size", "n_axes"), [(1, 2), (2, 3), (4, 13)])
-def test_maps_show_the_fitnesses(runs, size, n_axes):
+def test_maps_show_the_fitnesses(command, capsys, runs, size, n_axes):
     path, centroids = runs / "plain/1/reduced.npz", np.random.default_rng(0).random((30, size))
     saved = arrays(path) | {"centroids": centroids, "descriptor_bounds": np.c_[:2] * np.ones(size)}
     write_arrays(path, saved)
-    figure = archive_maps(SavedRun(path.parent, ""), "")
+    figure = plotted(command, capsys, path.parent)["toy-archive-ME"]
     raw, best = figure.axes[0], saved["fitnesses"].max()
     assert len(figure.axes) == n_axes
     if size == 1:
@@ -283,8 +281,10 @@ def test_plot_writes_every_figure_and_nothing_needs_mpi(command, runs, tmp_path)
     assert "re-evaluated" in run_job("report", runs, env=without_mpi).stdout
     figures = sorted((runs / "figures").iterdir())
     assert [path.stem for path in figures] == [
+        "grid",
         "toy-archive-ME_run=_b_50___x",
         "toy-archive-ME_run=normal",
+        "toy-archives",
         "toy-qd_score",
         "toy-study",
         "toy-time",

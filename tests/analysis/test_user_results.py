@@ -8,13 +8,11 @@ import pytest
 from matplotlib.path import Path as Outline
 
 import refqd_mpi
-from refqd_mpi.analysis.figures.maps import archive_maps
-from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.study import Study
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.tasks.identity import fingerprint_of
 from tests.support.jobs import arrays, configure
-from tests.support.tables import report_rows
+from tests.support.tables import plotted, report_rows
 
 WIDTHS = np.array([1, 1000])
 task = refqd_mpi.FunctionTask(
@@ -88,7 +86,8 @@ def test_a_study_keeps_every_digit_and_every_cell(command, run):
 
 def test_the_nearest_elite_and_the_map_ignore_the_units(command, run, capsys):
     saved, points = arrays(run / "archive.npz"), np.random.default_rng(0).random((200, 2))
-    outlines = archive_maps(SavedRun(run, ""), "").axes[0].collections[0].get_paths()
+    (figure,) = (x for name, x in plotted(command, capsys, run).items() if "archive-" in name)
+    outlines = figure.axes[0].collections[0].get_paths()
     inside = [Outline(own.vertices).contains_points(points * WIDTHS) for own in outlines]
     nearest = np.linalg.norm(points - saved["centroids"][:, None] / WIDTHS, axis=2).argmin(axis=0)
     np.testing.assert_array_equal(inside, nearest == np.c_[:30])

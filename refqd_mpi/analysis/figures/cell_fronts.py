@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from refqd_mpi.analysis.figures.style import COLOURS, panels, short_ticks
+from refqd_mpi.analysis.figures.style import COLOURS, PAGE_WIDTH, panels, short_ticks
 from refqd_mpi.analysis.tables import format_number
 from refqd_mpi.archives.pareto import hypervolumes, nondominated
 from refqd_mpi.common.text import plural
@@ -31,7 +31,7 @@ def cell_front(saved: Arrays, cell: int, title: str) -> Figure:
     own, overall = everyone[front_rows(saved, cell)], nondominated(everyone)
     pairs = list(itertools.combinations(range(min(len(reference), _MOST_OBJECTIVES)), 2))
     title = f"{title}, generation {saved['generation']}; reference point {_point(reference)}"
-    figure, grid = panels(len(pairs), 2, title, (7.6, 1.3 + 2.6 * len(pairs)))
+    figure, grid = panels(len(pairs), 2, title, (PAGE_WIDTH, 0.5 + 2.4 * len(pairs)))
     for (near, far), pair in zip(grid, map(list, pairs), strict=True):
         near.plot(*own.T[pair], **_CELL)
         for member in np.unique(np.linspace(0, len(own) - 1, _NUMBERED).round().astype(int)):
@@ -53,8 +53,7 @@ def cell_front(saved: Arrays, cell: int, title: str) -> Figure:
     for axes, name, front in zip(grid[0], names, (own, overall), strict=True):
         volume = format_number(hypervolumes(front[None], reference)[0])
         axes.set_title(f"{name}\n{plural(len(front), 'member')}, hypervolume {volume}")
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=3)
-    return figure
+    return figure.with_legend(lines)
 
 
 def _shade(axes: Any, front: np.ndarray, reference: np.ndarray, colour: str) -> None:

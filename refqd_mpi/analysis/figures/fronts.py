@@ -16,10 +16,9 @@ def front_figure(title: str, fronts: Mapping[str, np.ndarray], true_front: np.nd
     size = min(true_front.shape[1], _MOST_OBJECTIVES)
     views = [*itertools.combinations(range(size), 2), *[(0, 1, 2)] * (size == 3)]
     n_columns = min(len(views), 2 if size == 3 else 3)
-    figure, grid = panels(len(views) // n_columns, n_columns, title)
-    if size == 2:
-        figure.set_size_inches(4.8, 3.8)
-    styles, lines = line_styles(fronts), {}
+    inches = (4.8, 3.2) if size == 2 else None
+    figure, grid = panels(len(views) // n_columns, n_columns, title, inches)
+    styles, lines = line_styles(fronts, in_order=True), {}
     for axes, view in zip(grid.flat, views, strict=True):
         if len(view) == 3:
             axes.remove()
@@ -35,5 +34,4 @@ def front_figure(title: str, fronts: Mapping[str, np.ndarray], true_front: np.nd
             (lines[name],) = axes.plot(*front.T[list(view)], **look)
         axes.set(xlabel=f"objective {view[0] + 1}", ylabel=f"objective {view[1] + 1}")
         axes.grid(alpha=0.25)
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=1 + (size > 2))
-    return figure
+    return figure.with_legend(lines)

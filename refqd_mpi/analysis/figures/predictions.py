@@ -22,8 +22,8 @@ def prediction_figure(name: str, saved: Arrays) -> Figure:
     if len(shown) < size:
         title += f"\nthe {len(shown)} of {size} values with the largest errors, rewards first"
     n_columns = min(int(np.ceil(np.sqrt(len(shown) + 1))), 4)
-    figure, grid = panels(len(shown) // n_columns + 1, n_columns, title)
-    figure.set_size_inches(2.7 * n_columns + 0.4, 1.8 * len(grid) + 0.9)
+    n_rows = len(shown) // n_columns + 1
+    figure, grid = panels(n_rows, n_columns, title, (2.3 * n_columns + 0.1, 1.6 * n_rows))
     steps = np.arange(1, len(real) + 1)
     marks = {"markersize": 4 * (len(steps) <= _MOST_MARKED_STEPS), "linewidth": 1.2}
     for axes, value in zip(grid.flat, shown, strict=False):
@@ -44,5 +44,4 @@ def prediction_figure(name: str, saved: Arrays) -> Figure:
     for axes in grid.flat[len(shown) + 1 :]:
         axes.remove()
     labels = ["real", "predicted from the real step before", "± 2 deviations"]
-    figure.legend([truth, guess, band], labels, loc="outside lower center", ncols=3)
-    return figure
+    return figure.with_legend(dict(zip(labels, (truth, guess, band), strict=True)))

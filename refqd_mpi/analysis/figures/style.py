@@ -84,19 +84,20 @@ class StyledFigure(Figure):
         self._key = key
         return self._trimmed()
 
-    def with_width(self, width: float) -> "StyledFigure":
-        """Give it another width, with type of the same size."""
-        body = (self.get_figheight() - self._trim) * (width / self.get_figwidth()) ** 0.5
-        self.set_size_inches(width, body + self._trim)
-        return self._trimmed()
+    def adjusted(self, width: float | None, has_title: bool) -> "StyledFigure":
+        """Give it another width, with type of the same size, or take off its title."""
+        if width:
+            body = (self.get_figheight() - self._trim) * (width / self.get_figwidth()) ** 0.5
+            self.set_size_inches(width, body + self._trim)
+        return self.with_title(self._heading * has_title)
 
     def _trimmed(self) -> "StyledFigure":
         room, trim = self.get_figwidth() - 0.15, 0.0
         heading = wrap(self._heading, room, _TITLE_POINTS)
         self.suptitle(heading).set(visible=bool(heading), in_layout=bool(heading))
         trim += 0.15 * len(heading.splitlines()) + 0.08 * bool(heading)
-        self.legends.clear()
         if self._key:
+            self.legends.clear()
             labels = [wrap(label, room - _HANDLE) for label in self._key]
             columns = _columns(labels, room)
             spacing: Any = {"handlelength": 3, "handletextpad": 0.6, "columnspacing": 1.2}
@@ -138,6 +139,13 @@ def wrap(text: str, width: float, points: float = _POINTS) -> str:
         letters = min(letters - 1, int(max(map(len, wrapped.splitlines())) * width / found) + 2)
         wrapped = "\n".join(textwrap.fill(line, max(letters, 4)) for line in text.splitlines())
     return wrapped
+
+
+def labelled_rows(labels: Iterable[str], width: float) -> tuple[list[str], float]:
+    """Wrap the labels of a chart's rows for a figure that wide. Return its height too."""
+    wrapped = [wrap(label, 0.35 * width) for label in labels]
+    n_lines = max(len(label.splitlines()) for label in wrapped)
+    return wrapped, 0.55 + len(wrapped) * (0.12 + LINE * n_lines)
 
 
 def per_row(count: int, width: float, least: float) -> int:

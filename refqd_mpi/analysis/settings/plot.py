@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from refqd_mpi.analysis.settings.values import Point
+from refqd_mpi.analysis.settings.comparing import Comparing
+from refqd_mpi.analysis.settings.values import Inches, Point
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.settings import Natural, Settings
+from refqd_mpi.common.settings import Natural
 
 
-class PlotSettings(Settings):
+class PlotSettings(Comparing):
     """The settings of `plot`, which docs/results.md explains."""
 
-    metric: str | None = None
-    """A column of metrics.csv, in place of the framework's main score."""
+    x: Literal["n_evals", "n_steps", "total_num_env_steps", "n_iters", "total_time"] | None = None
+    """The column that the curves run along, in place of the framework's budget."""
+    titles: bool = True
+    """Whether each figure has a title above it."""
+    width: Inches | None = None
+    """The figures' width in inches. Their type stays at 8 points."""
     format: Literal["png", "pdf", "svg"] = "png"
     """The kind of file."""
     out: str | None = None

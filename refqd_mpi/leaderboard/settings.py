@@ -28,7 +28,7 @@ class FigureSettings(Settings):
 
     format: Literal["png", "pdf", "svg"] = "png"
     names: NameTable | None = None
-    """The figure's names for methods and tasks: '{ME: MAP-Elites}', or a YAML file of such pairs."""
+    """The figure's names for methods and tasks: '{ME: MAP-Elites}', or a YAML file of such."""
     titles: bool = True
     """Whether the figure has a title above it."""
     width: Inches | None = None

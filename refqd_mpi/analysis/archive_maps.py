@@ -16,6 +16,7 @@ from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.studies import Studies
 from refqd_mpi.analysis.versions import OWN_STUDY, are_same, best_version, measuring_changes
 from refqd_mpi.common.text import plural
+from refqd_mpi.common.trees import Arrays
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ class ArchiveMaps(NamedTuple):
         if CORRECTED in versions and are_same(versions[CORRECTED].scores, versions[RAW].scores):
             title = versions[RAW].title.replace(RAW, f"{RAW} = {CORRECTED}")
             versions[RAW] = versions.pop(CORRECTED)._replace(title=title)
-        maps, dimensions = list(versions.values()), self._dimensions(versions[RAW])
+        maps = [*versions.values(), *self._on_other_tasks(run, versions[RAW].saved)]
+        dimensions = self._dimensions(versions[RAW])
         title = f"{group.method} on {group.task}, seed {run.config['seed']}"
         draw = in_pairs if len(dimensions) > 2 else side_by_side
         return draw(maps, dimensions, self.analysis.CELLS, title, self.width)
@@ -98,6 +100,15 @@ class ArchiveMaps(NamedTuple):
                 title = f"{CORRECTED}\n{plural(study.repetitions, 'episode')}"
                 maps[CORRECTED] = Map(title, trials.corrected_cells(), saved)
         return maps
+
+    def _on_other_tasks(self, run: SavedRun, saved: Arrays) -> list[Map]:
+        """Return the corrected archives that have the run's cells, each by its largest study."""
+        maps = {}
+        for study, trials in sorted(self.studies.of(run), key=lambda x: x[0].repetitions):
+            if study.task and study.is_of_results and trials.has_distances:
+                title = f"{CORRECTED}\n{self.names.of(study.label)}"
+                maps[study.label] = Map(title, trials.corrected_cells(), saved)
+        return [maps[label] for label in sorted(maps)]
 
     def _dimensions(self, own: Map) -> list[str]:
         return list(map(self.names.of, dimensions_of(own.saved)))

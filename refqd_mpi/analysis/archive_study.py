@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from refqd_mpi.algorithms.config import Config
+from refqd_mpi.algorithms.config import Config, EmitterConfig
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.archives import FILES, archive_file, point_to_the_other
 from refqd_mpi.analysis.frameworks import Reevaluation, qualified
+from refqd_mpi.analysis.other_task import OtherTask
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.settings.reeval import ReevalSettings
 from refqd_mpi.analysis.study import FrontTrials, Study, Trials, fingerprint
@@ -38,7 +39,9 @@ _EPISODES = 512
 
 def study_workload(config: Config, mode: str, n_filled: int) -> TaskWorkload:
     """Return the workload that stores `n_filled` elites, or builds policies from the actor."""
-    task, policy = config.task, config.framework.algorithm(config).workload.policy
+    assert isinstance(config, EmitterConfig)
+    task = config.task
+    policy = config.network.policy(task.spec.observation_shape, task.spec.action_size)
     operator = Actor(policy, task.spec).injection if mode == "actor" else STORED
     return TaskWorkload(
         task=task,
@@ -95,7 +98,15 @@ class ArchiveStudy(Reevaluation):
     _scores_name = "fitnesses"
     _titles: ClassVar[Mapping[str, str]] = {"qd_score": "QD score", "coverage": "coverage"}
 
-    def __init__(self, runs: Sequence[SavedRun], folder: Path, asked: ReevalSettings) -> None:
+    def __init__(
+        self,
+        runs: Sequence[SavedRun],
+        folder: Path,
+        asked: ReevalSettings,
+        others: Mapping[SavedRun, OtherTask] | None = None,
+    ) -> None:
+        """With `others`, each run is played on that task."""
+        self._others = others or {}
         mode, starts, which = asked.mode, asked.starts, asked.archive
         asked.require_only(("episodes", "mode", "archive", "starts", "out"), runs[0])
         if mode == "actor" and starts == "scored":
@@ -107,11 +118,18 @@ class ArchiveStudy(Reevaluation):
                     f"mode=actor, but {run.path / file} has no actor: only DCRL-ME and DCG-ME "
                     "train one"
                 )
+            if mode == "actor" and others and not others[run].keeps_descriptor:
+                raise Refusal(
+                    f"the actor of {run.path} aims at the run's own descriptors, and "
+                    f"{others[run].label} has others; leave out mode=actor"
+                )
             point_to_the_other(run, which)
         self._runs, self._archive = runs, FILES[which]
         self._study = Study(mode, starts, asked.episodes or _EPISODES, [], which, asked.in_c)
         marks = "-measured" * (which == "measured") + "-scored" * (starts == "scored")
         marks += IN_C_ENDING * asked.in_c
+        if others:
+            self._study.task, marks = others[runs[0]].label, marks + others[runs[0]].ending
         name = f"study-{self._subject}-{self._study.repetitions}{marks}.npz"
         self._path = anchored(asked.out) if asked.out else folder / name
         self._lock = WriterLock(self._path.with_name(f".{self._path.name}.lock"))
@@ -129,6 +147,9 @@ class ArchiveStudy(Reevaluation):
         self._study.trials = [
             self._kind.empty(run, self._archive, repetitions, numerics[run]) for run in self._runs
         ]
+        for run, trials in zip(self._runs, self._study.trials, strict=True):
+            if other := self._others.get(run):
+                trials.move_to(other.config.task, None if other.keeps_descriptor else other.cells())
         try:
             for earlier in filter(Path.exists, (path, unfinished(path))):
                 self._reuse(earlier)
@@ -155,6 +176,8 @@ class ArchiveStudy(Reevaluation):
         if fingerprint(archive) != trials.fingerprint:
             raise Refusal(f"{run.path} has changed during the study; start it again")
         require_same_network(archive, workload.policy)
+        if other := self._others.get(run):
+            archive = other.recast(archive)
         seed, study = run.config["seed"], self._study
         yield from play_trials(
             trials, archive, evaluator, workload, seed, batch_size, study.mode, study.starts
@@ -167,20 +190,25 @@ class ArchiveStudy(Reevaluation):
     def summary(self) -> str:
         study, rows = self._study, []
         has_offset = any(trials.qd_offset for trials in study.trials)
+        label = "" if study.task else study.label  # Too long to repeat, so it heads the table.
         saved = "raw" if study.archive == "stored" else "re-evaluated"
         for trials in study.trials:
-            expected, raw, corrected = trials.expected(has_offset), trials.raw(), trials.corrected()
+            expected, corrected = trials.expected(has_offset), trials.corrected()
             row: dict[str, Cell] = {"run": trials.name}
-            row |= {qualified(title, study.label): value for title, value in expected.items()}
+            row |= {qualified(title, label): value for title, value in expected.items()}
+            row |= trials.recovery() if study.task else {}
             for name, title in self._titles.items():
-                row[f"{saved} {title}"] = raw[name]
-                row[qualified(f"corrected {title}", study.label)] = corrected[name]
+                if not study.task:  # The stored scores are of the run's own task.
+                    row[f"{saved} {title}"] = trials.raw()[name]
+                row[qualified(f"corrected {title}", label)] = corrected[name]
             rows.append(row | {"failed": int(trials.failures.sum())})
-        table = Table(list(rows[0]), [list(row.values()) for row in rows])
+        titles = list(max(rows, key=len))  # Some may lack the distance.
+        table = Table(titles, [list(map(row.get, titles)) for row in rows])
         played = "the actor, for each elite" if study.mode == "actor" else "each elite"
+        on = f", on {study.label}" * bool(study.task)
         return (
             f"{plural(study.repetitions, 'episode')} of {played} in {self._archive}, from "
-            f"{study.starts} starts\n{table.text()}\n{self._path}"
+            f"{study.starts} starts{on}\n{table.text()}\n{self._path}"
         )
 
     def close(self) -> None:
@@ -199,6 +227,7 @@ class ArchiveStudy(Reevaluation):
         row_of = {run.name: row for row, run in enumerate(self._runs)}
         if (old.label, old.repetitions) != (study.label, study.repetitions):
             engine = "engine=mujoco" if old.in_c else "the runs' own engines"
+            engine += f" and {old.task or 'tasks'}" * (old.task != study.task)
             raise Refusal(
                 f"{path} holds a study with mode={old.mode} archive={old.archive} "
                 f"starts={old.starts} episodes={old.repetitions} on {engine}; choose another out"

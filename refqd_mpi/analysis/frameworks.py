@@ -120,9 +120,12 @@ class Analysis(Protocol):
         """Yield its own Matplotlib figures of one task's drawn groups, each with a name."""
 
     def reevaluation(
-        self, runs: Sequence[SavedRun], folder: Path, asked: ReevalSettings
+        self, runs: Sequence[SavedRun], folder: Path, asked: ReevalSettings, **options: Any
     ) -> Reevaluation | None:
-        """Return None if the framework has nothing to play again."""
+        """Return None if the framework has nothing to play again.
+
+        One with archives also takes `others`: the task on which to play each run.
+        """
 
     def reevaluation_workload(self, config: Config, **options: Any) -> TaskWorkload:
         """Return what the ranks evaluate for `reeval`, given a `Reevaluation`'s options."""

@@ -11,6 +11,7 @@ from refqd_mpi.analysis import quality_diversity
 from refqd_mpi.analysis.archive_study import FrontStudy, study_workload
 from refqd_mpi.analysis.frameworks import CORRECTED, MEASURED, RAW, Curve, StudyScore
 from refqd_mpi.analysis.groups import Group
+from refqd_mpi.analysis.other_task import OtherTask
 from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.settings.render import Choice
@@ -18,6 +19,7 @@ from refqd_mpi.analysis.studies import Studies
 from refqd_mpi.archives.front_table import reference_note
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.trees import Arrays
+from refqd_mpi.policies.policy import Policy
 from refqd_mpi.results.fronts import front_rows, member_row
 from refqd_mpi.results.stored import ARCHIVE, Result
 
@@ -102,14 +104,16 @@ def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tu
     archive = run.arrays(ARCHIVE)
     if not len(archive["cells"]):
         raise Refusal(f"{run.path / ARCHIVE} has no member")
+    assert isinstance(config, EmitterConfig)
+    spec, own = config.task.spec, archive["objectives"]
+    policy = config.network.policy(spec.observation_shape, spec.action_size)
+    if other := replay.other:
+        archive = _scored_again(other, archive, policy, replay)
     chosen = _cell(archive, choice.cell, choice.descriptor)
     row = member_row(archive, chosen, choice.member, choice.weight)
     rows = front_rows(archive, cell := int(archive["cells"][row]))
     print(f"{ARCHIVE}, generation {archive['generation']}")
-    assert isinstance(config, EmitterConfig)
-    spec, stored = config.task.spec, archive["objectives"][row]
-    policy = config.network.policy(spec.observation_shape, spec.action_size)
-    played, shown = replay.show_elite(policy, archive, row)
+    stored, (played, shown) = own[row], replay.show_elite(policy, archive, row)
     earned, digits = played.fitness[0].astype(stored.dtype), 7 if stored.itemsize == 4 else 15
 
     def named(values: np.ndarray) -> str:
@@ -120,10 +124,27 @@ def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tu
     place = ",".join(f"{x:.4g}" for x in played.descriptors[0])
     scores = f"{named(earned)}, descriptor [{place}], {played.steps[0]} steps"
     print(f"{name} (of 0 to {len(rows) - 1}): {scores}")
-    if (earned != stored).any():
+    if other:
+        print(f"on the run's own task it had the objectives {stored.tolist()}")
+    elif (earned != stored).any():
         cause = quality_diversity.why_scores_differ(config)
         log.warning("its stored objectives are %s: %s", named(stored), cause)
     return name, shown
+
+
+def _scored_again(other: OtherTask, archive: Arrays, policy: Policy, replay: Replay) -> Arrays:
+    """Return the members in their places, with what they earn on another task."""
+    archive, rows = other.recast(archive), np.arange(len(archive["cells"]))
+    print(f"scoring {len(rows)} members on {other.label}", flush=True)
+    objectives, descriptors = replay.score(policy, archive, rows)
+    failed = ~np.isfinite(objectives).all(axis=1, keepdims=True)
+    lowest = np.finfo(np.float32).min  # A weight of 0 would turn -inf into NaN.
+    return {
+        **archive,
+        "objectives": np.where(failed, lowest, objectives),
+        "descriptors": np.where(failed, np.inf, descriptors),
+        "objective_names": np.array(other.config.task.spec.objective_names),
+    }
 
 
 def _cell(

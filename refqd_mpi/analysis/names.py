@@ -85,6 +85,9 @@ class Names(NamedTuple):
             own = "re-evaluated " * (column != found[0]) + words if words else found[0]
             return self.given.get(found[0], own)
 
+        head, bracket, study = title.partition(" (")
+        if study.removesuffix(")") in self.given:
+            return f"{self.of_score(head)}{bracket}{self.of(study.removesuffix(')'))})"
         return re.sub(r"[\w/]+", in_words, title)
 
     def in_order(self, labels: Iterable[str]) -> list[str]:
@@ -117,10 +120,13 @@ class Names(NamedTuple):
                 raise Refusal(f"names would call both {other} and {label} {self.of(label)!r}")
 
 
-def read_names(setting: str | Mapping[str, str] | None, groups: Sequence[Group]) -> Names:
-    """Return the names for these runs' methods, tasks, columns and descriptors."""
+def read_names(
+    setting: str | Mapping[str, str] | None, groups: Sequence[Group], studied: Iterable[str] = ()
+) -> Names:
+    """Return the names for the runs' methods, tasks, columns, descriptors and `studied` tasks."""
     if (names := Names.read(setting)).given:
         labels = list(dict.fromkeys(label for group in groups for label in group[:2]))
+        labels += studied
         others = []
         for run in (group.runs[0] for group in groups):
             saved = run.arrays("reduced.npz", [], optional=["centroids", "descriptor_names"])

@@ -33,8 +33,9 @@ def figures_of_runs(
     """Return the folder that holds the runs, and their figures by the stems of their files."""
     root, frameworks = groups_by_framework(places, catalog)
     settings.choice([analysis for analysis, _ in frameworks])
-    names = read_names(settings.names, [group for _, groups in frameworks for group in groups])
-    require_version(frameworks, studies := Studies(root), settings.score)
+    everyone, studies = [group for _, groups in frameworks for group in groups], Studies(root)
+    names = read_names(settings.names, everyone, studies.tasks)
+    require_version(frameworks, studies, settings.score)
     figures = (
         # Each framework has a grid of its own.
         (f"{name}-{analysis.METRIC}" if name == "grid" and len(frameworks) > 1 else name, figure)
@@ -94,7 +95,10 @@ def _figures(
         if samples := study_samples(rivals, analysis, analysis.METRIC, studies):
             in_full = {CORRECTED: f"{CORRECTED} {analysis.METRIC}"}
             titled = {
-                key._replace(title=names.of_score(in_full.get(key.title, key.title))): by_method
+                key._replace(
+                    title=names.of_score(in_full.get(key.title, key.title)),
+                    study=key.study and names.of(key.study),
+                ): by_method
                 for key, by_method in samples.items()
             }
             yield f"{task}-study", study_boxes(task, titled, styles, width)

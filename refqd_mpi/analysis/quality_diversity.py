@@ -15,7 +15,6 @@ from refqd_mpi.analysis.replay import Replay, Shown
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.settings.render import Choice
 from refqd_mpi.analysis.studies import Studies
-from refqd_mpi.analysis.study_files import IN_C
 from refqd_mpi.archives.cell_table import offset_note
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.trees import Arrays
@@ -53,7 +52,7 @@ def study_scores(run: SavedRun, metric: str, studies: Studies) -> Iterator[Study
             for title, value in trials.expected(with_offset=bool(trials.qd_offset)).items():
                 if metric == METRIC or title.endswith("max fitness"):
                     yield StudyScore(title, value, *kind, is_headline=False)
-        yield StudyScore(CORRECTED, trials.corrected()[metric], *kind, study.label in ("", IN_C))
+        yield StudyScore(CORRECTED, trials.corrected()[metric], *kind, study.is_of_results)
 
 
 def remark(groups: Sequence[Group], metric: str) -> None:
@@ -91,12 +90,15 @@ def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tu
     assert isinstance(config, EmitterConfig)
     spec = config.task.spec
     policy = config.network.policy(spec.observation_shape, spec.action_size)
+    if other := replay.other:
+        archive = other.recast(archive)
 
     def rescore(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        print(f"scoring {len(cells)} elites on the saved trunk", flush=True)
+        on = other.label if other else "the saved trunk"
+        print(f"scoring {len(cells)} elites on {on}", flush=True)
         return replay.score(policy, archive, cells)
 
-    may_be_stale = which == "stored" and len(archive["trunk"]) > 0
+    may_be_stale = bool(other) or (which == "stored" and len(archive["trunk"]) > 0)
     cell = Result(archive).elite(choice.cell, choice.descriptor, rescore if may_be_stale else None)
     played, shown = replay.show_elite(policy, archive, cell)
     stored, (descriptor,), (steps,) = archive["fitnesses"][cell], played.descriptors, played.steps
@@ -104,7 +106,9 @@ def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tu
     fitness, digits = stored.dtype.type(played.fitness[0]), 7 if stored.itemsize == 4 else 15
     place = ",".join(f"{x:.4g}" for x in descriptor)
     print(f"cell {cell}: fitness {fitness:.{digits}g}, descriptor [{place}], {steps} steps")
-    if fitness != stored:
+    if other:
+        print(f"on the run's own task it had the fitness {stored:.{digits}g}")
+    elif fitness != stored:
         moved = "it was scored on an older trunk; this episode is on the saved one"
         cause = moved if may_be_stale else why_scores_differ(config, which)
         log.warning("its stored fitness is %.*g: %s", digits, stored, cause)

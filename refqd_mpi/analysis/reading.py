@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,16 @@ def places_and_settings(
     if not places:
         raise Refusal("name a run's folder, or one that holds runs, such as logs")
     return places, command_settings(split_words(given, catalog), model)
+
+
+def without_task(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the other words, and those that set `task` or `task.*` and are no folder's name."""
+    of_task = [
+        word
+        for word in words
+        if re.match(r"\+*task(\.[^=]*)?=", word) and not os.path.isdir(anchored(word))
+    ]
+    return [word for word in words if word not in of_task], of_task
 
 
 def tree_of(run: SavedRun, catalog: Catalog) -> Tree:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from refqd_mpi.analysis.other_task import OtherTask
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.policies.agent import Agent
@@ -18,10 +19,20 @@ from refqd_mpi.tasks.base import Task
 
 
 class Replay:
-    """Uses the engine and the chunk size that the run's `numerics` record."""
+    """Uses the engine and the chunk size that the run's `numerics` record.
 
-    def __init__(self, task: Task, numerics: Mapping[str, Any], as_page: bool = False) -> None:
-        self._task, self._numerics, self._as_page = task, numerics, as_page
+    Attributes:
+        other: given if the task is not the run's own, so that the stored scores do not hold.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        numerics: Mapping[str, Any],
+        as_page: bool = False,
+        other: OtherTask | None = None,
+    ) -> None:
+        self._task, self._numerics, self._as_page, self.other = task, numerics, as_page, other
 
     @cached_property
     def factory(self) -> RolloutFactory:

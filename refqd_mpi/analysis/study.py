@@ -24,6 +24,7 @@ from refqd_mpi.common.storage import Damaged, pack_json, read_arrays, unpack_jso
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.recipes import digest
 from refqd_mpi.evaluator.rollout import Evaluations
+from refqd_mpi.tasks.base import Task
 
 SCORES = ("generation", "fitnesses", "objectives", "descriptors", "centroids")
 """An archive has either `fitnesses` or `objectives`."""
@@ -65,6 +66,10 @@ class Trials:
     """What else than the centroids says in which cell a descriptor lies."""
     extra_sums: dict[str, np.ndarray] = field(default_factory=dict)
     """The (cells, ...) sums of the task's extras, over the episodes that did not fail."""
+    task: str = ""
+    """The task that it was played on, unless that is the run's own."""
+    has_distances: bool = True
+    """It has none where the task has another descriptor than the run, and so other cells."""
 
     @staticmethod
     def empty(run: SavedRun, file: str, repetitions: int, numerics: str) -> "Trials":
@@ -91,6 +96,14 @@ class Trials:
             failures=np.zeros(n_cells, np.int64),
             cell_rule={name: array.tolist() for name, array in rule.items()},
         )
+
+    def move_to(self, task: Task, cells: Cells | None) -> None:
+        """Make unplayed trials those of another task, which has these cells or else the run's."""
+        self.task, self.qd_offset = task.label, float(task.spec.qd_offset)
+        if cells:
+            self.centroids, self.has_distances = cells.centroids, False
+            self.cell_rule = {name: array.tolist() for name, array in cells.rule().items()}
+            self.descriptor_sums = np.zeros((len(self.failures), cells.centroids.shape[1]))
 
     @property
     def scale(self) -> object:
@@ -120,7 +133,8 @@ class Trials:
         if sound.any():
             self._add_extras(at[1], {name: x[sound] for name, x in episodes.extras.items()})
         self.fitnesses[at] = episodes.fitness[sound]
-        self.distances[at] = np.linalg.norm(descriptors - self._aims(at[1]), axis=1)
+        if self.has_distances:
+            self.distances[at] = np.linalg.norm(descriptors - self._aims(at[1]), axis=1)
         np.add.at(self.descriptor_sums, at[1], descriptors)  # In order, however they are batched.
         np.add.at(self.failures, cells[~sound], 1)
         self.played += len(cells)
@@ -141,9 +155,19 @@ class Trials:
         scores: dict[str, float | None] = {"expected QD score": float(fitness.sum())}
         if with_offset:
             scores["expected QD score with offset"] = float((fitness + self.qd_offset).sum())
-        scores["expected distance"] = float(distance.mean()) if len(cells) else None
+        if self.has_distances:
+            scores["expected distance"] = float(distance.mean()) if len(cells) else None
         scores["expected max fitness"] = float(fitness.max()) if len(cells) else None
         return scores
+
+    def recovery(self) -> dict[str, float | None]:
+        """Return the cell of the best mean, and the mean of the run's own best elite, by title."""
+        cells, counts = self._sound_cells()
+        means = dict(zip(cells.tolist(), _sums(self.fitnesses)[cells] / counts, strict=True))
+        return {
+            "best cell": max(means, key=means.__getitem__, default=None),
+            "expected fitness of the run's best": means.get(int(self.stored_fitnesses.argmax())),
+        }
 
     def corrected(self) -> dict[str, float | None]:
         """Return the metrics of an archive that has each policy at its mean descriptor."""
@@ -224,6 +248,15 @@ class FrontTrials(Trials):
             front_rule=front_rule(run, saved),
         )
 
+    def move_to(self, task: Task, cells: Cells | None) -> None:
+        super().move_to(task, cells)
+        self.qd_offset = 0.0
+        self.front_rule |= {"reference_point": list(task.spec.reference_point)}
+
+    def recovery(self) -> dict[str, float | None]:
+        """Return nothing, since no one member is the best."""
+        return {}
+
     @property
     def scale(self) -> object:
         return self.front_rule
@@ -238,10 +271,10 @@ class FrontTrials(Trials):
         means = self._means()
         _, counts = self._sound_cells()
         distances = _sums(self.distances)[means.slots] / counts
-        return {
-            "expected MOQD score": self._metrics_in_place(means)["moqd_score"],
-            "expected distance": float(distances.mean()) if len(distances) else None,
-        }
+        scores = {"expected MOQD score": self._metrics_in_place(means)["moqd_score"]}
+        if self.has_distances:
+            scores["expected distance"] = float(distances.mean()) if len(distances) else None
+        return scores
 
     def corrected(self) -> dict[str, float | None]:
         rule = FrontRule(**self.front_rule)
@@ -302,13 +335,20 @@ class Study:
     archive: str = "stored"
     in_c: bool = False
     """Whether it was played on MuJoCo in C, whichever engines trained its runs."""
+    task: str = ""
+    """The words that made another task of each run's own, if any."""
 
     @property
     def label(self) -> str:
         """The words that tell its scores from those of the default study."""
         marks = {"actor": "actor", "measured": "measured", "scored": "scored starts"}
         words = [marks[x] for x in (self.mode, self.archive, self.starts) if x in marks]
-        return ", ".join(words + [IN_C] * self.in_c)
+        return ", ".join([self.task] * bool(self.task) + words + [IN_C] * self.in_c)
+
+    @property
+    def is_of_results(self) -> bool:
+        """Whether it played the runs' own archives from random starts, on any task and engine."""
+        return (self.mode, self.archive, self.starts) == ("archive", "stored", "random")
 
     def arrays(self) -> Arrays:
         """Return the contents of its file, padding runs that have fewer cells or dimensions."""

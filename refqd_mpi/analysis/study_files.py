@@ -1,7 +1,8 @@
 """What the files of every framework's studies and tests share.
 
 Until all is played, a file has another name, so that no script takes it for the result. Each
-records what its bits depend on, as text. If a user's task had changed, that ends in its new digest.
+records what its bits depend on, as text. If a user's task had changed, or is not the run's,
+that ends in its digest.
 """
 
 import logging
@@ -37,9 +38,14 @@ def marked(numerics: str, digest: str) -> str:
     return f"{numerics}{_MARK}{digest}"
 
 
+def mark_of(numerics: object) -> str:
+    """Return the digest that `marked` added, or nothing."""
+    return str(numerics).partition(_MARK)[2]
+
+
 def require_same_task(path: Path, old: object, new: object, advice: str) -> None:
     """Refuse to take a study's episodes for those of another task."""
-    if str(old).partition(_MARK)[2] != str(new).partition(_MARK)[2]:
+    if mark_of(old) != mark_of(new):
         raise Refusal(f"{path} was played when the task computed something else; {advice}")
 
 

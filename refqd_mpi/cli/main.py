@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from refqd_mpi.cli.commands import COMMANDS
-from refqd_mpi.cli.help import help_text
+from refqd_mpi.cli.help import command_help, help_text
 from refqd_mpi.cluster.environment import prepare_environment
 from refqd_mpi.cluster.events import Event, Events
 from refqd_mpi.cluster.launcher import exit_as_worker, launched_rank
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None, config_folder: Path | None = None) -
     catalog = Catalog(config_folder, COMMANDS)
     if {"-h", "--help", "--version"} & set(words) or words[:1] == ["help"]:
         if launched_rank() == 0:
-            print(f"refqd_mpi {__version__}" if "--version" in words else help_text(catalog))
+            print(f"refqd_mpi {__version__}" if "--version" in words else _help(words, catalog))
         return Exit.FINISHED
     command = words.pop(0) if words and words[0] in COMMANDS else "train"
     events = Events.of_this_launch()
@@ -48,6 +48,11 @@ def main(argv: Sequence[str] | None = None, config_folder: Path | None = None) -
         status = _status_of(command, words, catalog, supervisor)
     supervisor.ending.settle(status)
     return status
+
+
+def _help(words: Sequence[str], catalog: Catalog) -> str:
+    named = [word for word in words[:2] if word in COMMANDS and word != "train"]
+    return command_help(named[0]) if named else help_text(catalog)
 
 
 def _status_of(command: str, words: list[str], catalog: Catalog, supervisor: Supervisor) -> Exit:

@@ -12,7 +12,14 @@ from typing import Any
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.archives import with_shared_trunks
 from refqd_mpi.analysis.frameworks import Reevaluation
-from refqd_mpi.analysis.reading import by_framework, places_and_settings, task_has_changed, tree_of
+from refqd_mpi.analysis.other_task import OtherTask, other_task
+from refqd_mpi.analysis.reading import (
+    by_framework,
+    places_and_settings,
+    task_has_changed,
+    tree_of,
+    without_task,
+)
 from refqd_mpi.analysis.saved import SavedRun, find_runs
 from refqd_mpi.analysis.settings.reeval import StudySettings
 from refqd_mpi.analysis.study_files import marked
@@ -25,6 +32,7 @@ from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.run_settings import DEFAULT_TIMEOUT, RunSettings
 from refqd_mpi.config.catalog import Catalog
+from refqd_mpi.config.composition import Tree
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.rollout import Rollout
 from refqd_mpi.job.console import log
@@ -83,19 +91,26 @@ class _Root:
         self._reevaluations: list[Reevaluation] = []
         self._jobs: list[tuple[Reevaluation, SavedRun, dict[str, Any]]] = []
         """One for each run, with what the other ranks are told of it."""
+        self._others: dict[SavedRun, OtherTask] = {}
 
     def prepare(self, words: Sequence[str], catalog: Catalog) -> dict[str, Any]:
+        words, of_task = without_task(words)
         paths, settings = places_and_settings(words, StudySettings, catalog)
         self._settings, (folder, runs) = settings, find_runs(paths)
         runs = _with_results(runs)
         if settings.archive == "measured":
             runs = with_shared_trunks(runs)
+        trees = {run: tree_of(run, catalog) for run in runs}
+        for run in runs if of_task else ():
+            self._others[run] = other = other_task(run, trees[run], of_task, catalog)
+            trees[run] = other.tree
+        options = {"others": self._others} if of_task else {}
         for analysis, its_runs in by_framework(runs, catalog).items():
-            if reevaluation := analysis.reevaluation(its_runs, folder, settings):
+            if reevaluation := analysis.reevaluation(its_runs, folder, settings, **options):
                 self._cleanup.callback(reevaluation.close)
                 self._reevaluations.append(reevaluation)
                 for run in its_runs:
-                    self._jobs.append((reevaluation, run, self._job(reevaluation, run, catalog)))
+                    self._jobs.append((reevaluation, run, self._job(reevaluation, run, trees[run])))
         if settings.out and len(self._reevaluations) > 1:
             raise Refusal(
                 "these runs need one study for MOME and one for the other emitters; leave out "
@@ -116,7 +131,9 @@ class _Root:
         numerics = {}
         for (_, run, job), now in zip(self._jobs, fingerprints, strict=True):
             numerics[run] = _what_bits_depend_on(job)
-            if task_has_changed(run, validate_on_this_rank(job["tree"]).task, now) and now:
+            if other := self._others.get(run):
+                numerics[run] = marked(numerics[run], other.version(now))
+            elif task_has_changed(run, validate_on_this_rank(job["tree"]).task, now) and now:
                 numerics[run] = marked(numerics[run], now["digest"])
         for reevaluation in self._reevaluations:
             reevaluation.begin(numerics)
@@ -165,14 +182,16 @@ class _Root:
         for reevaluation in self._reevaluations:
             reevaluation.save()
 
-    def _job(self, reevaluation: Reevaluation, run: SavedRun, catalog: Catalog) -> dict[str, Any]:
-        """On the kind of device that it trained on, a run keeps its engine and chunk size."""
-        settings, tree, trained = self._settings, tree_of(run, catalog), run.runtime["numerics"]
+    def _job(self, reevaluation: Reevaluation, run: SavedRun, tree: Tree) -> dict[str, Any]:
+        """On its own task and kind of device, a run keeps its engine and chunk size."""
+        settings, trained = self._settings, run.runtime["numerics"]
         workload = _workload(tree, options := reevaluation.options(run))
         was_on_gpu = trained["device"] == "gpu"
         wanted = {key: getattr(settings, key) for key in ("engine", "chunk_size", "device")}
         wanted = {key: None if value == "auto" else value for key, value in wanted.items()}
-        if trained["engine"] == "mujoco":
+        if other := self._others.get(run):
+            wanted["engine"] = other.engine(wanted["engine"], trained["engine"])
+        elif trained["engine"] == "mujoco":
             if wanted["engine"] not in (None, "mujoco"):
                 raise Refusal(
                     f"{run.path} was trained on MuJoCo in C, and a study on engine="
@@ -184,7 +203,7 @@ class _Root:
             on_gpu = (wanted["device"] or automatic_device(self._resources)) == "gpu"
             wanted["engine"] = "xla" if on_gpu else "simd" if was_on_gpu else trained["engine"]
         numerics = settle_numerics(workload.task, self._resources, True, **wanted)
-        if (numerics["device"] == "gpu") == was_on_gpu:
+        if (numerics["device"] == "gpu") == was_on_gpu and not other:
             numerics |= {key: wanted[key] or trained[key] for key in ("engine", "chunk_size")}
         needs = workload.memory_needs(numerics["chunk_size"], self._world.size)
         needs.append(Need("the results", reevaluation.result_bytes(run), "root", "episodes"))

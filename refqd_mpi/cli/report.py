@@ -27,7 +27,8 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
         raise Refusal(f"out={out} has the name of a run's own file; choose another")
     root, frameworks = groups_by_framework(places, catalog)
     everyone = [group for _, groups in frameworks for group in groups]
-    names, studies = read_names(settings.names, everyone), Studies(root)
+    studies = Studies(root)
+    names = read_names(settings.names, everyone, studies.tasks)
     methods, against = names.methods(everyone), settings.against
     if against not in (None, *methods) and names.of(str(against)) not in methods:
         raise Refusal(f"against={against} is none of the methods: {'; '.join(methods)}")

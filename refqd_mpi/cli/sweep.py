@@ -1,19 +1,15 @@
 """`sweep`: one run for each combination of values, here or as a SLURM job array."""
 
 import functools
-import itertools
-import math
 import shlex
 import sys
 import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import pydantic
-
-from refqd_mpi.algorithms.config import Config
+from refqd_mpi.cli.sweep_settings import SweepSettings
 from refqd_mpi.cluster import slurm
 from refqd_mpi.cluster.launcher import launched_size
 from refqd_mpi.cluster.local import local_launcher
@@ -23,34 +19,19 @@ from refqd_mpi.cluster.signals import StopSignals
 from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.files import replace_text
 from refqd_mpi.common.paths import anchored
-from refqd_mpi.common.settings import Count, Natural, Settings
 from refqd_mpi.common.text import plural
 from refqd_mpi.config.catalog import Catalog
-from refqd_mpi.config.composition import compose_runs, validate
-from refqd_mpi.config.words import alternatives, command_settings, split_words
+from refqd_mpi.config.words import command_settings, split_words
 from refqd_mpi.job.console import log
-from refqd_mpi.job.plan import default_folder, plan_run, run_of
-from refqd_mpi.job.stored_length import with_stored_length
+from refqd_mpi.job.plan import plan_run
+from refqd_mpi.job.sweep import expand
 from refqd_mpi.run.folder import write_config
 from refqd_mpi.run.lock import WriterLock
 from refqd_mpi.run.loop import Run
-from refqd_mpi.run.retry import DEFAULT_RESTARTS, Retry, RetrySettings
+from refqd_mpi.run.retry import Retry, RetrySettings
 from refqd_mpi.run.status import State, record_job, standing_of
 
-_MOST_RUNS = 1000  # SLURM's default limit on an array.
-_IN_THE_PATH = ("task", "framework", "emitter", "network", "seed")
 _LEFT_ALONE = ("finished", "running", "queued")
-_TEXT = ("code", "run", "config")
-
-
-class SweepSettings(Settings):
-    """The settings of the sweep itself, as opposed to those of its runs."""
-
-    out: str = pydantic.Field("logs", min_length=1)
-    slurm: str | None = None
-    ranks: Count | None = None
-    restarts: Natural = DEFAULT_RESTARTS
-    dry_run: bool = False
 
 
 def run(words: Sequence[str], catalog: Catalog) -> Exit:
@@ -66,7 +47,7 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
         site = site.model_copy(update={"ranks": settings.ranks})
     local_ranks = 1 if site else settings.ranks or 1
     launcher = local_launcher(local_ranks)
-    runs = _expand(texts, root, catalog)
+    runs = expand(texts, root, catalog)
 
     here = [survey()] * local_ranks
     states = _states(runs)
@@ -94,42 +75,6 @@ def _states(runs: Sequence[Run]) -> list[State]:
 def _frozen(run: Run) -> dict[str, Any]:
     """Return the run's settings in full, so that no later edit of a config file reaches it."""
     return run.settings.model_dump(mode="json")
-
-
-def _expand(texts: Mapping[str, str], root: Path, catalog: Catalog) -> list[Run]:
-    """Return every combination, validated. A swept key that the path lacks joins the run's name."""
-    values = {
-        k: [text] if k in _TEXT else alternatives(text, _MOST_RUNS) for k, text in texts.items()
-    }
-    if not 0 < math.prod(map(len, values.values())) <= _MOST_RUNS:
-        raise Refusal(f"a sweep takes from 1 to {_MOST_RUNS:,} runs")
-    runs: dict[Path, Run] = {}
-    for combination in itertools.product(*values.values()):
-        words = {key: f"{key}={text}" for key, text in zip(values, combination, strict=True)}
-        swept = [key for key in sorted(values) if len(values[key]) > 1]
-        try:
-            for tree in compose_runs(list(words.values()), catalog):
-                config = validate(tree)
-                _require_sweepable(config)
-                name = ",".join([config.run, *(words[k] for k in swept if k not in _IN_THE_PATH)])
-                folder = default_folder(config.model_copy(update={"run": name}), root)
-                if folder in runs:
-                    raise Refusal("this run is in the sweep twice")
-                if len(runs) == _MOST_RUNS:
-                    raise Refusal(f"a sweep takes from 1 to {_MOST_RUNS:,} runs")
-                config = validate(with_stored_length(tree | {"out": str(folder)}))
-                runs[folder] = run_of(config.model_copy(update={"run": name}))
-        except Refusal as refusal:
-            which = f"for {' '.join(words[key] for key in swept)}: " if swept else ""
-            raise Refusal(f"{which}{refusal}") from None
-    return list(runs.values())
-
-
-def _require_sweepable(config: Config) -> None:
-    if config.resume != "auto":
-        raise Refusal("a sweep needs resume=auto, so that its runs can go on by themselves")
-    if config.typ == "dry":
-        raise Refusal("typ=dry is for one run; a sweep has dry_run=true")
 
 
 def _check(run: Run, here: Sequence[Resources], runs_here: bool) -> None:

@@ -32,6 +32,12 @@ class Settings(BaseModel):
     )
 
 
+class Described(Settings):
+    """A command's settings. Its `--help` prints each field's docstring."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
 class Part(Settings):
     """The settings of one part of a run, such as its framework."""
 

@@ -9,7 +9,7 @@ from refqd_mpi.analysis.settings.comparing import NameTable
 from refqd_mpi.analysis.settings.values import Inches
 from refqd_mpi.common.errors import Refusal, nearest
 from refqd_mpi.common.run_settings import RunSettings
-from refqd_mpi.common.settings import Count, Duration, LayerSizes, Natural, Settings
+from refqd_mpi.common.settings import Count, Described, Duration, LayerSizes, Natural
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.words import alternatives, command_settings, split_words
 
@@ -23,10 +23,11 @@ _PASSED_ON = ("engine", "chunk_size", "overlap")
 _TUNING_SHARE = 6
 
 
-class FigureSettings(Settings):
+class FigureSettings(Described):
     """The settings of a leaderboard's figure."""
 
     format: Literal["png", "pdf", "svg"] = "png"
+    """The figure's kind of file."""
     names: NameTable | None = None
     """The figure's names for methods and tasks: '{ME: MAP-Elites}', or a YAML file of such."""
     titles: bool = True
@@ -39,16 +40,27 @@ class LeaderboardSettings(FigureSettings):
     """The leaderboard's own settings, which docs/leaderboard.md explains."""
 
     out: str = Field("leaderboard", min_length=1)
+    """The folder."""
     cpu_time: Duration = 120.0
+    """The budget of a run, such as 90 or 2m."""
     points: Annotated[Count, Field(le=12)] = 4
+    """How often a run is corrected: at the whole budget, at half of it, and so on."""
     episodes: Count = 8
+    """The fresh episodes of each elite in a correction."""
     layers: Annotated[LayerSizes, Field(min_length=1)] = (64, 64)
+    """The hidden layers of every method's policy."""
     tuning: bool = True
+    """Whether each method first tries its candidates."""
     tuning_time: Duration | None = None
+    """The budget of each candidate, by default a sixth of `cpu_time`."""
     tuning_seed: Natural = 0
+    """The candidates' seed."""
     candidates: str | None = None
+    """The file of the settings to try, in place of configs/leaderboard.yaml."""
     max_time: Duration | None = None
+    """Save and exit 75 after this long, by the wall clock."""
     checkpoint_time: Duration = 60.0
+    """The seconds between a run's saves."""
 
     @property
     def budgets(self) -> list[float]:

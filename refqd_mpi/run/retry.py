@@ -21,7 +21,7 @@ from refqd_mpi.cluster.signals import StopSignals
 from refqd_mpi.cluster.verdict import all_signed_in, ended_with_its_node, judge
 from refqd_mpi.common.errors import Exit, Refusal
 from refqd_mpi.common.paths import anchored, start_folder
-from refqd_mpi.common.settings import Duration, Natural, Settings
+from refqd_mpi.common.settings import Described, Duration, Natural
 from refqd_mpi.common.text import plural
 from refqd_mpi.run.lock import LOCK_NAME, WriterLock
 from refqd_mpi.run.restarts import Loss, record_losses
@@ -31,12 +31,15 @@ _TIME_FOR_A_SIGNAL = 1.0
 """A scheduler that cancels a job may reach its ranks sooner than this process."""
 
 
-class RetrySettings(Settings):
-    """The settings of `retry`. docs/cluster.md says what each one does."""
+class RetrySettings(Described):
+    """The settings of `retry`."""
 
     restarts: Natural = DEFAULT_RESTARTS
+    """The most restarts. One more loss gives status 1."""
     patience: Duration = 120.0
+    """How long to wait for a launcher to end, for a host to answer, and for the run's lock."""
     scratch: str = pydantic.Field(".", min_length=1)
+    """A folder that all nodes can write to. The ranks report there how they ended."""
 
 
 class Retry:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from refqd_mpi.common.settings import Settings
+from refqd_mpi.common.settings import Described
 
 
 def _columns(value: Any) -> Any:
@@ -24,7 +24,7 @@ def _path(value: Any) -> Any:
 NameTable = Annotated[str | dict[str, str], BeforeValidator(_path)]
 
 
-class Comparing(Settings):
+class Comparing(Described):
     """Which scores are compared, and what things are called."""
 
     metric: Annotated[tuple[str, ...], BeforeValidator(_columns)] | None = None

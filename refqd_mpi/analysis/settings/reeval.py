@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Literal
 from refqd_mpi.analysis.settings.values import ArchiveName
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.run_settings import DEFAULT_TIMEOUT, DeviceChoice
-from refqd_mpi.common.settings import Count, Duration, Natural, Settings
+from refqd_mpi.common.settings import Count, Described, Duration, Natural
 
 if TYPE_CHECKING:
     from refqd_mpi.analysis.saved import SavedRun
 
 
-class ReevalSettings(Settings):
+class ReevalSettings(Described):
     """What `reeval` is asked."""
 
     episodes: Count | None = None

@@ -7,13 +7,13 @@ from pydantic import Field, model_validator
 
 from refqd_mpi.analysis.settings.values import ArchiveName, Inches, Point
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.common.settings import AS_TUPLE, Count, Natural, Settings
+from refqd_mpi.common.settings import AS_TUPLE, Count, Described, Natural
 
 STRIPS = (".png", ".pdf")
 _SUFFIXES = (".html", ".gif", ".mp4", *STRIPS)
 
 
-class Choice(Settings):
+class Choice(Described):
     """Which of a run's policies is meant. A framework knows only its `CHOICES`."""
 
     cell: Natural | None = None

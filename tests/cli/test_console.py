@@ -1,6 +1,7 @@
 """What the user sees."""
 
 import os
+import pkgutil
 import pty
 import re
 import subprocess
@@ -10,6 +11,8 @@ import zipfile
 
 import pytest
 
+from refqd_mpi.cli.commands import COMMANDS
+from refqd_mpi.cli.main import main
 from refqd_mpi.config.catalog import Catalog
 from tests.support.jobs import ROOT, run_job, small, started
 
@@ -27,6 +30,20 @@ def test_help_lists_what_there_is_and_imports_nothing_slow():
         assert name in result.stdout
     assert "refqd_mpi" in modules
     assert not modules & {"numpy", "jax", "mpi4py", "hydra", "pydantic"}
+
+
+def test_each_commands_help_explains_all_of_its_settings(capsys):
+    for name, command in COMMANDS.items():
+        assert main([name, "--help"]) == 0
+        text = capsys.readouterr().out
+        assert (ROOT / "docs" / f"{command.page}.md").exists()
+        assert f"refqd_mpi {'[COMMAND]' if name == 'train' else name} " in text.splitlines()[0]
+        model = command.settings and pkgutil.resolve_name(f"refqd_mpi.{command.settings}")
+        for key in model.model_fields if model else ():
+            assert re.search(rf"^  {key}=\S+  +[A-Z]", text, re.MULTILINE), (name, key)
+    result, modules = imported_by("reeval", "logs", "-h")
+    assert re.search(r"starts=random .* One of random, scored", " ".join(result.stdout.split()))
+    assert not modules & {"jax", "mpi4py"}
 
 
 @pytest.mark.slow

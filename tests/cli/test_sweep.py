@@ -14,6 +14,7 @@ from refqd_mpi.cluster.slurm import Site, Task, array_script, read_site
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import compose, validate
+from refqd_mpi.job.sweep import expand
 from refqd_mpi.run.retry import Retry
 from tests.support.jobs import (
     ROOT,
@@ -52,6 +53,26 @@ def test_a_dry_run_lists_each_combination_in_a_folder_of_its_own(tmp_path, capsy
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_setting_applies_to_the_emitters_that_have_it(tmp_path, caplog):
+    texts = {"emitter": "ME,PGA-ME,CMA-ME", "emitter.discount": "0.9,0.8", "task": "hopper_uni"}
+    texts |= {"emitter.iso_sigma": "0.3", "network.mlp_hidden_layer_sizes": "[2]"}
+    runs = [run.settings for run in expand(texts, tmp_path, Catalog())]
+    found = [
+        (x.emitter.name, x.run, *(getattr(x.emitter, k, None) for k in ("discount", "iso_sigma")))
+        for x in runs
+    ]
+    assert found == [
+        ("ME", "normal", None, 0.3),
+        ("PGA-ME", "normal,emitter.discount=0.9", 0.9, 0.3),
+        ("PGA-ME", "normal,emitter.discount=0.8", 0.8, 0.3),
+        ("CMA-ME", "normal", None, None),
+    ]
+    assert caplog.messages == [
+        "emitter.discount applies to PGA-ME, and is no setting of ME, CMA-ME",
+        "emitter.iso_sigma applies to ME, PGA-ME, and is no setting of CMA-ME",
+    ]
+
+
 def test_a_list_may_hold_a_users_own_task(capsys):
     own = "tests.tasks.test_batched_functions:together"
     assert sweep.run([f"task={own},sphere", "dry_run=true"], Catalog()) == 0
@@ -74,7 +95,8 @@ def test_the_shipped_array_prints_its_script(tmp_path, capsys):
     ("line", "message"),
     [
         ("task=ant_uni,hoper_uni seed=1,2", "for seed=1 task=hoper_uni: unknown task"),
-        ("emitter=PGA-ME,ME emitter.discount=0.9", "for emitter=ME: unknown setting"),
+        ("emitter=PGA-ME,ME emitter.discont=0.9", "for emitter=PGA-ME: .* mean emitter.discount"),
+        ("emitter=DNS,ME emitter.discount=0.9,0.8", "for emitter=DNS: unknown setting"),
         ("emitter.env_batch_size=8,1e9", "lower emitter.env_batch_size"),
         ("seed=1,2,1", "in the sweep twice"),
         ("seed=range(1,1000000000)", "from 1 to 1,000 runs"),

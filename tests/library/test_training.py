@@ -10,6 +10,7 @@ import pytest
 import refqd_mpi
 from tests.support import notebook
 from tests.support.jobs import run_job
+from tests.support.manual import examples
 from tests.support.notebook import CELLS
 from tests.support.walker import bowl
 
@@ -91,6 +92,16 @@ def test_three_ranks_train_and_record_what_one_does(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_manuals_notebook_and_recorder(world, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    notebook, recorder = examples("library")[4:]
+    exec(notebook, names := {})
+    assert len(refqd_mpi.table("bowl")) == 4 and "grid" in names["figures"]
+    exec(recorder, {})
+    (row,) = refqd_mpi.table("random").itertuples()
+    assert (row.method, row.n_evals, row.finished) == ("random (recorded)", 2000, True)
+
+
 def test_a_sweeps_table_and_figures(command, tmp_path):
     runs = []
     for sigma in (0.01, 0.1):

@@ -62,6 +62,16 @@ def findings(command, capsys, *words):
     return status, capsys.readouterr().out.rpartition("round trip")[2]
 
 
+@pytest.mark.hasty
+def test_the_manuals_parameter_and_extras():
+    still = {"network.mlp_hidden_layer_sizes": [], "engine": "xla"}
+    with refqd_mpi.Evaluator("my_tasks:windy", settings=still | {"task.wind": 0.1}) as evaluate:
+        assert evaluate(np.zeros((1, 6))).descriptors.tolist() == [[1, 1]]
+    with refqd_mpi.Evaluator("my_tasks:measured", settings=still) as evaluate:
+        extras = evaluate(np.array([[0, 0, 0, 0, 0, np.arctanh(0.5)]])).extras
+    np.testing.assert_allclose([*extras["effort"], *extras["last_action"][0]], [10, 0, 0.5], 1e-5)
+
+
 @pytest.mark.slow
 def test_doctor_passes_every_example_of_the_manual_in_a_new_process(tmp_path):
     names = re.findall(r"^(\w+) = refqd_mpi.(\w+Task)", examples("own-task")[0], re.MULTILINE)

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from functools import cache, partial
 from typing import Any
 
+from refqd_mpi.algorithms.config import Config
 from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.analysis.archives import with_shared_trunks
 from refqd_mpi.analysis.frameworks import Reevaluation
@@ -56,7 +57,7 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
         placement = Placement(**plan["placements"][world.rank])
         devices, rollouts = start_jax(placement), dict[Any, Rollout]()
         agree = cache(partial(agree_on_task, world))
-        fingerprints = [agree(validate_on_this_rank(job["tree"]).task) for job in plan["jobs"]]
+        fingerprints = [agree(_config(job["tree"]).task) for job in plan["jobs"]]
         left = world.decide(partial(root.begin, fingerprints))
         for number, job in itertools.compress(enumerate(plan["jobs"]), left):
             world.watch.timeout = DEFAULT_TIMEOUT
@@ -75,8 +76,12 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
     return Exit.FINISHED
 
 
-def _workload(tree: dict[str, Any], options: dict[str, Any]) -> TaskWorkload:
-    config = validate_on_this_rank(tree)
+def _config(tree: Tree) -> Config:
+    return validate_on_this_rank(tree, trains=False)
+
+
+def _workload(tree: Tree, options: dict[str, Any]) -> TaskWorkload:
+    config = _config(tree)
     analysis = importlib.import_module(config.framework.analysis)
     return analysis.reevaluation_workload(config, **options)
 
@@ -133,7 +138,7 @@ class _Root:
             numerics[run] = _what_bits_depend_on(job)
             if other := self._others.get(run):
                 numerics[run] = marked(numerics[run], other.version(now))
-            elif task_has_changed(run, validate_on_this_rank(job["tree"]).task, now) and now:
+            elif task_has_changed(run, _config(job["tree"]).task, now) and now:
                 numerics[run] = marked(numerics[run], now["digest"])
         for reevaluation in self._reevaluations:
             reevaluation.begin(numerics)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import jax
 import psutil
 
-from refqd_mpi.algorithms.config import Config
+from refqd_mpi.algorithms.config import Config, EmitterConfig
 from refqd_mpi.cluster.events import seconds_in_earlier_launches
 from refqd_mpi.cluster.resources import Resources, survey
 from refqd_mpi.cluster.world import World
@@ -20,14 +20,18 @@ def survey_all(world: World) -> list[Resources]:
     return [Resources(**found) for found in world.all_gather_json(asdict(survey()))]
 
 
-def validate_on_this_rank(tree: Tree) -> Config:
+def validate_on_this_rank(tree: Tree, trains: bool = True) -> Config:
     """Validate settings that rank 0 has accepted.
 
-    If this rank cannot, that is a `Failure`, so that the others do not wait for it.
+    If this rank cannot, that is a `Failure`, so that the others do not wait for it. Unless it
+    `trains`, the emitter and the cells need not suit the task.
     """
     try:
         config = validate(tree)
-        config.framework.algorithm(config)
+        if trains or not isinstance(config, EmitterConfig):
+            config.framework.algorithm(config)
+        else:
+            config.network.policy(config.task.spec.observation_shape, config.task.spec.action_size)
     except Refusal as refusal:
         raise Failure(str(refusal)) from None
     # A user's module may turn this on as it is imported, also after JAX has been started.

@@ -57,9 +57,9 @@ def test_scores_offset_and_tables_are_those_of_the_changed_task(genotypes, comma
     before = snapshot(Path("runs/1"))
     command("reeval", "runs", "episodes=2")
     capsys.readouterr()
-    command("reeval", "runs", "episodes=2", "task.reach=0.125", "task.centre=0.5")
-    wanted = -((genotypes.clip(-0.125, 0.125) - 0.5) ** 2).sum(axis=1)
-    saved = arrays("runs/study-archive-2-centre=0.5,reach=0.125.npz")
+    command("reeval", "runs", "episodes=2", "task.reach=0.125", "task.centre=-0.5")
+    wanted = -((genotypes.clip(-0.125, 0.125) + 0.5) ** 2).sum(axis=1)
+    saved = arrays("runs/study-archive-2-centre=-0.5,reach=0.125.npz")
     np.testing.assert_allclose(saved["fitnesses"][0], [wanted] * 2, rtol=1e-6)
     titles, values = (re.split("  +", x) for x in capsys.readouterr().out.splitlines()[-4:-2])
     printed, champion = dict(zip(titles, values, strict=True)), saved["stored_fitnesses"].argmax()
@@ -69,11 +69,11 @@ def test_scores_offset_and_tables_are_those_of_the_changed_task(genotypes, comma
     )
 
     (row,), _ = report_rows(command, capsys, "runs")
-    own, changed = (float(row[f"corrected{x} median"]) for x in ("", " (centre=0.5, reach=0.125)"))
+    own, changed = (float(row[f"corrected{x} median"]) for x in ("", " (centre=-0.5, reach=0.125)"))
     assert own == pytest.approx(80 - (genotypes**2).sum())
-    assert changed == pytest.approx(82 + wanted.sum())
+    assert changed == pytest.approx(78 + wanted.sum())
     assert snapshot(Path("runs/1")) == before
-    figures = plotted(command, capsys, "runs", "names={'centre=0.5, reach=0.125': moved}")
+    figures = plotted(command, capsys, "runs", "names={'centre=-0.5, reach=0.125': moved}")
     maps = figures["functions_bowl-archive-ME"].axes
     assert [axes.get_title() for axes in maps if "moved" in axes.get_title()] == [
         "corrected\nmoved"
@@ -153,5 +153,5 @@ def test_what_does_not_fit_is_refused_with_both_sides(genotypes, train, command,
         with pytest.raises(Refusal, match=message):
             command(name, "runs/1", word)
     assert snapshot(Path("runs")) == before
-    with pytest.raises(Refusal, match="is a run of framework=GA; leave out task.episode_len"):
+    with pytest.raises(Refusal, match="is a run of framework=GA; leave out task"):
         command(name, Path(__file__).parents[1] / "stored/v1/GA", "task.episode_len=3")

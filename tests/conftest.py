@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -18,6 +19,7 @@ os.environ.setdefault("TEST_GPUS", ",".join(survey().gpus if survey().has_cuda e
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["NUMBA_OPT"] = "0"  # pyribs compiles anew in every process.
 os.environ.pop("RESUME", None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every job would compile the package anew.
 
 import hypothesis  # noqa: E402

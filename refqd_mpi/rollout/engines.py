@@ -140,7 +140,7 @@ def compile_kernels(task: JaxTask, processor: Processor | None = None) -> bytes:
 
 
 def cached_kernels(task: JaxTask) -> bytes:
-    """`compile_kernels` for this host through the disk cache, with a user's checked against XLA.
+    """`compile_kernels` for this host through the disk cache, with any check against XLA.
 
     Raises:
         Unsupported: if the task must run on another engine.
@@ -167,7 +167,7 @@ def cached_kernels(task: JaxTask) -> bytes:
             )
         return b""
 
-    if task.is_users:
+    if task.needs_kernel_check:
         cached_outcome(f"{label}-checked", [*identity, str(task.episode_len)], check)
     return kernels
 

@@ -11,6 +11,7 @@ from refqd_mpi.common.timing import format_duration
 from refqd_mpi.run.progress import SECONDS_BETWEEN_LINES
 
 _CPU_SECONDS_BETWEEN_LOOKS = 0.1
+_CPU_SECONDS_TO_CLEAN_UP = 1.0
 
 
 class _Abandoned(BaseException):
@@ -47,7 +48,8 @@ class _Timer:
 
     def _look(self, *_: Any) -> None:
         if self._signalled():
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)  # It must not interrupt the clean-up too.
+            # Python drops an exception within a callback or a finaliser, so it may take another.
+            signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS_TO_CLEAN_UP)
             raise _Abandoned
         if (now := time.monotonic()) - self._printed_at >= SECONDS_BETWEEN_LINES:
             self._printed_at = now

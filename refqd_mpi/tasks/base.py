@@ -345,6 +345,11 @@ class JaxTask(Task):
     def has_page(self) -> bool:
         return type(self).page is not JaxTask.page
 
+    @property
+    def needs_kernel_check(self) -> bool:
+        """Whether its kernels are compared with XLA when compiled, since no test has done so."""
+        return self.is_users
+
     @abstractmethod
     def dynamics(self) -> Dynamics:
         """Build the task's functions. This may import and load much."""

@@ -136,6 +136,10 @@ class RobotTask(StandardRobotTask):
         """Return the part of the task's state that is Brax's."""
         return self.own_physics(state.inner if self.descriptor else state)
 
+    @property
+    def needs_kernel_check(self) -> bool:
+        return self.is_users or self.backend in ("generalized", "mjx")
+
     def speedometer(self) -> speeds.Speedometer:
         return speeds.of_links(self.load_robot().env, self.physics_of)
 

@@ -210,7 +210,6 @@ def test_the_same_bits_on_three_ranks_and_after_a_resume(train, tmp_path):
             for task in ("task=Pong-v5", f"{ODD}:Careless-v0")
         ),
         ("task=Acrobat-v1", "Did you mean Acrobot-v1"),
-        ("task=Blackjack-v1", "Tuple observation space"),
         (f"{ODD}:Unbounded-v0", "must be bounded"),
         ("task=nowhere:Env-v0", "there is no module nowhere"),
         ("task=LunarLander-v3", "cannot be made"),

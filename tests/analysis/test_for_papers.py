@@ -91,7 +91,7 @@ def test_the_grid_has_tasks_by_metrics_one_legend_and_the_corrected_scores(plot,
     grid, (legend,) = np.reshape(figure.axes, (3, 2)), figure.legends
     assert [text.get_text() for text in legend.texts] == ["Ours", "Theirs"]
     assert [axes.get_title() for axes in grid[0]] == ["Noisy", "Exact"]
-    assert grid[1, 0].get_ylabel() == "re-evaluated coverage (%)"
+    assert grid[1, 0].get_ylabel().split() == ["re-evaluated", "coverage", "(%)"]
     for (row, place), axes in np.ndenumerate(grid):
         for line, key, method in zip(
             axes.lines, legend.get_lines(), ("Ours", "Theirs"), strict=True
@@ -104,14 +104,14 @@ def test_the_grid_has_tasks_by_metrics_one_legend_and_the_corrected_scores(plot,
     assert mark.get_ydata() == pytest.approx([np.median(scores)])
 
 
-def test_nothing_repeats_on_a_task_without_noise(plot, report, command, runs):
-    study(command, runs)  # Its file lies above the folder that is shown.
-    figures = plot(runs / "Exact/Ours")
-    assert [axes.get_ylabel() for axes in figures["toy-qd_score"].axes] == ["QD score", ""]
-    archive, _bar = figures["toy-archive-ME"].axes
+def test_nothing_repeats_on_a_task_without_noise(plot, report, command, train, runs):
+    study(command, train, runs)  # Its file lies above the folder that is shown.
+    figures = plot(runs / "arm")
+    assert [axes.get_ylabel() for axes in figures["arm-qd_score"].axes] == ["QD score", ""]
+    archive, _bar = figures["arm-archive-ME"].axes
     assert archive.get_title().startswith("raw = corrected")
-    assert len(figures["toy-study"].axes) == 4
-    titles, row = report(runs / "Exact/Ours/1").out.splitlines()[3:5]
+    assert len(figures["arm-study"].axes) == 4
+    titles, row = report(runs / "arm/1").out.splitlines()[3:5]
     assert titles.endswith("  raw = re-evaluated = corrected") and "[" not in row
     assert len(plot(runs / "Noisy/Ours")["toy-archive-ME"].axes) == 4
 

@@ -69,7 +69,7 @@ def plain_episode(task, weights, sizes, key, aim=()):
             kernel, bias, rest = np.split(rest, [inputs * outputs, (inputs + 1) * outputs])
             x = x @ kernel.reshape(inputs, outputs) + bias
             x = np.tanh(x) if n == len(sizes) else np.maximum(x, 0)
-        state, observation, reward, done, descriptor = task.step(state, np.float32(x))
+        state, observation, reward, done, descriptor, _ = task.step(state, np.float32(x))
         total += float(reward)
         if done:
             break

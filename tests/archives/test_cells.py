@@ -1,6 +1,9 @@
 """Grids, and tessellations that are large enough to be slow."""
 
+import contextlib
 import signal
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -54,6 +57,19 @@ def test_a_slow_fit_shows_progress_until_a_signal_ends_it(catalog, capsys, monke
     assert [line.endswith(" so far") for line in later] == [True, True]
     assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
     assert signal.getsignal(signal.SIGVTALRM) == handler
+
+
+def test_a_stop_that_a_callback_swallows_comes_again():
+    def work(report):
+        report("fitting")
+        end = time.process_time() + 20
+        with contextlib.suppress(BaseException):
+            while time.process_time() < end:
+                pass
+        while time.process_time() < end:
+            pass
+
+    assert not preparation.prepare(SimpleNamespace(prepare=work), lambda: True)
 
 
 @pytest.mark.slow

@@ -209,7 +209,9 @@ def test_a_command_typed_into_the_shell_of_a_step_runs_on_one_rank(work, protoco
     script = "from refqd_mpi.cluster.world import World; print('size', World().size)"
     keyboard, terminal = os.openpty()
     srun = ["srun", f"--mpi={protocol}", "-n4", "--pty", "bash", "--norc"]
-    job = psutil.Popen(srun, stdin=terminal, stdout=terminal, stderr=terminal)
+    job = psutil.Popen(
+        srun, stdin=terminal, stdout=terminal, stderr=terminal, env=os.environ | {"PS1": "# "}
+    )
     try:
         screen = b""
         while not screen.endswith(b"# "):  # What is typed before the prompt is lost.

@@ -80,7 +80,7 @@ def clock(monkeypatch):
 def board(command, clock, write, monkeypatch):
     """The command, in a folder of its own and without the time that figures and garbage take."""
     monkeypatch.setattr(StopSignals, "install", lambda _: None)
-    monkeypatch.setattr(leaderboard, "draw", lambda _: None)
+    monkeypatch.setattr(leaderboard, "draw", lambda *_: None)
     monkeypatch.setattr(gc, "collect", lambda: 0)
     write("noisy", NOISY)
     return lambda *words: command("leaderboard", *words)

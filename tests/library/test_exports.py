@@ -32,7 +32,7 @@ def test_the_shared_trunk_reaches_the_evaluator_and_every_export(tmp_path):
         "network.representation_mlp_hidden_layer_sizes": [4],
         "emitter.critic_net.mlp_hidden_layer_sizes": [4],
         "emitter.replay_buffer_size": 1000,
-        "framework.grid_shape": [4, 4],
+        "framework.grid_shape": [30, 30],
     }
     options = {"emitter": "Ref-PGA-ME", "engine": "xla", "generations": 0, "seed": 5}
     run = refqd_mpi.train(walker(), settings=settings, out=tmp_path, **options)

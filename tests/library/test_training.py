@@ -37,7 +37,7 @@ def test_a_definition_trains_and_resumes_as_under_the_command(train, tmp_path):
     assert np.random.random() == np.random.RandomState(1).random_sample()
     assert jax.default_device.value is None and not hasattr(sys.modules["in_memory"], "score")
     assert_same_archives(tmp_path / "command", run)
-    with pytest.raises(ValueError, match="in_memory:score was edited"):
+    with pytest.raises(ValueError, match="in_memory:score computes something else"):
         refqd_mpi.train(bowl(height=1), settings=CELLS, generations=4, out=tmp_path / "a")
     with pytest.raises(ValueError, match=r"load\(folder, task="):
         refqd_mpi.load(run.path).evaluator()

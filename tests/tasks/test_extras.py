@@ -171,7 +171,7 @@ def test_a_descriptors_third_argument_keeps_its_default():
 @pytest.mark.parametrize(
     ("extras", "message"),
     [
-        (lambda x: {"a": x[: 1 + int(x[0] > 0.7)]}, r"a has shape \(1,\) in .* has shape \(2,\)"),
+        (lambda x: {"a": x[: 1 + int(x[0] > 0.7)]}, r"a has shape \(2,\) in .* has shape \(1,\)"),
         (lambda x: {"a": 1} if x[0] > 0.7 else {}, r"a (is missing .* has shape|has .* missing)"),
         (lambda x: {"a b": 1}, "an extra is called 'a b'"),
         (lambda x: {"a": "text"}, "the extra a should be a number or an array of them; got 'text'"),

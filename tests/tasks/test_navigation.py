@@ -176,17 +176,12 @@ def test_the_point_maze(start, action, end):
 
 @pytest.mark.slow
 @pytest.mark.hasty
-@pytest.mark.parametrize(
-    ("backend", "engine"), [("positional", "simd"), ("generalized", "xla"), ("mjx", "xla")]
-)
-def test_another_back_end_trains_and_is_another_task(
-    train, tmp_path, tmp_path_factory, capsys, backend, engine
-):
+@pytest.mark.parametrize("backend", ["positional", "generalized", "mjx"])
+def test_another_back_end_trains_and_is_another_task(train, tmp_path, tmp_path_factory, backend):
     short = [*small("ME", "hopper_uni"), "task.episode_len=30", "generations=2"]
     words, spring = [*short, f"out={tmp_path}"], tmp_path_factory.mktemp("spring")
     assert train(*words, f"task.backend={backend}") == 0
-    assert json.loads((tmp_path / "runtime_env.json").read_text())["numerics"]["engine"] == engine
-    assert capsys.readouterr().err.count("runs on engine=xla") == (engine == "xla")
+    assert json.loads((tmp_path / "runtime_env.json").read_text())["numerics"]["engine"] == "simd"
     # The first policies are the same, so only other physics can change their scores so much.
     train(*short, f"out={spring}")
     ours, springs = (column(folder, "max_fitness")[0] for folder in (tmp_path, spring))

@@ -217,8 +217,11 @@ def test_the_step_for_arm_equals_braxs_in_an_emulator(tmp_path):
 
 
 def test_a_users_robot_takes_about_as_much_code_as_a_built_in_one():
-    own = SimdEngine(compile_kernels(UserBrax(name="tests.support.awkward:hopper")))
-    assert len(own.advance_kernel.code) < 1.1 * len(setup("hopper")[2].advance_kernel.code)
+    """For one processor, since LLVM's spills differ by some percent from one to the next."""
+    haswell = Processor("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2")
+    tasks = UserBrax(name="tests.support.awkward:hopper"), setup("hopper")[0]
+    own, built_in = (SimdEngine(compile_kernels(x, haswell)).advance_kernel.code for x in tasks)
+    assert len(own) < 1.1 * len(built_in)
 
 
 def play_random_policies(robot, engine, n):

@@ -19,7 +19,6 @@ os.environ.setdefault("TEST_GPUS", ",".join(survey().gpus if survey().has_cuda e
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["NUMBA_OPT"] = "0"  # pyribs compiles anew in every process.
 os.environ.pop("RESUME", None)
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every job would compile the package anew.
 
 import hypothesis  # noqa: E402
@@ -81,6 +80,12 @@ def catalog(tmp_path_factory):
         shutil.copytree(source, folder, dirs_exist_ok=True)
     os.environ["TEST_CONFIGS"] = str(folder)
     return Catalog(folder, COMMANDS)
+
+
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A command leaves its own handler behind, and a background job begins with none."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -202,7 +202,7 @@ class ArchiveStudy(Reevaluation):
                     row[f"{saved} {title}"] = trials.raw()[name]
                 row[qualified(f"corrected {title}", label)] = corrected[name]
             rows.append(row | {"failed": int(trials.failures.sum())})
-        titles = list(max(rows, key=len))  # Some may lack the distance.
+        titles = max(([*row] for row in rows), key=len)  # Some may lack the distance.
         table = Table(titles, [list(map(row.get, titles)) for row in rows])
         played = "the actor, for each elite" if study.mode == "actor" else "each elite"
         on = f", on {study.label}" * bool(study.task)

@@ -132,7 +132,9 @@ def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tu
     return name, shown
 
 
-def _scored_again(other: OtherTask, archive: Arrays, policy: Policy, replay: Replay) -> Arrays:
+def _scored_again(
+    other: OtherTask, archive: Arrays, policy: Policy, replay: Replay
+) -> dict[str, np.ndarray]:
     """Return the members in their places, with what they earn on another task."""
     archive, rows = other.recast(archive), np.arange(len(archive["cells"]))
     print(f"scoring {len(rows)} members on {other.label}", flush=True)

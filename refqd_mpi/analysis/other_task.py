@@ -26,6 +26,7 @@ from refqd_mpi.config.edits import user_versions
 from refqd_mpi.config.words import split_words, unquote
 from refqd_mpi.results.elites import require_fit
 from refqd_mpi.results.stored import ARCHIVE
+from refqd_mpi.rollout.engines import EngineName
 from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.identity import Fingerprint
 from refqd_mpi.tasks.mujoco.task import MujocoTask
@@ -58,7 +59,7 @@ class OtherTask(NamedTuple):
             repr(fingerprint["digest"] if fingerprint else user_versions(self.config)).encode()
         )
 
-    def engine(self, asked: str | None, trained: str) -> str | None:
+    def engine(self, asked: EngineName | None, trained: EngineName) -> EngineName | None:
         """Return the engine to ask for. A robot that trained on MuJoCo in C stays there."""
         stays_in_c = trained == "mujoco" and isinstance(self.config.task, MujocoTask)
         return asked or (trained if stays_in_c else None)
@@ -74,7 +75,7 @@ class OtherTask(NamedTuple):
         tessellation = Tessellation(count, samples, shape, task.cells_ignore_units)
         return tessellation.cells(spec.descriptor_low, spec.descriptor_high, rng, lambda _: None)
 
-    def recast(self, archive: Arrays) -> Arrays:
+    def recast(self, archive: Arrays) -> dict[str, np.ndarray]:
         """Return the archive with this task's bounds on its genotypes and its descriptors."""
         spec = self.config.task.spec
         arrays = dict(archive, genotypes=spec.clip(archive["genotypes"]))

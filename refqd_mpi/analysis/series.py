@@ -76,7 +76,7 @@ class Curves(NamedTuple):
         return any(measuring_changes(run, self.analysis, metric) for run in runs)
 
     def _corrected(self, tasks: Tasks, metric: str) -> dict[tuple[str, str], Sample]:
-        found = {}
+        found: dict[tuple[str, str], Sample] = {}
         for task, rivals in tasks.items():
             samples = study_samples(rivals, self.analysis, metric, self.studies).get(OWN_STUDY, {})
             found |= {(task, method): sample for method, sample in samples.items()}

@@ -63,7 +63,7 @@ def holding(path: str, definition: Any, version: str | None = None) -> Iterator[
         version: what a run records of it, in place of the digest of a file.
     """
     variables, versions, name = vars(_home()), _home().__versions__, _name(path)
-    before = [(table, table.get(name)) for table in (variables, versions)]
+    before: list[tuple[Any, Any]] = [(table, table.get(name)) for table in (variables, versions)]
     variables[name], versions[name] = definition, version or "unknown"
     try:
         yield

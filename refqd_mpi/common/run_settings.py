@@ -30,7 +30,7 @@ class RunSettings(Settings):
 
     seed: Integer = Field(default=1, ge=0, lt=2**63)
     """Every random draw derives from it. A list such as [1,2,3] gives one run for each."""
-    init: _WholePath | None = Field(None, exclude_if=lambda path: path is None)
+    init: _WholePath | None = Field(default=None, exclude_if=lambda path: path is None)
     """Another run, whose elites are evaluated afresh as generation 0."""
     typ: Literal["main", "dry", "time"] = "main"
     """`dry` prints the sizes to expect, and `time` times two periods."""

@@ -91,7 +91,8 @@ def _notes_on_lacking(combinations: Sequence[_Combination], swept: Sequence[str]
         group, names = key.partition(".")[0], defaultdict[bool, dict[str, None]](dict)
         for combination in combinations:
             tree = combination.trees[0]
-            names[key in combination.lacks][tree.get(group, tree["framework"])["name"]] = None
+            part = tree[group if group in tree else "framework"]
+            names[key in combination.lacks][part["name"]] = None
         if not names[False]:
             with _naming(combinations[0].words, swept):
                 raise combinations[0].lacks[key]

@@ -13,6 +13,7 @@ from refqd_mpi.learners.td3_losses import TD3Losses, TD3State
 from refqd_mpi.learners.td3_phase import CRITICS, Inputs, Phase
 from refqd_mpi.learners.td3_programs import TD3Programs, stack_steps
 from refqd_mpi.learners.trunk import TrunkTraining
+from refqd_mpi.policies.network import LayeredNetwork
 from refqd_mpi.simd.program import padded
 
 _PIECE_BYTES = 1 << 18
@@ -44,6 +45,8 @@ class TeamTD3(Training):
         `slots` are the (actor steps, elites) rows of the `genotypes` in the trunk's loss.
         """
         settings, policy, critic = self._settings, self._losses.policy, self._losses.critic
+        head = policy.head
+        assert isinstance(head, LayeredNetwork), "only MLPs train in machine code"
         first, critics = int(state.steps_to_skip), state.critics.unstack()
         n_updates = len(range(first, len(rows), settings.policy_delay))
         counts = [part.adam.count + np.arange(len(rows))[:, None] for part in state[:3]]
@@ -56,7 +59,7 @@ class TeamTD3(Training):
         pieces = (slice(start, start + length) for start in range(0, len(rows), length))
         inputs = Inputs(
             [as_table(critic, one) for one in critics],
-            as_table(policy.head, state.greedy),
+            as_table(head, state.greedy),
             as_table(policy.trunk, state.trunk),
             (step for at in pieces for step in stack_steps(buffer.take(rows[at]), noise[at])),
             np.stack(list(map(adam_scalars, counts, rates))),
@@ -66,7 +69,7 @@ class TeamTD3(Training):
         tables, greedy = team.train(self, variant, inputs, genotypes)
         return TD3State(
             Trained.stack([from_table(critic, table, critics[0], len(rows)) for table in tables]),
-            from_table(policy.head, greedy, state.greedy, n_updates),
+            from_table(head, greedy, state.greedy, n_updates),
             from_table(policy.trunk, inputs.trunk, state.trunk, n_updates * trains_trunk),
             state.steps_to_skip,
         )

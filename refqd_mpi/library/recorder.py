@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from refqd_mpi.algorithms.map_elites.recording import Offer, Recording, Store
+from refqd_mpi.algorithms.map_elites.state import State
 from refqd_mpi.cluster.resources import survey
 from refqd_mpi.cluster.signals import StopSignals
 from refqd_mpi.common import global_generators
@@ -36,8 +37,10 @@ from refqd_mpi.run.metrics_table import read_columns
 from refqd_mpi.run.save_schedule import SaveSchedule
 from refqd_mpi.tasks.numerics import fixed_numerics
 
-_SETTINGS = ("out", "seed", "generations", "resume", "run", "code", "checkpoint_", "framework.")
-_SETTINGS += ("emitter.reeval_factor", "emitter.pareto_front_max_length", "emitter.crowding")
+_SETTINGS = (
+    *("out", "seed", "generations", "resume", "run", "code", "checkpoint_", "framework."),
+    *("emitter.reeval_factor", "emitter.pareto_front_max_length", "emitter.crowding"),
+)
 
 
 class Recorder:
@@ -59,6 +62,10 @@ class Recorder:
         path: the run's folder.
         generation: that of the last batch, counted from 0. Before the first it is -1.
     """
+
+    generation: int
+    _n_evals: int
+    _state: State
 
     def __init__(
         self, evaluator: Evaluator, method: str, *, settings: Settings = (), **keywords: Any

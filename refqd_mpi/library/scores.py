@@ -53,7 +53,7 @@ class Scores(_Triple):
     trajectories: Trajectories | None = None
     episodes: "Scores | None" = None
 
-    def _replace(self, /, **changes: Any) -> Self:  # type: ignore[misc,override]
+    def _replace(self, /, **changes: Any) -> Self:
         three = {name: changes.pop(name, getattr(self, name)) for name in self._fields}
         if unknown := changes.keys() - Scores.__annotations__.keys():
             raise ValueError(f"Scores have no {', '.join(sorted(unknown))}")

@@ -84,8 +84,8 @@ class _Writer:
         emit('%stride = call i64 asm sideeffect "", "=r,0"(i64 %batch)')
         for number, block in enumerate(self._blocks):
             self._block(f"block{number}", block)
-        for (buffer, element), node in outputs.items():
-            self._output(node, buffer, element)
+        for (buffer, element), number in outputs.items():
+            self._output(number, buffer, element)
         self._go_to("stored")
         emit(f"%next = add i64 %first, {lanes}")
         emit("%more = icmp slt i64 %next, %batch")

@@ -105,7 +105,10 @@ def test_the_grid_has_tasks_by_metrics_one_legend_and_the_corrected_scores(plot,
 
 
 def test_nothing_repeats_on_a_task_without_noise(plot, report, command, train, runs):
-    study(command, train, runs)  # Its file lies above the folder that is shown.
+    cells = ["framework.n_centroids=30", "framework.n_init_cvt_samples=600"]
+    length = ["task.log_period=1", "emitter.reeval_factor=3", "generations=3"]
+    train("task=arm", *cells, *length, "seed=[1,2]", f"out={runs / 'arm'}")
+    study(command, runs)  # Its file lies above the folder that is shown.
     figures = plot(runs / "arm")
     assert [axes.get_ylabel() for axes in figures["arm-qd_score"].axes] == ["QD score", ""]
     archive, _bar = figures["arm-archive-ME"].axes

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from refqd_mpi.analysis.names import Names
 from refqd_mpi.analysis.study import Study
 from refqd_mpi.cli import leaderboard
 from refqd_mpi.cluster.signals import StopSignals
@@ -295,7 +296,7 @@ def test_the_table_and_the_figure_show_the_files_medians(board, tmp_path):
     first, second = (line.split() for line in summary(rows).splitlines()[2:4])
     assert first[1:7] == ["DNS", "3", "25", "5", "90", "+25.0%"]
     assert second[1:6] == ["ME", "3", "20", "10", "40"]
-    by_time, by_evaluations = draw(rows).axes
+    by_time, by_evaluations = draw(rows, Names({}), None).axes
     assert by_time.lines[0].get_xydata().tolist() == [[200, 10], [400, 20]]
     assert by_evaluations.lines[1].get_xydata().tolist() == [[256, 25]]
 

@@ -71,7 +71,7 @@ def test_a_run_that_is_cut_short_goes_on_in_the_same_process(trouble, error, sav
             trouble()
         return parents[0] + rng.normal(0, 0.1, 3)
 
-    parts = {"task": bowl(), "emitter": refqd_mpi.Emitter(function=mutate, n_parents=1)}
+    parts = {"task": bowl(), "emitter": refqd_mpi.Emitter(mutate=mutate, n_parents=1)}
     options = {"settings": CELLS, "generations": 4, "checkpoint_generations": 1, **parts}
     with pytest.raises(error):
         refqd_mpi.train(**options, out=tmp_path / "cut")

@@ -71,7 +71,9 @@ def test_gradient_children_learn_from_its_transitions_and_blow_ups_are_counted(t
     assert train(*words, "engine=mujoco", "generations=2", f"out={tmp_path / 'run'}") == 0
     assert 0 < column(tmp_path / "run", "nonfinite")[0] < 23
     assert np.nanmax(np.abs(column(tmp_path / "run", "max_fitness"))) < 100
-    assert np.isfinite(column(tmp_path / "run", "critic_loss")[-1])
+    state = arrays(max((tmp_path / "run/checkpoints").iterdir()))
+    moments = [x for name, x in state.items() if "critic" in name and "/mu" in name]
+    assert all(np.isfinite(x).all() for x in moments) and any(x.any() for x in moments)
 
 
 def test_the_ga_hands_on_its_states_and_keeps_its_tests_in_c_apart(

@@ -168,7 +168,7 @@ class _Painter(NamedTuple):
         best = self._best(shown, bins[: len(shown)]).reshape(*bins[:3], -1).swapaxes(1, 2)
         self._squares(axes, best.reshape(bins[0] * bins[2], -1), [0, 1])
         for rule, dimension in ((axes.axvline, 0), (axes.axhline, 1)):
-            for edge in np.linspace(*self.bounds[:, dimension], bins[dimension] + 1)[1:-1]:
+            for edge in self._edges(dimension, bins[dimension])[1:-1]:
                 rule(edge, color="black", linewidth=0.4)
 
     def _best(self, dimensions: list[int], bins: Sequence[int]) -> np.ndarray:
@@ -183,10 +183,12 @@ class _Painter(NamedTuple):
         best[tuple(vacant.T)] = self.scores[KDTree(centroids / scale).query(middles / scale)[1]]
         return best
 
+    def _edges(self, dimension: int, count: int) -> np.ndarray:
+        low, high = self.bounds[:, dimension]
+        return np.linspace(float(low), float(high), count + 1)
+
     def _squares(self, axes: Any, best: np.ndarray, pair: list[int]) -> None:
-        x, y = (
-            np.linspace(*self.bounds[:, d], n + 1) for d, n in zip(pair, best.shape, strict=True)
-        )
+        x, y = map(self._edges, pair, best.shape)
         look = {"norm": self.colours.norm, "cmap": self.colours.cmap}
         axes.pcolormesh(x, y, np.ma.masked_invalid(best.T), **look)
         self._frame(axes, pair)

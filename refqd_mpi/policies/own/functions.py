@@ -122,7 +122,8 @@ def _of_nnx(
     from flax import nnx
 
     is_recurrent = _is_recurrent(like, first_memory)
-    graph, _, others = nnx.split(like, nnx.Param, ...)
+    parts: Any = nnx.split(like, nnx.Param, ...)
+    graph, _, others = parts
     _refuse_state(["the variable " + "/".join(map(str, p)) for p, _ in nnx.to_flat_state(others)])
 
     def init(key: Array) -> Any:
@@ -186,8 +187,10 @@ def _takes(function: Callable[..., Any], count: int) -> bool:
 def _call(what: str, function: Callable[..., Any], /, *given: Any, **offered: Any) -> Any:
     """Call a user's function with the `given` arguments, and those `offered` that it names."""
     # An NNX class would show the signature of its metaclass.
-    is_class = isinstance(function, type)
-    signature = inspect.signature(partial(function.__init__, None) if is_class else function)  # type: ignore[misc]
+    made: Any = function
+    signature = inspect.signature(
+        partial(made.__init__, None) if inspect.isclass(function) else made
+    )
     named = {name: value for name, value in offered.items() if name in signature.parameters}
     try:
         signature.bind(*given, **named)

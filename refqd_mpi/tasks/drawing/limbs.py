@@ -40,13 +40,13 @@ def limbs_of(model: Any) -> np.ndarray:
     for body in range(model.nbody - 1, 0, -1):
         links[parents[body]] = max(links[parents[body]], links[body] + is_jointed[parents[body]])
     limbs = np.arange(model.nbody)
-    for body in np.flatnonzero(parents):
+    for body in np.flatnonzero(parents).tolist():
         parent = parents[body]
         is_long = (parents == parent) & (links >= (1 if limbs[parent] == roots[body] else 2))
         if not (is_long[body] and is_long.sum() > 1):
             limbs[body] = limbs[parent]
     forked = roots[limbs != roots]
-    for body in np.flatnonzero((parents > 0) & ~np.isin(roots, forked)):
+    for body in np.flatnonzero((parents > 0) & ~np.isin(roots, forked)).tolist():
         limbs[body] = body if is_jointed[body] else limbs[parents[body]]
     return limbs
 

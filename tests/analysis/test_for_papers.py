@@ -115,7 +115,7 @@ def test_nothing_repeats_on_a_task_without_noise(plot, report, command, train, r
     assert archive.get_title().startswith("raw = corrected")
     assert len(figures["arm-study"].axes) == 4
     titles, row = report(runs / "arm/1").out.splitlines()[3:5]
-    assert titles.endswith("  raw = re-evaluated = corrected") and "[" not in row
+    assert titles.endswith("  raw = re-evaluated = corrected  episodes") and "[" not in row
     assert len(plot(runs / "Noisy/Ours")["toy-archive-ME"].axes) == 4
 
 

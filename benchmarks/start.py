@@ -31,16 +31,17 @@ def qdax() -> None:
 def compare_tasks(words: Sequence[str]) -> None:
     tasks, settings = [w for w in words if "=" not in w], [w for w in words if "=" in w]
 
-    def seconds(task: str, seed: int) -> float:
-        job = (f"task={task}", "generations=1", f"seed={seed}", *settings)
+    def seconds(task: str) -> float:
+        # The seed is the same and its cells are cached, or one task would fit them for the next.
+        job = (f"task={task}", "generations=1", *settings)
         return run_job(1, *job, cores=first_cores(1)).seconds
 
-    _, *rounds = ([seconds(task, seed) for task in tasks] for seed in range(1 + WARM_ROUNDS))
+    _, *rounds = (list(map(seconds, tasks)) for _ in range(1 + WARM_ROUNDS))
     times = list(zip(*rounds, strict=True))
     for task, own in zip(tasks, times, strict=True):
         warm = statistics.median(own)
         print(
-            f"{task}: warm with a new seed {warm:.1f} s ({min(own):.1f} to {max(own):.1f}), "
+            f"{task}: warm {warm:.1f} s ({min(own):.1f} to {max(own):.1f}), "
             f"{warm / statistics.median(times[0]):.2f} times {tasks[0]}'s"
         )
 

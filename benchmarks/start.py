@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from benchmarks.alone import config_of, start_on_one_core
 from benchmarks.jobs import first_cores, run_job
 
-ROUNDS, WARM_ROUNDS = 2, 3
+ROUNDS, WARM_ROUNDS = 2, 7
 
 
 def qdax() -> None:

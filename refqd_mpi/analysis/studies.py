@@ -68,7 +68,7 @@ class Studies:
                     kinds[kind] = (True, study, trials)
                 elif not (kinds.get(kind, [False])[0] or (study.task and named.is_dir())):
                     kinds[kind] = (False, study, trials)
-            for _, study, trials in kinds.values():
+            for _, study, trials in sorted(kinds.values(), key=lambda hit: hit[1].task):
                 yield study, trials if study.task else _on_the_scale_of(run, saved, trials)
 
 

@@ -7,7 +7,7 @@ from refqd_mpi.algorithms.base import Algorithm
 from refqd_mpi.common.run_settings import RunSettings
 from refqd_mpi.common.settings import Part
 from refqd_mpi.emitters.settings import EmitterSettings
-from refqd_mpi.policies.policy import NetworkSettings
+from refqd_mpi.policies.policy import NetworkSettings, Policy
 from refqd_mpi.tasks.base import Task
 
 MAP_ELITES_ONLY = ("init", "overlap", "task.log_period", "task.reeval_period", "task.random_starts")
@@ -56,3 +56,8 @@ class EmitterConfig(Config):
     @property
     def parts(self) -> dict[str, Part]:
         return super().parts | {"emitter": self.emitter, "network": self.network}
+
+    def policy(self) -> Policy:
+        """Return the network at the task's sizes."""
+        spec = self.task.spec
+        return self.network.policy(spec.observation_shape, spec.action_size)

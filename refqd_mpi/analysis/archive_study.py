@@ -40,8 +40,7 @@ _EPISODES = 512
 def study_workload(config: Config, mode: str, n_filled: int) -> TaskWorkload:
     """Return the workload that stores `n_filled` elites, or builds policies from the actor."""
     assert isinstance(config, EmitterConfig)
-    task = config.task
-    policy = config.network.policy(task.spec.observation_shape, task.spec.action_size)
+    task, policy = config.task, config.policy()
     operator = Actor(policy, task.spec).injection if mode == "actor" else STORED
     return TaskWorkload(
         task=task,
@@ -194,12 +193,13 @@ class ArchiveStudy(Reevaluation):
         saved = "raw" if study.archive == "stored" else "re-evaluated"
         for trials in study.trials:
             expected, corrected = trials.expected(has_offset), trials.corrected()
+            raw = None if study.task else trials.raw()  # Those are of the run's own task.
             row: dict[str, Cell] = {"run": trials.name}
             row |= {qualified(title, label): value for title, value in expected.items()}
             row |= trials.recovery() if study.task else {}
             for name, title in self._titles.items():
-                if not study.task:  # The stored scores are of the run's own task.
-                    row[f"{saved} {title}"] = trials.raw()[name]
+                if raw:
+                    row[f"{saved} {title}"] = raw[name]
                 row[qualified(f"corrected {title}", label)] = corrected[name]
             rows.append(row | {"failed": int(trials.failures.sum())})
         titles = max(([*row] for row in rows), key=len)  # Some may lack the distance.

@@ -105,8 +105,7 @@ def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tu
     if not len(archive["cells"]):
         raise Refusal(f"{run.path / ARCHIVE} has no member")
     assert isinstance(config, EmitterConfig)
-    spec, own = config.task.spec, archive["objectives"]
-    policy = config.network.policy(spec.observation_shape, spec.action_size)
+    policy, own = config.policy(), archive["objectives"]
     if other := replay.other:
         archive = _scored_again(other, archive, policy, replay)
     chosen = _cell(archive, choice.cell, choice.descriptor)

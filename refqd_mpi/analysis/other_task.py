@@ -127,7 +127,7 @@ def _require_playable(run: SavedRun, own: Task, config: EmitterConfig) -> None:
             f"the elites of {run.path} are for {own.name}, with network={config.network.name}, "
             f"which does not suit task={task.name}"
         )
-    policy = config.network.policy(spec.observation_shape, spec.action_size)
+    policy = config.policy()
     require_fit(run.path / ARCHIVE, run.arrays(ARCHIVE), task, policy)
     task.check_new_run()
 

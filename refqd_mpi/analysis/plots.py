@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from refqd_mpi.analysis.archive_maps import ArchiveMaps
 from refqd_mpi.analysis.figures.boxes import study_boxes
 from refqd_mpi.analysis.figures.curves import curve_grid, learning_curves
@@ -23,13 +21,13 @@ from refqd_mpi.analysis.studies import Studies
 from refqd_mpi.analysis.versions import require_version
 from refqd_mpi.config.catalog import Catalog
 
-Named = tuple[str, Figure]
+Named = tuple[str, StyledFigure]
 _LONGEST_STEM = 100
 
 
 def figures_of_runs(
     places: Sequence[Path], settings: PlotSettings, catalog: Catalog
-) -> tuple[Path, dict[str, Figure]]:
+) -> tuple[Path, dict[str, StyledFigure]]:
     """Return the folder that holds the runs, and their figures by the stems of their files."""
     root, frameworks = groups_by_framework(places, catalog)
     settings.choice([analysis for analysis, _ in frameworks])
@@ -48,13 +46,12 @@ def figures_of_runs(
 def as_asked(figures: Iterable[Named], settings: PlotSettings) -> Iterator[Named]:
     """Give the figures the width that was asked for, and take off their titles if so asked."""
     for name, figure in figures:
-        assert isinstance(figure, StyledFigure)
         yield name, figure.adjusted(settings.width, settings.titles)
 
 
-def by_stem(figures: Iterable[Named]) -> dict[str, Figure]:
+def by_stem(figures: Iterable[Named]) -> dict[str, StyledFigure]:
     """Make the figures, and give each a stem that is safe for a file and that no other has."""
-    found: dict[str, Figure] = {}
+    found: dict[str, StyledFigure] = {}
     with house_style():
         for name, figure in figures:
             stem = re.sub(r"[^\w.=-]+", "_", name).strip("_")[:_LONGEST_STEM]

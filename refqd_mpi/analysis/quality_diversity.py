@@ -88,8 +88,7 @@ def perform(run: SavedRun, config: Config, choice: Choice, replay: Replay) -> tu
     point_to_the_other(run, which)
     print(f"{file}, generation {archive['generation']}")
     assert isinstance(config, EmitterConfig)
-    spec = config.task.spec
-    policy = config.network.policy(spec.observation_shape, spec.action_size)
+    policy = config.policy()
     if other := replay.other:
         archive = other.recast(archive)
 

@@ -51,7 +51,7 @@ def require_same_task(path: Path, old: object, new: object, advice: str) -> None
 
 def is_of_own_task(path: Path, numerics: object) -> bool:
     """Return whether a study belongs in its run's tables and figures, with a note if not."""
-    if _MARK in str(numerics):
+    if has_changed := bool(mark_of(numerics)):
         note = "%s was played after the task had changed, and is left out"
         log.warning(note, path, extra={"once": True})
-    return _MARK not in str(numerics)
+    return not has_changed

@@ -5,16 +5,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from refqd_mpi.analysis.figures.style import COLOURS, line_styles, panels
+from refqd_mpi.analysis.figures.style import COLOURS, StyledFigure, line_styles, panels
 from refqd_mpi.bench.results import Generation, Results, RolloutRate, Scaling, Series
 
 _HATCHES = ("", "///", "...", "xxx")
 
 
-def bench_figures(results: Results) -> Iterator[tuple[str, Figure]]:
+def bench_figures(results: Results) -> Iterator[tuple[str, StyledFigure]]:
     """Yield a name and a figure for each part that the results hold."""
     if results.rollouts:
         yield "rollouts", _rollouts(results.rollouts)
@@ -26,7 +25,7 @@ def bench_figures(results: Results) -> Iterator[tuple[str, Figure]]:
         yield f"scaling-{scaling.job}", _scaling(scaling)
 
 
-def _rollouts(rates: Sequence[RolloutRate]) -> Figure:
+def _rollouts(rates: Sequence[RolloutRate]) -> StyledFigure:
     tasks = list(dict.fromkeys(rate.task for rate in rates))
     policies = list(dict.fromkeys(rate.policy for rate in rates))
     styles = line_styles(rate.contender for rate in rates)
@@ -49,7 +48,7 @@ def _rollouts(rates: Sequence[RolloutRate]) -> Figure:
     return figure
 
 
-def _generations(generations: Sequence[Generation]) -> Figure:
+def _generations(generations: Sequence[Generation]) -> StyledFigure:
     figure, ((axes,),) = panels(1, 1, "Generations")
     figure.set_size_inches(6.5, 1.4 + 0.3 * len(generations))
     rows, left = range(len(generations)), [0.0] * len(generations)
@@ -66,7 +65,7 @@ def _generations(generations: Sequence[Generation]) -> Figure:
     return figure
 
 
-def _scaling(scaling: Scaling) -> Figure:
+def _scaling(scaling: Scaling) -> StyledFigure:
     titles: dict[Series, str] = {"strong": "a fixed batch"}
     if scaling.points("weak"):
         titles["weak"] = "the same batch for each rank"

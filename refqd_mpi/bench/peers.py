@@ -68,7 +68,7 @@ def qdax_memory_need(config: Config) -> Need:
     """Estimate QDax's memory: it copies its repertoire once, and stores both observations."""
     assert isinstance(config, EmitterConfig) and isinstance(config.framework, MapElitesSettings)
     spec, emitter = config.task.spec, config.emitter
-    head = config.network.policy(spec.observation_shape, spec.action_size).head
+    head = config.policy().head
     buffered = emitter.replay_buffer_size if isinstance(emitter, PGASettings) else 0
     rows = config.task.episode_len * emitter.env_batch_size + buffered
     genotypes = 2 * config.framework.n_centroids + 4 * emitter.env_batch_size

@@ -1,6 +1,5 @@
 """`plot DIR`: the figures of every task under a folder, or of a file that `bench` has saved."""
 
-import io
 from collections.abc import Sequence
 
 from refqd_mpi.analysis.plots import as_asked, by_stem, figures_of_runs
@@ -30,8 +29,7 @@ def run(words: Sequence[str], catalog: Catalog) -> Exit:
     figures = by_stem(as_asked(of_timings, settings))
     files: dict[str, bytes] = {}  # All are made first, so that a refusal leaves nothing written.
     for stem, figure in by_stem([*figures.items(), *of_runs.items()]).items():
-        figure.savefig(picture := io.BytesIO(), format=settings.format)
-        files[stem] = picture.getvalue()
+        files[stem] = figure.to_bytes(settings.format)
     folder = anchored(settings.out) if settings.out else root / "figures"
     for stem, data in files.items():
         write_output(path := folder / f"{stem}.{settings.format}", data)

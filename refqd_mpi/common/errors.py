@@ -25,7 +25,7 @@ class Failure(Exception):
 
 @contextlib.contextmanager
 def located(origin: str | None) -> Iterator[None]:
-    """Begin any refusal with the file and line, if the setting came from a file."""
+    """Begin any refusal with where it arose, such as a setting's file and line, if given."""
     try:
         yield
     except Refusal as refusal:

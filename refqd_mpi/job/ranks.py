@@ -31,7 +31,7 @@ def validate_on_this_rank(tree: Tree, trains: bool = True) -> Config:
         if trains or not isinstance(config, EmitterConfig):
             config.framework.algorithm(config)
         else:
-            config.network.policy(config.task.spec.observation_shape, config.task.spec.action_size)
+            config.policy()
     except Refusal as refusal:
         raise Failure(str(refusal)) from None
     # A user's module may turn this on as it is imported, also after JAX has been started.

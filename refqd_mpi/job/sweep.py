@@ -1,16 +1,16 @@
 """The runs of a sweep: one for each combination of values."""
 
-import contextlib
 import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
 from refqd_mpi.algorithms.config import Config
-from refqd_mpi.common.errors import Refusal
+from refqd_mpi.common.errors import Refusal, located
 from refqd_mpi.config.catalog import GROUPS, Catalog
 from refqd_mpi.config.composition import Tree, compose_runs, validate
 from refqd_mpi.config.words import UnknownSetting, alternatives
@@ -101,14 +101,10 @@ def _notes_on_lacking(combinations: Sequence[_Combination], swept: Sequence[str]
     return notes
 
 
-@contextlib.contextmanager
-def _naming(words: Mapping[str, str], swept: Sequence[str]) -> Iterator[None]:
+def _naming(words: Mapping[str, str], swept: Sequence[str]) -> AbstractContextManager[None]:
     """Begin a refusal with the combination that it is about."""
-    try:
-        yield
-    except Refusal as refusal:
-        which = " ".join(words[key] for key in swept if key in words)
-        raise Refusal(f"{f'for {which}: ' * bool(which)}{refusal}") from None
+    which = " ".join(words[key] for key in swept if key in words)
+    return located(which and f"for {which}")
 
 
 def _require_sweepable(config: Config) -> None:

@@ -81,7 +81,7 @@ class TaskSubject(Rollout):
             assert isinstance(config, EmitterConfig)
             task, spec = config.task, config.task.spec
             fingerprint = agree_on_task(world, task)
-            policy = config.network.policy(spec.observation_shape, spec.action_size)
+            policy = config.policy()
             require_one_network(world, policy)
             world.decide(lambda: self.setup.check_fit(config, policy, fingerprint))
             given = None if config.engine == "auto" else config.engine

@@ -1,6 +1,5 @@
 """The public `table` and `plot`, which read all the runs under some folders."""
 
-import io
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -87,9 +86,9 @@ def plot(*places: Place, **settings: Any) -> dict[str, "Figure"]:
     with as_value_errors():
         _, figures = figures_of_runs(_folders(places), chosen, Catalog())
         for stem, figure in figures.items() if chosen.out else ():
-            figure.savefig(picture := io.BytesIO(), format=chosen.format)
-            write_output(anchored(chosen.out or "") / f"{stem}.{chosen.format}", picture.getvalue())
-    return figures
+            picture = figure.to_bytes(chosen.format)
+            write_output(anchored(chosen.out or "") / f"{stem}.{chosen.format}", picture)
+    return dict(figures)
 
 
 def _folders(places: Sequence[Place]) -> list[Path]:

@@ -59,7 +59,7 @@ class MapElitesSettings(Framework):
                 f"emitter={emitter.name} needs a network {needed} a shared trunk, not "
                 f"network={network.name}; leave network unset"
             )
-        policy = network.policy(spec.observation_shape, spec.action_size)
+        policy = config.policy()
         if self.grid_shape and len(self.grid_shape) != spec.descriptor_size:
             raise Refusal(
                 f"framework.grid_shape has {len(self.grid_shape)} sizes, and the descriptor of "

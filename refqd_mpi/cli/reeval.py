@@ -40,7 +40,7 @@ from refqd_mpi.job.console import log
 from refqd_mpi.job.network_check import require_one_network
 from refqd_mpi.job.plan import settle_numerics
 from refqd_mpi.job.ranks import stop_check, survey_all, validate_on_this_rank
-from refqd_mpi.job.start import agree_on_engine, agree_on_task, start_evaluator
+from refqd_mpi.job.start import agree_on_engine, agree_on_network, agree_on_task, start_evaluator
 from refqd_mpi.run.progress import Progress
 from refqd_mpi.run.save_schedule import SaveSchedule
 from refqd_mpi.tasks.identity import Fingerprint
@@ -68,6 +68,7 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
             if kind not in rollouts:
                 options = (job["engine"], job["chunk_size"], placement)
                 factory = agree_on_engine(world, workload.task, *options)
+                agree_on_network(world, factory, workload.plain_policy)
                 rollouts = {kind: workload.make_rollout(factory)}
             evaluator = start_evaluator(world, workload, rollouts[kind], devices, plan["timeout"])
             if not world.decide(partial(root.play, number, workload, evaluator)):

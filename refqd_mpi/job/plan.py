@@ -22,6 +22,7 @@ from refqd_mpi.results.elites import Origin
 from refqd_mpi.rollout.choice import choose_engine
 from refqd_mpi.rollout.engines import note_engine
 from refqd_mpi.rollout.factory import RolloutFactory
+from refqd_mpi.rollout.network_kernels import NETWORK_ENGINE
 from refqd_mpi.run.checkpoints import Checkpoint
 from refqd_mpi.run.folder import RunFolder
 from refqd_mpi.run.loop import Run
@@ -61,6 +62,7 @@ class Plan:
         may_change = task.is_users or isinstance(task, MujocoTask)
         fell_back = self.numerics["engine"] != name and may_change
         self.numerics["engine"] = name
+        self.numerics.update(factory.network_numerics(self.run.algorithm.workload.policy))
         if factory.obstacle and isinstance(task, MujocoTask):
             self.numerics[REASON] = factory.obstacle
         self.check_numerics(fell_back)
@@ -180,7 +182,8 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
     plan = Plan(run, numerics)
     plan.check_numerics()
     if checkpoint:
-        numerics |= {key: text for key, text in checkpoint.numerics.items() if key == REASON}
+        kept = (REASON, NETWORK_ENGINE)
+        numerics |= {key: text for key, text in checkpoint.numerics.items() if key in kept}
         is_forced = run.settings.resume.startswith("force")
         check_edits(run.settings, checkpoint.numerics["versions"], run.folder.path, is_forced)
         # So that cfg.yaml still reruns the run if this start left them out.

@@ -26,9 +26,10 @@ from refqd_mpi.job.forecast import print_forecast
 from refqd_mpi.job.network_check import record_network, require_one_network
 from refqd_mpi.job.plan import Plan, plan_run, run_of
 from refqd_mpi.job.ranks import survey_all, validate_on_this_rank
-from refqd_mpi.job.start import agree_on_engine, agree_on_task, start_evaluator
+from refqd_mpi.job.start import agree_on_engine, agree_on_network, agree_on_task, start_evaluator
 from refqd_mpi.job.stored_length import with_stored_length
 from refqd_mpi.rollout.factory import RolloutFactory
+from refqd_mpi.rollout.network_kernels import NETWORK_ENGINE
 from refqd_mpi.run import wandb_sync
 from refqd_mpi.run.loop import drive
 from refqd_mpi.tasks.identity import Fingerprint
@@ -100,7 +101,9 @@ def _train(world: World, root: "_Root", tree: Tree, process: Process) -> Exit:
     require_one_network(world, workload.policy)
     world.decide(root.settle_network)
     engine, chunk_size = decided["engine"], decided["chunk_size"]
-    factory = agree_on_engine(world, workload.task, engine, chunk_size, placement)
+    options = (engine, chunk_size, placement, decided.get(NETWORK_ENGINE))
+    factory = agree_on_engine(world, workload.task, *options)
+    agree_on_network(world, factory, workload.plain_policy)
     rollout = workload.make_rollout(factory)
     world.decide(lambda: root.settle_engine(factory))
     evaluator = start_evaluator(world, workload, rollout, devices, config.timeout)

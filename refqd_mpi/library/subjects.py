@@ -15,7 +15,7 @@ from refqd_mpi.evaluator.dealing import count_chunks
 from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations, Rollout
 from refqd_mpi.job.network_check import require_one_network
 from refqd_mpi.job.plan import explain_engine, settle_numerics
-from refqd_mpi.job.start import agree_on_engine, agree_on_task
+from refqd_mpi.job.start import agree_on_engine, agree_on_network, agree_on_task
 from refqd_mpi.library.genotypes import pack, unpack
 from refqd_mpi.library.parts import held_parts, holding, name_parts
 from refqd_mpi.library.setup import Setup
@@ -89,6 +89,7 @@ class TaskSubject(Rollout):
             numerics = settle_numerics(task, (), True, given, chunk_size, device)
             placement = Placement(1, ["0"] * on_gpu, on_gpu)
             factory = agree_on_engine(world, task, numerics["engine"], chunk_size, placement)
+            agree_on_network(world, factory, policy)
             if world.rank == 0 and not factory.obstacle:
                 explain_engine(task, numerics)
             self._rollout = factory.rollout(policy, self._records)

@@ -11,6 +11,8 @@ import pytest
 
 import refqd_mpi
 from refqd_mpi.common.errors import Refusal
+from refqd_mpi.job import start
+from refqd_mpi.simd import Unsupported
 from tests.policies.test_new_network import toy_episode
 from tests.support import own_networks as nets
 from tests.support.jobs import (
@@ -50,6 +52,22 @@ def filled(archive):
     cells = np.flatnonzero(np.isfinite(archive["fitnesses"]))
     assert len(cells) >= 3
     return cells
+
+
+@pytest.mark.hasty
+def test_a_network_that_began_in_xla_stays_there(train, tmp_path, monkeypatch):
+    def engine_after(out, generations):
+        train(*settings(f"{NETS}:wave", f"generations={generations}", f"out={tmp_path / out}"))
+        runtime = json.loads((tmp_path / out / "runtime_env.json").read_text())
+        return runtime["numerics"]["network_engine"]
+
+    def refuse(policy):
+        raise Unsupported("this machine")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(start, "cached_network_kernel", refuse)
+        assert engine_after("old", 0) == "xla"
+    assert (engine_after("old", 1), engine_after("new", 0)) == ("xla", "simd")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The parameters of users' definitions and of Gymnasium's environments."""
 
 import enum
+import itertools
 import math
 import re
 import sys
@@ -10,6 +11,7 @@ import gymnasium
 import numpy as np
 import pytest
 import yaml
+from gymnasium.envs.toy_text import frozen_lake
 
 import refqd_mpi
 from refqd_mpi.common.errors import Refusal
@@ -207,7 +209,7 @@ def test_a_function_that_keeps_its_values_in_globals_gets_only_one_set(
         configured("task=leaky:task", "task.wind=3")
 
 
-def test_an_environment_gets_its_kwargs_and_other_values_make_another_task(configured):
+def test_an_environment_gets_its_kwargs_and_other_values_make_another_task(configured, monkeypatch):
     def lake(*words):
         return configured("framework=GA", "task=FrozenLake-v1", *words).task
 
@@ -217,6 +219,9 @@ def test_an_environment_gets_its_kwargs_and_other_values_make_another_task(confi
     assert (task.spec.observation_size, lake().spec.observation_size) == (4, 16)
     assert task.folder_name == "FrozenLake-v1,desc=[SF,HG],is_slippery=false"
     assert "kwargs" not in lake().model_dump()
+    # Two of its own random maps may give the same short episode. These start in different places.
+    maps = itertools.cycle(["F" * n + "S" + "F" * (62 - n) + "G"] for n in range(63))
+    monkeypatch.setattr(frozen_lake, "generate_random_map", maps.__next__)
     assert any("seed" in note for note in lake("task.kwargs.map_name=None").notes())
 
 

@@ -94,7 +94,7 @@ def two_hosts():
         yield [["nsenter", f"--net=/run/netns/{name}"] for name in names]
 
 
-@needs("ip", "nsenter", root=True)
+@needs("ip", "nsenter", "sysctl", root=True)
 def test_the_bytes_in_the_metrics_are_the_bytes_on_the_wire(tmp_path):
     """With the paper's networks, where gradient children, context and transitions all count."""
     words = ["task=hopper_uni", "emitter=PGA-ME", "generations=3", f"out={tmp_path}"]
@@ -104,6 +104,10 @@ def test_the_bytes_in_the_metrics_are_the_bytes_on_the_wire(tmp_path):
     tcp = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
     tcp["FI_TCP_IFACE"] = "wire"
     with two_hosts() as (first, second):
+        # TCP would send up to 64 kB again whenever a busy machine is late to acknowledge it.
+        for host in (first, second):
+            command(*host, "sysctl", "net.ipv4.tcp_early_retrans=0")
+            command(*host, "ip", "route", "replace", "10.77.0.0/24", "dev", "wire", "rto_min", "9s")
         launcher = [*first, MPIRUN, "-n", "1", sys.executable, *TEST_LAUNCHER, *words, ":"]
         run_job(*words, ranks=1, launcher=launcher, within=second, env=tcp)
         counters = command(*first, "cat", "/proc/self/net/dev").partition("wire:")[2].split()

@@ -2,6 +2,7 @@
 # Runs a command in the project's own environment, .venv, which it first installs if need be.
 #   launch/venv.sh mpirun -n 8 python -m refqd_mpi generations=100
 #   launch/venv.sh --dev pytest        also installs the test and lint tools
+#   launch/venv.sh --gpu python ...    also installs JAX's CUDA 13 packages, pytest and QDax
 # It needs only Python 3.11 or later; PYTHON=python3.12 chooses another than python3.
 # UV=uv installs with uv, which is several times as fast as pip but does not read pip's settings.
 set -euo pipefail
@@ -9,8 +10,8 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 lock=run
-if [[ ${1:-} == --dev ]]; then
-  lock=dev
+if [[ ${1:-} == --dev || ${1:-} == --gpu ]]; then
+  lock=${1#--}
   shift
 fi
 

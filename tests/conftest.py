@@ -10,12 +10,17 @@ import sys
 from pathlib import Path
 
 from refqd_mpi.cluster.environment import prepare_environment
+from refqd_mpi.cluster.gpus import gpu_obstacle
 from refqd_mpi.cluster.resources import survey
 
 prepare_environment()  # Before NumPy and JAX are loaded, as in a real run.
 gc.set_threshold(50_000)  # Tracing makes millions of objects.
 # Only the tests that ask for a GPU get one.
-os.environ.setdefault("TEST_GPUS", ",".join(survey().gpus if survey().has_cuda else []))
+if "TEST_GPUS" not in os.environ:
+    here = survey()
+    every = ",".join(str(gpu.number) for gpu in here.gpus)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", every)
+    os.environ["TEST_GPUS"] = "" if gpu_obstacle(0, here) else visible
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["NUMBA_OPT"] = "0"  # pyribs compiles anew in every process.
 os.environ.pop("RESUME", None)

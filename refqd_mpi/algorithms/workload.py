@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from refqd_mpi.common.accelerator import Work
 from refqd_mpi.common.memory import FLOAT, Need, format_bytes
 from refqd_mpi.evaluator.dealing import count_chunks
 from refqd_mpi.evaluator.recipes import RECIPE
@@ -40,6 +41,8 @@ class TaskWorkload(Workload):
     """Makes the rollout, if that is not one plain episode of each policy."""
     extra_bytes: int = 0
     """About how much that rollout returns for each child, besides the plain fields."""
+    gradient_work: tuple[Work, Work] = (Work(), Work())
+    """What a GPU could take over of a generation's training, and of its mutations."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "genotype_size", self.policy.head.n_weights)
@@ -90,6 +93,12 @@ class TaskWorkload(Workload):
                 "chunk_size, task.episode_len or the network's layer sizes",
             ),
         ]
+
+    @property
+    def gpu_bytes_per_child(self) -> int:
+        """About what a chunk takes on a GPU: for parents, noise, weights, state and transitions."""
+        steps = self._episode_bytes() if self.task.compilable else 0
+        return self.match_size * (4 * FLOAT * self.genotype_size + 20_000 + 2 * steps)
 
     def traffic(self, chunk_size: int, n_ranks: int, root_is_busy: bool) -> int:
         """Return a generation's bytes of recipes and results, if no episode ends early."""

@@ -29,5 +29,6 @@ def unshared(resources: Sequence[Resources], placements: Sequence[Placement]) ->
     for real, placed in zip(resources, placements, strict=True):
         threads = placed.threads if placed.evaluates_on_gpu else 1
         cores, n_cores = list(range(n_cores, n_cores + threads)), n_cores + threads
-        found.append(replace(real, cores=cores, core_limit=None, gpus=placed.gpus))
+        gpus = [gpu for gpu in real.gpus if gpu.number in placed.gpus]
+        found.append(replace(real, cores=cores, core_limit=None, gpus=gpus))
     return found

@@ -55,7 +55,8 @@ def measure_generations(world: World, job: Job, timing: Timing) -> Generation | 
     algorithm, devices = job.algorithm(), start_jax(timing.placement)
     engine, chunk_size = job.numerics["engine"], job.numerics["chunk_size"]
     workload = algorithm.workload
-    factory = agree_on_engine(world, workload.task, engine, chunk_size, timing.placement)
+    options = (engine, chunk_size, timing.placement)
+    factory = agree_on_engine(world, workload.task, *options, gpu=devices.for_rollouts[0])
     agree_on_network(world, factory, workload.plain_policy)
     if timing.stops_early or workload.custom_rollout:
         rollout = workload.make_rollout(factory)

@@ -13,13 +13,16 @@ class Job(NamedTuple):
 
     config: Config
     numerics: dict[str, Any]
+    shows_batch: bool = False
+    """Whether its name must tell it from the same job at another batch size."""
 
     @property
     def name(self) -> str:
         """What the tables call it: its emitter or framework, its task and whether it overlaps."""
         config = self.config
         method = config.emitter if isinstance(config, EmitterConfig) else config.framework
-        return f"{method.name} on {config.task.label}{', overlapped' * config.overlap}"
+        batch = f", batch {self.batch:,}" if self.shows_batch else ""
+        return f"{method.name} on {config.task.label}{', overlapped' * config.overlap}{batch}"
 
     @property
     def batch(self) -> int:

@@ -17,6 +17,7 @@ from refqd_mpi.bench.rollouts import NETWORKS
 from refqd_mpi.bench.settings import BenchSettings
 from refqd_mpi.rollout.base import TaskRollout
 from refqd_mpi.rollout.choice import choose_engine
+from refqd_mpi.rollout.cuda_engine import cuda_engine_alone
 from refqd_mpi.rollout.engines import (
     Engine,
     EngineName,
@@ -107,10 +108,14 @@ def _prepare(
         return None
     start = time.perf_counter()
     try:
-        is_simd = name == "simd"
-        engine = SimdEngine(cached_kernels(task)) if is_simd else uncompiled_engine(task, name)
+        engine: Engine
+        if name == "cuda":
+            engine = cuda_engine_alone(task)
+        else:
+            is_simd = name == "simd"
+            engine = SimdEngine(cached_kernels(task)) if is_simd else uncompiled_engine(task, name)
     except Unsupported as error:
-        log.warning("%s has no figure for simd, which does not support %s", task.label, error)
+        log.warning("%s has no figure for %s, which does not support %s", task.label, name, error)
         return None
     rollout = RolloutFactory(task, engine, chunk_size).rollout(episodes.policy, records=False)
     play(rollout, episodes.part(0, 0))

@@ -28,6 +28,7 @@ from refqd_mpi.tasks.locomotion import Locomotion
 from refqd_mpi.tasks.robots import RobotTask, load_environment, without_notices
 
 Work = Callable[[], Any]
+_XLAS_DEFAULTS = {"xla_gpu_deterministic_ops": False, "xla_gpu_autotune_level": 4}
 
 
 def has_qdax() -> bool:
@@ -97,14 +98,14 @@ def brax_rollouts(task: RobotTask, network: NetworkSettings, batch: int) -> Work
         memory = jnp.zeros(policy.head.memory_size)
         return jax.lax.scan(step, (start, memory), length=task.episode_len)[1]
 
-    episodes = jax.jit(jax.vmap(episode, in_axes=(None, 0)))
+    episodes = _timed_jit(jax.vmap(episode, in_axes=(None, 0)))
     return lambda: jax.block_until_ready(episodes(*weights))
 
 
 def qdax_rollouts(task: RobotTask, network: MLPSettings, batch: int) -> Work:
     """Return a call that scores a batch of random policies with QDax's scoring function."""
     *_, score, genotypes = _qdax_task(task, network.mlp_hidden_layer_sizes, batch)
-    score = jax.jit(score)
+    score = _timed_jit(score)
     return lambda: jax.block_until_ready(score(genotypes, jax.random.key(0)))
 
 
@@ -127,9 +128,9 @@ def qdax_generations(config: Config) -> Work:
     )
     metrics = partial(default_qd_metrics, qd_offset=spec.qd_offset)
     search = MAPElites(score, _qdax_emitter(settings, network, env), metrics)
-    state = (*jax.jit(search.init)(genotypes, centroids, key)[:2], key)
+    state = (*_timed_jit(search.init)(genotypes, centroids, key)[:2], key)
     # Donated, as the loop in its examples does, or each generation would copy the repertoire.
-    update = jax.jit(search.scan_update, donate_argnums=0)
+    update = _timed_jit(search.scan_update, donate_argnums=0)
 
     def generation() -> Any:
         nonlocal state
@@ -137,6 +138,19 @@ def qdax_generations(config: Config) -> Work:
         return found
 
     return generation
+
+
+def _timed_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """On a GPU, spare a peer what this project pays for repeatable bits. It slows their scatters."""
+    if getattr(jax.default_device.value, "platform", "cpu") == "cpu":
+        return jax.jit(function, **options)
+    jitted = jax.jit(function, compiler_options=_XLAS_DEFAULTS, **options)
+
+    def call(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("default"):
+            return jitted(*arguments)
+
+    return call
 
 
 def _qdax_task(task: RobotTask, sizes: Sequence[int], batch: int) -> tuple[Any, Any, Any, Any]:

@@ -15,6 +15,7 @@ from refqd_mpi.bench.peers import Work
 from refqd_mpi.bench.results import RolloutRate
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.policies.control import MLPSettings, SharedMLPSettings
+from refqd_mpi.rollout.cuda_engine import cuda_engine_alone
 from refqd_mpi.rollout.engines import Engine, SimdEngine, XlaEngine, compile_kernels
 from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.rollout.transitions import transition_dtype
@@ -105,12 +106,15 @@ def measure_rollouts(
 
 def _engines(task: JaxTask, names: Sequence[str]) -> Iterator[tuple[str, tuple[Engine, float]]]:
     task.dynamics()  # So that no contender pays for importing the physics.
+    makers: dict[str, Callable[[JaxTask], Engine]]
+    makers = {"simd": lambda task: SimdEngine(compile_kernels(task)), "cuda": cuda_engine_alone}
     for name in names:
         start = time.perf_counter()
         try:
-            engine = SimdEngine(compile_kernels(task)) if name == "simd" else XlaEngine(task)
+            engine = makers.get(name, XlaEngine)(task)
         except Unsupported as error:
-            log.warning("%s has no figure for simd, which does not support %s", task.label, error)
+            note = "%s has no figure for %s, which does not support %s"
+            log.warning(note, task.label, name, error)
         else:
             yield name, (engine, time.perf_counter() - start)
 

@@ -29,12 +29,12 @@ from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import Tree, compose_runs, validate
 from refqd_mpi.config.words import alternatives, command_settings, split_words, unquote
 from refqd_mpi.job.console import log
-from refqd_mpi.job.plan import Plan, plan_run, run_of
+from refqd_mpi.job.plan import Plan, explain_device, plan_run, run_of
 from refqd_mpi.job.ranks import survey_all, validate_on_this_rank
 from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 _PARTS = ("rollouts", "generations", "scaling")
-_MOST_JOBS = 100
+_MOST_JOBS, _BATCH = 100, "emitter.env_batch_size"
 _OF_A_JOB = ("seed", "overlap", "engine", "chunk_size", "device", "learner_ranks", "timeout")
 
 
@@ -42,7 +42,10 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
     """Time the named parts, or all of them, and print each part's table as it ends."""
     resources = survey_all(world)
     plan = world.decide(lambda: _plan(words, catalog, world, resources))
-    jobs = [Job(validate_on_this_rank(job["tree"]), job["numerics"]) for job in plan["jobs"]]
+    jobs = [
+        Job(validate_on_this_rank(job["tree"]), job["numerics"], plan["lists_batches"])
+        for job in plan["jobs"]
+    ]
     world.watch.timeout = jobs[0].config.timeout
     settings = BenchSettings.model_validate(plan["settings"])
     results = Results(command=list(words), machine=plan["machine"])
@@ -113,8 +116,8 @@ def _plan(
     for part, plan in itertools.product(parts, plans):
         needs = _needs(part, plan, settings, first_batch, resources)
         check_memory(needs, world.nodes, resources)
-    if len({plan.numerics["device"] for plan in plans}) > 1:
-        raise Refusal("these jobs run on different kinds of device; bench each by itself")
+    for plan in plans:
+        explain_device(plan.numerics)
     placements = [p for job in jobs for p in place_job(job, world.nodes, resources)]
     all_on_mujoco = all(isinstance(task, MujocoTask) for task in tasks)
     if settings.peers and parts != ["scaling"] and not all_on_mujoco and not peers.has_qdax():
@@ -123,6 +126,7 @@ def _plan(
     return {
         "parts": parts,
         "json": file,
+        "lists_batches": len(alternatives(texts.get(_BATCH, "1"), 1)) > 1,
         "settings": settings.model_dump(),
         "jobs": [{"tree": t, "numerics": p.numerics} for t, p in zip(trees, plans, strict=True)],
         "machine": {
@@ -132,6 +136,7 @@ def _plan(
             "mpi": world.library,
             "python": platform.python_version(),
             **{key: plans[0].numerics[key] for key in ("processors", "versions")},
+            "gpus": sorted({gpu for plan in plans for gpu in plan.numerics.get("gpus", ())}),
         },
     }
 
@@ -162,16 +167,17 @@ def _json_file(text: str | None) -> str | None:
 
 
 def _trees(texts: Mapping[str, str], catalog: Catalog) -> Iterator[Tree]:
-    """Yield a job for each of the listed emitters on each of the listed tasks."""
+    """Yield a job for each of the listed emitters on each task, at each batch size."""
     for key in texts:
         if key in RunSettings.model_fields and key not in _OF_A_JOB:
             raise Refusal(
                 f"{key} means nothing to bench, which keeps no run; see warmup and rounds"
             )
-    listed = {k: alternatives(texts[k], _MOST_JOBS) for k in ("emitter", "task") if k in texts}
-    choices = list(itertools.product(*listed.values()))
+    keys = [key for key in ("emitter", "task", _BATCH) if key in texts]
+    listed = {key: alternatives(texts[key], _MOST_JOBS) for key in keys}
+    choices = list(itertools.islice(itertools.product(*listed.values()), _MOST_JOBS + 1))
     if len(choices) > _MOST_JOBS:
-        raise Refusal(f"bench takes at most {_MOST_JOBS} pairs of an emitter and a task")
+        raise Refusal(f"bench takes at most {_MOST_JOBS} jobs: emitters times tasks times batches")
     for choice in choices:
         chosen = {**texts, **dict(zip(listed, choice, strict=True))}
         tree, *others = compose_runs([f"{key}={text}" for key, text in chosen.items()], catalog)

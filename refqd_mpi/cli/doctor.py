@@ -13,6 +13,7 @@ import numpy as np
 
 from refqd_mpi.algorithms.config import Config, EmitterConfig
 from refqd_mpi.cluster.devices import start_jax
+from refqd_mpi.cluster.gpus import gpu_obstacle
 from refqd_mpi.cluster.group import SharedArray
 from refqd_mpi.cluster.placement import Placement, place
 from refqd_mpi.cluster.resources import Resources
@@ -27,8 +28,9 @@ from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import Tree, compose, validate
 from refqd_mpi.job.engine_trial import compare_engines, second_opinion
 from refqd_mpi.job.physics_trial import try_physics
-from refqd_mpi.job.plan import LIBRARIES, Plan, plan_run, run_of
+from refqd_mpi.job.plan import DEVICE_REASON, LIBRARIES, Plan, plan_run, run_of
 from refqd_mpi.job.ranks import survey_all, validate_on_this_rank
+from refqd_mpi.job.start import agree_on_engine
 from refqd_mpi.job.trial import Engines, Finding, try_out
 from refqd_mpi.simd import Processor, Unsupported, compile_function
 from refqd_mpi.tasks.base import Task
@@ -152,9 +154,11 @@ def _devices(world: World, plan: Plan, resources: Sequence[Resources]) -> Iterat
         placements = place(plan.numerics["device"], world.nodes, resources)
     except Refusal as refusal:
         yield Finding("FAIL", "devices", str(refusal))
-    failure = obstacle = None
+    if reason := plan.numerics.get(DEVICE_REASON):
+        yield Finding("ok", "devices", f"auto chooses {plan.numerics['device']}: {reason}")
+    failure = obstacle = gpu = None
     try:
-        start_jax(placements[world.rank])
+        gpu = start_jax(placements[world.rank]).accelerator
         _try_a_kernel()
     except Failure as error:
         failure = error
@@ -171,6 +175,17 @@ def _devices(world: World, plan: Plan, resources: Sequence[Resources]) -> Iterat
     elif not failure:
         host = Processor.host()
         yield Finding("ok", "simd", f"a kernel compiles and runs: {host.name}, {host.lanes} lanes")
+    if plan.numerics["engine"] == "cuda" and all(world.all_gather_json(bool(gpu))) and gpu:
+        yield _cuda(world, plan, placements[world.rank], gpu.device)
+
+
+def _cuda(world: World, plan: Plan, placement: Placement, gpu: Any) -> Finding:
+    world.watch.timeout = DEFAULT_TIMEOUT
+    try:
+        agree_on_engine(world, plan.run.settings.task, "cuda", 1, placement, gpu=gpu)
+    except Refusal as refusal:
+        return Finding("FAIL", "cuda", str(refusal))
+    return Finding("ok", "cuda", "on the GPU, the task's kernels give XLA's results")
 
 
 def _try_a_kernel() -> None:
@@ -227,11 +242,11 @@ def _extras(root: Resources) -> Iterator[Finding]:
     present = {name: any(distributions(name=name)) for name in ("mpich", "wandb")}
     present["atari"] = any(distributions(name="envpool"))
     present["morl"] = any(distributions(name="mo-gymnasium"))
-    present["cuda"] = root.has_cuda
+    present["cuda"] = bool(root.cuda_version)
     listing = (f"{name} {'installed' if found else 'absent'}" for name, found in present.items())
     yield Finding("ok", "extras", ", ".join(listing))
-    if root.gpus and not root.has_cuda:
-        yield Finding("note", "extras", "JAX cannot use the GPU; pip install 'refqd_mpi[cuda]'")
+    if (root.gpus or root.driver_error) and (obstacle := gpu_obstacle(0, root)):
+        yield Finding("note", "gpu", obstacle)
 
 
 def _round_trip(world: World) -> Finding:

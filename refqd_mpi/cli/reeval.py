@@ -5,7 +5,7 @@ import importlib
 import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any
 
@@ -25,8 +25,9 @@ from refqd_mpi.analysis.saved import SavedRun, find_runs
 from refqd_mpi.analysis.settings.reeval import StudySettings
 from refqd_mpi.analysis.study_files import marked
 from refqd_mpi.cluster.devices import start_jax
+from refqd_mpi.cluster.gpus import gpu_obstacle
 from refqd_mpi.cluster.launcher import terminal_width
-from refqd_mpi.cluster.placement import Placement, automatic_device, place
+from refqd_mpi.cluster.placement import Placement, place
 from refqd_mpi.cluster.resources import Resources, check_memory
 from refqd_mpi.cluster.world import World
 from refqd_mpi.common.errors import Exit, Refusal
@@ -38,7 +39,7 @@ from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.rollout import Rollout
 from refqd_mpi.job.console import log
 from refqd_mpi.job.network_check import require_one_network
-from refqd_mpi.job.plan import settle_numerics
+from refqd_mpi.job.plan import explain_device, settle_numerics
 from refqd_mpi.job.ranks import stop_check, survey_all, validate_on_this_rank
 from refqd_mpi.job.start import agree_on_engine, agree_on_network, agree_on_task, start_evaluator
 from refqd_mpi.run.progress import Progress
@@ -47,6 +48,7 @@ from refqd_mpi.tasks.identity import Fingerprint
 from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 _CHUNKS_PER_THREAD = 32  # In a batch: seconds of work, between which the study can stop.
+_GPU_BATCH = 4096  # What a GPU's chunk is sized for. A study has far more episodes.
 
 
 def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
@@ -67,7 +69,9 @@ def run(world: World, words: Sequence[str], catalog: Catalog) -> Exit:
             kind = (workload.task, workload.policy, workload.custom_rollout and number)
             if kind not in rollouts:
                 options = (job["engine"], job["chunk_size"], placement)
-                factory = agree_on_engine(world, workload.task, *options)
+                factory = agree_on_engine(
+                    world, workload.task, *options, gpu=devices.for_rollouts[0]
+                )
                 agree_on_network(world, factory, workload.plain_policy)
                 rollouts = {kind: workload.make_rollout(factory)}
             evaluator = start_evaluator(world, workload, rollouts[kind], devices, plan["timeout"])
@@ -107,6 +111,7 @@ class _Root:
         if settings.archive == "measured":
             runs = with_shared_trunks(runs)
         trees = {run: tree_of(run, catalog) for run in runs}
+        self._device = self._settled_device(runs)
         for run in runs if of_task else ():
             self._others[run] = other = other_task(run, trees[run], of_task, catalog)
             trees[run] = other.tree
@@ -188,13 +193,25 @@ class _Root:
         for reevaluation in self._reevaluations:
             reevaluation.save()
 
+    def _settled_device(self, runs: Sequence[SavedRun]) -> str:
+        """`auto` takes GPUs only for runs that played on them, and so keeps their engine."""
+        device, engine = self._settings.device, self._settings.engine
+        if device != "auto" or engine not in ("auto", "xla"):
+            return device if device != "auto" else "gpu" if engine == "cuda" else "cpu"
+        if not all(run.runtime["numerics"]["device"] == "gpu" for run in runs):
+            return "cpu"
+        obstacles = itertools.starmap(gpu_obstacle, enumerate(self._resources))
+        if obstacle := next(filter(None, obstacles), None):
+            log.warning("device=auto chose cpu, although the runs played on GPUs: %s", obstacle)
+        return "cpu" if obstacle else "gpu"
+
     def _job(self, reevaluation: Reevaluation, run: SavedRun, tree: Tree) -> dict[str, Any]:
         """On its own task and kind of device, a run keeps its engine and chunk size."""
         settings, trained = self._settings, run.runtime["numerics"]
         workload = _workload(tree, options := reevaluation.options(run))
-        was_on_gpu = trained["device"] == "gpu"
-        wanted = {key: getattr(settings, key) for key in ("engine", "chunk_size", "device")}
-        wanted = {key: None if value == "auto" else value for key, value in wanted.items()}
+        was_on_gpu, on_gpu = trained["device"] == "gpu", self._device == "gpu"
+        engine = None if settings.engine == "auto" else settings.engine
+        wanted: dict[str, Any] = {"engine": engine, "chunk_size": settings.chunk_size}
         if other := self._others.get(run):
             wanted["engine"] = other.engine(wanted["engine"], trained["engine"])
         elif trained["engine"] == "mujoco":
@@ -206,11 +223,15 @@ class _Root:
             wanted["engine"] = "mujoco"
         elif isinstance(workload.task, MujocoTask) and not wanted["engine"]:
             # Its own study stays on MJX, also where a new run would choose C.
-            on_gpu = (wanted["device"] or automatic_device(self._resources)) == "gpu"
-            wanted["engine"] = "xla" if on_gpu else "simd" if was_on_gpu else trained["engine"]
-        numerics = settle_numerics(workload.task, self._resources, True, **wanted)
-        if (numerics["device"] == "gpu") == was_on_gpu and not other:
+            own = trained["engine"] if on_gpu == was_on_gpu else None
+            wanted["engine"] = own or ("xla" if on_gpu else "simd")
+        many = replace(workload, batch_size=_GPU_BATCH) if workload.plain_policy else workload
+        numerics = settle_numerics(
+            workload.task, self._resources, True, **wanted, device=self._device, workload=many
+        )
+        if on_gpu == was_on_gpu and not other:
             numerics |= {key: wanted[key] or trained[key] for key in ("engine", "chunk_size")}
+        explain_device(numerics)
         needs = workload.memory_needs(numerics["chunk_size"], self._world.size)
         needs.append(Need("the results", reevaluation.result_bytes(run), "root", "episodes"))
         check_memory(needs, self._world.nodes, self._resources)

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.extend.backend
+from jax._src.xla_bridge import backends_are_initialized
 from jaxlib import xla_client
 
-from refqd_mpi.cluster.environment import XLA_THREADS
+from refqd_mpi.cluster.environment import XLA_THREADS, missing_gpu_flags, prepare_gpus
+from refqd_mpi.cluster.gpus import trial_start
 from refqd_mpi.cluster.placement import Placement
 from refqd_mpi.cluster.programs import keep_programs
-from refqd_mpi.cluster.resources import survey
+from refqd_mpi.common.accelerator import Accelerator
 from refqd_mpi.common.errors import Failure
+from refqd_mpi.common.text import plural
 
 log = logging.getLogger(__name__)
 
-# Without these, two processes may pick different GPU algorithms and so get different bits.
-_REPEATABLE_GPU_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 _NUMERICS = {
     "jax_enable_x64": False,
     "jax_default_prng_impl": "threefry2x32",
@@ -35,7 +36,7 @@ class Devices(NamedTuple):
     """One device for each thread that runs rollouts."""
     spare: list[Any] | None
     """A CPU device for each of the learner's threads but the first."""
-    accelerator: Any | None
+    accelerator: Accelerator | None
     """The first GPU, if the rank has any."""
     team: Sequence[int] = (0,)
     team_is_fixed: bool = False
@@ -43,25 +44,37 @@ class Devices(NamedTuple):
 
 
 def start_jax(placement: Placement) -> Devices:
-    """Start JAX with the settings that make its results repeatable, and return the devices."""
-    if placement.gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Ranks may share a GPU.
-        os.environ["XLA_FLAGS"] = f"{_REPEATABLE_GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
-        jax.extend.backend.clear_backends()  # In case a user's module has started the CPU's.
-    jax.config.update("jax_platforms", "cuda,cpu" if placement.gpus else "cpu")
+    """Start JAX with the settings that make its results repeatable, and return the devices.
+
+    The default device is a CPU even beside a GPU, so that every rank tries a task alike.
+    """
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     # Fixed here, so that no variable in one node's environment can change a result.
     jax.config.update("jax_num_cpu_devices", 1)
     for name, value in _NUMERICS.items():
         jax.config.update(name, value)
     try:
-        found = jax.local_devices()
+        gpus = _start_backends(placement.gpus)
+        cpu = jax.local_devices(backend="cpu")[0]
     except (RuntimeError, AssertionError) as error:
         raise Failure(f"JAX cannot start on {placement.describe()}: {error}") from error
-    if placement.gpus and found[0].platform != "gpu":
-        raise Failure(f"JAX found no GPU behind CUDA_VISIBLE_DEVICES={','.join(placement.gpus)}")
-    return _share(placement, found, jax.local_devices(backend="cpu")[0], keep_programs)
+    if len(gpus) != len(placement.gpus):
+        raise Failure(f"JAX found {plural(len(gpus), 'GPU')} for {placement.describe()}")
+    return _share(placement, gpus, cpu, keep_programs)
+
+
+def _start_backends(numbers: Sequence[int]) -> list[Any]:
+    """Return the GPUs with these numbers. JAX leaves all others alone."""
+    # CUDA_VISIBLE_DEVICES would come too late, since MPI may have started the driver.
+    wanted = {"jax_platforms": "cpu,cuda" if numbers else "cpu"}
+    wanted |= {"jax_cuda_visible_devices": ",".join(map(str, numbers))} if numbers else {}
+    if any(jax.config.values[name] != value for name, value in wanted.items()):
+        if numbers and backends_are_initialized() and (error := trial_start()):
+            raise RuntimeError(error)  # A user's module has started JAX, without those checks.
+        for name, value in wanted.items():
+            jax.config.update(name, value)
+        jax.extend.backend.clear_backends()
+    return jax.local_devices(backend="cuda") if numbers else []
 
 
 @contextlib.contextmanager
@@ -76,9 +89,9 @@ def borrowing_jax() -> Iterator[Callable[[Placement], Devices]]:
     def start(placement: Placement) -> Devices:
         for name, value in _NUMERICS.items():
             jax.config.update(name, value)
-        gpus, cpu = _started_gpus(placement.gpus) if placement.gpus else [], cpu_device()
-        jax.config.update("jax_default_device", first := next(iter(gpus), cpu))
-        in_this_thread.enter_context(jax.default_device(first))
+        gpus, cpu = programs_gpus(placement.gpus) if placement.gpus else [], cpu_device()
+        jax.config.update("jax_default_device", cpu)
+        in_this_thread.enter_context(jax.default_device(cpu))
         return _share(placement, gpus, cpu, lambda _: None)
 
     try:
@@ -89,25 +102,36 @@ def borrowing_jax() -> Iterator[Callable[[Placement], Devices]]:
             jax.config.update(name, value)
 
 
-def _started_gpus(names: Sequence[str]) -> list[Any]:
+def prepare_programs_gpus() -> None:
+    """Set up GPUs as the command line does, unless the user's program has already started JAX."""
+    if not backends_are_initialized():
+        prepare_gpus()
+
+
+def programs_gpus(numbers: Sequence[int]) -> list[Any]:
+    """Return the GPUs with these numbers from the JAX of a user's program."""
     try:
-        found = dict(zip(survey().gpus, jax.local_devices(backend="gpu"), strict=True))
-    except (RuntimeError, ValueError) as error:
+        found = {gpu.local_hardware_id: gpu for gpu in jax.local_devices(backend="gpu")}
+        gpus = [found[number] for number in numbers]
+    except (RuntimeError, KeyError) as error:
         raise Failure(f"this program's JAX lacks its GPUs ({error}); use device=cpu") from error
-    if not all(flag in os.environ.get("XLA_FLAGS", "") for flag in _REPEATABLE_GPU_FLAGS.split()):
-        note = "for bits that repeat on a GPU, start this program with XLA_FLAGS='%s'"
-        log.warning(note, _REPEATABLE_GPU_FLAGS)
-    return [found[name] for name in names]
+    if flags := missing_gpu_flags():
+        note = (
+            "this program started JAX first, so for bits that repeat on a GPU, and for ranks that "
+            "share one, run it with XLA_FLAGS='%s' XLA_PYTHON_CLIENT_PREALLOCATE=false"
+        )
+        log.warning(note, " ".join(flags))
+    return gpus
 
 
 def _share(
-    placement: Placement, gpus: Sequence[Any], cpu: Any, on_cpus: Callable[[list[Any]], None]
+    placement: Placement, gpus: Sequence[Any], cpu: Any, on_all: Callable[[list[Any]], None]
 ) -> Devices:
-    """Return a rank's devices, given its first CPU device. `on_cpus` is shown all of those."""
-    accelerator, cpus = gpus[0] if placement.gpus else None, [cpu]
+    """Return a rank's devices, given its first CPU device. `on_all` is shown all of them."""
+    accelerator, cpus = Accelerator(gpus[0], placement.gpu_memory) if gpus else None, [cpu]
     if not placement.evaluates_on_gpu:
         cpus += [cpu_device() for _ in range(1, max(placement.threads, placement.learner_threads))]
-    on_cpus(cpus)
+    on_all([*cpus, *gpus])
     playing = list(gpus) if placement.evaluates_on_gpu else cpus[: placement.threads]
     spare = cpus[1 : placement.learner_threads]
     return Devices(playing, spare, accelerator, placement.team, placement.team_is_fixed)

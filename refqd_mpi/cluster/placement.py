@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from refqd_mpi.cluster.resources import Resources
+from refqd_mpi.cluster.gpus import deal_gpus, gpu_obstacle
+from refqd_mpi.cluster.resources import Resources, usable_memory
+from refqd_mpi.common.cuda_driver import Gpu
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.run_settings import DeviceChoice
 from refqd_mpi.common.team import MOST_MEMBERS, Learning
@@ -18,19 +20,22 @@ class Placement:
     """One rank's share of its node."""
 
     threads: int
-    gpus: list[str]
+    gpus: list[int]
+    """By their numbers among those that the rank sees."""
     evaluates_on_gpu: bool
-    """Whether rollouts use the GPUs. If not, a GPU is the learner's alone."""
+    """Whether rollouts use the GPUs. If not, a GPU is for the learner and gradient mutation."""
     learner_threads: int = 1
     team: Sequence[int] = (0,)
     """The ranks that may share the learner."""
     team_is_fixed: bool = False
     """Whether they all do, even where fewer would be as fast."""
+    gpu_memory: int = 0
+    """The bytes of its first GPU that are free for it to keep things in."""
 
     def describe(self) -> str:
         """Return this rank's devices and threads, as the start-up table shows them."""
         cpu = f"cpu, {self.threads} thread{'s' * (self.threads > 1)}"
-        gpus = f"gpu {','.join(self.gpus)}"
+        gpus = f"gpu {','.join(map(str, self.gpus))}"
         if self.gpus:
             return gpus if self.evaluates_on_gpu else f"{cpu}; learner on {gpus}"
         if self.team[1:]:
@@ -38,11 +43,6 @@ class Placement:
         if self.learner_threads > self.threads:
             return f"{cpu}; learner on up to {self.learner_threads}"
         return cpu
-
-
-def automatic_device(resources: Sequence[Resources]) -> DeviceChoice:
-    """Return what `device=auto` means: the GPU if every rank can use one, and else the CPU."""
-    return "gpu" if all(rank.gpus and rank.has_cuda for rank in resources) else "cpu"
 
 
 def place(
@@ -63,16 +63,15 @@ def place(
     placements = {}
     for ranks in nodes:
         users = Counter(core for rank in ranks for core in resources[rank].cores)
+        dealt = _gpus_of(choice, ranks, resources)
+        sharers = Counter(gpu.uuid for gpus in dealt.values() for gpu in gpus)
         for rank in ranks:
-            found, gpus = resources[rank], []
-            if choice == "gpu" or (choice == "learner_gpu" and rank == 0):
-                _require_gpu(choice, rank, found)
-                peers = [peer for peer in ranks if resources[peer].gpus == found.gpus]
-                turn = peers.index(rank) % len(found.gpus)
-                gpus = found.gpus[turn :: len(peers)] if choice == "gpu" else found.gpus[:1]
+            found, gpus = resources[rank], dealt.get(rank, [])
+            memory = usable_memory(gpus[0]) // sharers[gpus[0].uuid] if gpus else 0
             share = int(sum(1 / users[core] for core in found.cores) + 1e-9)
             threads = max(1, min(share, found.core_limit or share))
-            placements[rank] = Placement(threads, gpus, evaluates_on_gpu=choice == "gpu")
+            numbers = [gpu.number for gpu in gpus]
+            placements[rank] = Placement(threads, numbers, choice == "gpu", gpu_memory=memory)
     if learns != "never" and choice == "cpu":
         threads = _learner_threads(nodes[0], resources, placements, learns)
         team = _with_own_cores(nodes[0], resources)
@@ -114,14 +113,13 @@ def _with_own_cores(node: Sequence[int], resources: Sequence[Resources]) -> list
     return list(taken.values())
 
 
-def _require_gpu(choice: DeviceChoice, rank: int, found: Resources) -> None:
-    if not found.gpus:
-        raise Refusal(
-            f"device={choice}, but rank {rank} on {found.host} sees no GPU. Ask the scheduler "
-            "for one, check CUDA_VISIBLE_DEVICES, or use device=cpu"
-        )
-    if not found.has_cuda:
-        raise Refusal(
-            f"device={choice}, but JAX on {found.host} has no CUDA support. Install the 'cuda' "
-            "extra: pip install 'refqd_mpi[cuda]'"
-        )
+def _gpus_of(
+    choice: DeviceChoice, node: Sequence[int], resources: Sequence[Resources]
+) -> dict[int, list[Gpu]]:
+    """Return the GPUs of those ranks of a node that get any, or raise a `Refusal`."""
+    users = [rank for rank in node if choice == "gpu" or (choice == "learner_gpu" and rank == 0)]
+    for rank in users:
+        if obstacle := gpu_obstacle(rank, resources[rank]):
+            raise Refusal(f"device={choice}, but {obstacle}. Or use device=cpu")
+    dealt = deal_gpus(users, resources)
+    return dealt if choice == "gpu" else {rank: gpus[:1] for rank, gpus in dealt.items()}

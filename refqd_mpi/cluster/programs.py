@@ -1,4 +1,4 @@
-"""Keeps the programs that XLA compiles for CPUs in the disk cache.
+"""Keeps the programs that XLA compiles in the disk cache.
 
 JAX's own store would not do. A job that is killed in mid-write leaves an entry that is never
 mended, and it would also keep programs for several threads, among which XLA splits its sums.
@@ -17,8 +17,8 @@ _WORTH_KEEPING_SECONDS = 0.02
 
 
 class _Store:
-    def __init__(self) -> None:
-        self._identity = host_name_and_features()
+    def __init__(self, device: Any) -> None:
+        self._identity = [*host_name_and_features(), device.platform, device.device_kind]
 
     def get(self, key: str) -> bytes | None:
         return cache.read("xla/program", [key, *self._identity])
@@ -28,8 +28,8 @@ class _Store:
 
 
 def keep_programs(devices: Sequence[Any]) -> None:
-    """From now on, cache what is compiled for these one-thread CPU devices, and for no others."""
-    stores = dict.fromkeys((device.client for device in devices), _Store())
+    """From now on, cache what is compiled for these GPUs and one-thread CPUs, and no others."""
+    stores = {device.client: _Store(device) for device in devices}
     # JAX has no public way to replace the store. A release without this name just compiles anew.
     if hasattr(compilation_cache, "_get_cache"):
         compilation_cache._get_cache = stores.get  # type: ignore[assignment]

@@ -3,17 +3,19 @@
 import contextlib
 import os
 import platform
+import re
 import resource
 import shutil
 import socket
-import subprocess
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from refqd_mpi.common.cuda_driver import DriverError, Gpu, visible_gpus
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import Need, format_bytes
 
@@ -29,28 +31,40 @@ class Resources:
     cores: list[int]
     core_limit: int | None
     """The scheduler's grant, which may be fewer cores than the rank is bound to."""
-    gpus: list[str]
-    """As CUDA_VISIBLE_DEVICES names them."""
-    has_cuda: bool
+    gpus: list[Gpu]
+    cuda_version: int
+    """The major version that JAX's CUDA plugin is built for, or 0 if there is none."""
     memory: int
     shared_memory: int | None
     process_limits: dict[str, int] = field(default_factory=dict)
     """What this rank alone may take, by the option of `ulimit` that limits it."""
+    driver_error: str | None = None
+    """Why NVIDIA's driver did not list the GPUs."""
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Resources":
+        """Return the resources that `asdict` gave these fields for."""
+        return replace(Resources(**fields), gpus=[Gpu(*gpu) for gpu in fields["gpus"]])
 
 
 def survey() -> Resources:
     """Return what this rank may use of its machine, without starting JAX."""
     granted = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    try:
+        gpus, driver_error = visible_gpus(), None
+    except DriverError as error:
+        gpus, driver_error = [], str(error)
     return Resources(
         host=socket.gethostname(),
         processor=_processor_name(),
         cores=_cores(),
         core_limit=int(granted) if granted.isdecimal() else None,
-        gpus=_gpus(),
-        has_cuda=any("cuda" in plugin.name for plugin in entry_points(group="jax_plugins")),
+        gpus=gpus,
+        cuda_version=_cuda_version(),
         memory=min([psutil.virtual_memory().total, *_control_group_limits()]),
         shared_memory=shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
         process_limits=_process_limits(),
+        driver_error=driver_error,
     )
 
 
@@ -60,13 +74,17 @@ def needs_on_node(needs: Sequence[Need], ranks: Sequence[int]) -> list[Need]:
     return [need._replace(size=need.size * copies[need.where]) for need in needs]
 
 
-def check_gpu_memory(needs: Sequence[Need], gpu: str) -> None:
-    """Refuse needs that this machine's `gpu` cannot meet, if its driver tells its size."""
+def usable_memory(gpu: Gpu) -> int:
+    """Return the bytes of a GPU that JAX takes at most."""
+    names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+    share = next(filter(None, map(os.environ.get, names)), _JAX_SHARE_OF_GPU)
+    return int(float(share) * gpu.memory)
+
+
+def check_gpu_memory(needs: Sequence[Need], gpu: Gpu) -> None:
+    """Refuse needs that a GPU cannot meet."""
     on_gpu = [need for need in needs if need.where == "gpu"]
-    mebibytes = _ask_driver("memory.total", f"--id={gpu}") if on_gpu else []
-    if mebibytes and mebibytes[0].isdecimal():
-        usable = int(_JAX_SHARE_OF_GPU * int(mebibytes[0])) << 20
-        _check_fit(on_gpu, usable, f"JAX's share of gpu {gpu}", "")
+    _check_fit(on_gpu, usable_memory(gpu), f"JAX's share of gpu {gpu.number}", "")
 
 
 def check_memory(
@@ -131,20 +149,9 @@ def _processor_name() -> str:
     return platform.machine()
 
 
-def _gpus() -> list[str]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = (name.strip() for name in visible.split(","))
-        return [name for name in names if name not in ("", "-1", "NoDevFiles")]
-    return _ask_driver("uuid")
-
-
-def _ask_driver(column: str, *options: str) -> list[str]:
-    query = ["nvidia-smi", f"--query-gpu={column}", "--format=csv,noheader,nounits", *options]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return listing.stdout.split()
+def _cuda_version() -> int:
+    names = " ".join(plugin.name for plugin in entry_points(group="jax_plugins"))
+    return max(map(int, re.findall(r"cuda(\d+)", names)), default=0)
 
 
 def _control_group_limits(

@@ -36,10 +36,10 @@ class RunSettings(Settings):
     """`dry` prints the sizes to expect, and `time` times two periods."""
     overlap: bool = False
     """Train on some ranks while the others evaluate. It changes results."""
-    engine: Literal["auto", "simd", "xla", "mujoco"] = "auto"
+    engine: Literal["auto", "simd", "xla", "mujoco", "cuda"] = "auto"
     """What runs the physics."""
     chunk_size: Count | None = None
-    """The children that one thread evaluates together: by default 16, or 128 on GPUs."""
+    """The children that one thread evaluates together: by default 16, or all on a GPU."""
     device: Literal["auto", DeviceChoice] = "auto"
     """Where the rollouts and the learner run."""
     learner_ranks: Count | None = None

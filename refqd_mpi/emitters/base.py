@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from refqd_mpi.archives.base import AddInfo, Archive, Entries
+from refqd_mpi.common.accelerator import Accelerator, Work
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.team import Training
@@ -60,7 +61,10 @@ class Feedback(NamedTuple):
     fetch: Callable[[np.ndarray], np.ndarray]
     """Gives the (n, weights) genotypes that (n,) children were played with, even rejected ones."""
     store: np.ndarray
-    """The (slots, weights) genotypes, which the archive's slots index. It is read-only."""
+    """The (slots, weights) genotypes, which the archive's slots index. It is read-only.
+
+    It is empty for an emitter that `stays_on_device`.
+    """
     evaluate: Evaluate
     build: Build
     extras: Arrays = MappingProxyType({})
@@ -96,6 +100,8 @@ class Emitter(ABC):
     """Whether it needs the children's transitions, and has something to `train`."""
     needs_transitions = False
     """Whether it needs them although it has nothing to train."""
+    stays_on_device = False
+    """Whether `tell` leaves the store and the transitions unread, so that a GPU can keep them."""
     learner: Training | None = None
     """What `train` passes to the evaluator's team, so that several ranks can share it."""
     n_extra = 0
@@ -113,6 +119,10 @@ class Emitter(ABC):
 
     def with_store(self, state: Any, store: np.ndarray) -> Any:
         """Return a new or restored state that can read the run's (slots, weights) genotypes."""
+        return state
+
+    def on_device(self, state: Any, accelerator: Accelerator) -> Any:
+        """Return a new or restored state that lives on rank 0's GPU, as its context then may."""
         return state
 
     @abstractmethod
@@ -154,6 +164,10 @@ class Emitter(ABC):
     def memory_needs(self) -> list[Need]:
         """Return what it needs much memory for, so that a job too large is refused at once."""
         return []
+
+    def gradient_work(self) -> tuple[Work, Work]:
+        """Return what a GPU could take over of its training, and of its mutations."""
+        return Work(), Work()
 
     def footprint(self) -> Footprint:
         """Return its sizes."""

@@ -92,6 +92,7 @@ class DCRLEmitter(GradientEmitter):
     """The context's `aims` are normalised descriptors, one for each of this emitter's children."""
 
     measured_columns = ("qd_score_repertoire", "dem_repertoire", "qd_score_actor", "dem_actor")
+    stays_on_device = False  # It rewrites the transitions on the host.
     _settings: DCRLSettings
 
     def __init__(self, settings: DCRLSettings, spec: TaskSpec, policy: Policy) -> None:
@@ -163,13 +164,15 @@ class DCRLEmitter(GradientEmitter):
         if "aims" in batch.context:
             aims[aimed] = batch.context["aims"]
         factors = similarity(achieved, aims, self._settings.lengthscale)
+        episodes = []
         for steps, aim, factor in zip(played.transitions, aims, factors, strict=True):
             rows = np.zeros(len(steps), self._transition)
             for name in ("action", "done", "truncated"):
                 rows[name] = steps[name]
             rows["observation"][:, : -len(aim)] = steps["observation"]
             rows["observation"][:, -len(aim) :], rows["reward"] = aim, factor * steps["reward"]
-            buffer.append([rows])
+            episodes.append(rows)
+        buffer.append(episodes)
 
     def _aiming(self, state: GradientState, descriptors: np.ndarray) -> Arrays:
         return {"actor": self.result(state)["actor"], "aims": self._actor.normalise(descriptors)}

@@ -18,6 +18,8 @@ from refqd_mpi.simd.routine import Routine, Value
 
 Draws = tuple[np.ndarray, np.ndarray]
 """(n, normals) float64 standard normals, and (n, picks) float32 values from a table."""
+_Drawn = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Those, and each generator's state between the two."""
 
 _NO_TABLE = np.zeros(2**16, np.float32)
 _WORD = 2**32 - 1
@@ -41,19 +43,27 @@ def draw(
 ) -> Draws:
     """For each of (n, 2) uint32 seeds, draw standard normals, then picks from a `normal_table`."""
     assert (seeds.shape[1:], table.shape, table.dtype) == ((2,), (2**16,), np.float32)
-    return _fastest()(seeds, n_normals, n_picks, table)
+    return _fastest()(seeds, n_normals, n_picks, table)[:2]
 
 
-def _by_numpy(seeds: np.ndarray, n_normals: int, n_picks: int, table: np.ndarray) -> Draws:
+def draw_normals(seeds: np.ndarray, n_normals: int) -> Draws:
+    """Return `draw`'s normals, and the (n, 4) uint64 states from which its picks would follow."""
+    normals, _, states = _fastest()(seeds, n_normals, 0, _NO_TABLE)
+    return normals, states
+
+
+def _by_numpy(seeds: np.ndarray, n_normals: int, n_picks: int, table: np.ndarray) -> _Drawn:
     normals, picks = np.empty((len(seeds), n_normals)), np.empty((len(seeds), n_picks), np.float32)
+    states = np.empty((len(seeds), 4), np.uint64)
     for child, bits in enumerate(map(np.random.SFC64, seeds)):
         normals[child] = np.random.Generator(bits).standard_normal(n_normals)
+        states[child] = bits.state["state"]["state"]
         picks[child] = table[bits.random_raw(-(-n_picks // 4)).view(np.uint16)[:n_picks]]
-    return normals, picks
+    return normals, picks, states
 
 
 @functools.cache
-def _fastest() -> Callable[[np.ndarray, int, int, np.ndarray], Draws]:
+def _fastest() -> Callable[[np.ndarray, int, int, np.ndarray], _Drawn]:
     """Return the routine, unless this build of NumPy hides its sampler or draws other numbers."""
     try:  # As in NumPy's manual, under "Extending".
         sampler = ctypes.CDLL(np.random._generator.__file__).random_standard_normal_fill
@@ -75,18 +85,19 @@ def _by_routine(
     n_normals: int,
     n_picks: int,
     table: np.ndarray,
-) -> Draws:
+) -> _Drawn:
     n = len(seeds)
     # Picks come in fours. A child's spare ones are overwritten by the next child's.
     normals, picks = np.empty((n, n_normals)), np.empty(n * n_picks + 3, np.float32)
-    arrays = (np.ascontiguousarray(seeds, np.uint32), np.ascontiguousarray(table), normals, picks)
+    given = (np.ascontiguousarray(seeds, np.uint32), np.ascontiguousarray(table))
+    arrays = (*given, normals, picks, states := np.empty((n, 4), np.uint64))
     routine([*functions, n_normals, n_picks, *(array.ctypes.data for array in arrays)], n)
-    return normals, picks[: n * n_picks].reshape(n, n_picks)
+    return normals, picks[: n * n_picks].reshape(n, n_picks), states
 
 
 def _write_routine() -> Routine:
-    routine = Routine(Processor.host(), n_arguments=10)
-    sampler, *sources, n_normals, n_picks, seeds, table, normals, picks = routine.arguments
+    routine = Routine(Processor.host(), n_arguments=11)
+    sampler, *sources, n_normals, n_picks, seeds, table, normals, picks, states = routine.arguments
     state, bitgen = routine.scratch(64), routine.scratch(40)  # NumPy's `sfc64_state`, `bitgen_t`.
     for place, field in enumerate([state, *sources, sources[0]]):
         routine.store(field, bitgen + 8 * place)
@@ -102,6 +113,7 @@ def _write_routine() -> Routine:
         routine.emit(f"call void {function.name}({source}, {n_normals}, {out})")
         for place, word in enumerate(generator.words):
             word.set(routine.load("i64", state + 8 * place))
+            routine.store(word.get(), states + child * 32 + 8 * place)
 
         with routine.loop(n_picks, 4) as first:
             bits, four = generator.next(), picks + (child * n_picks + first) * 4

@@ -40,6 +40,8 @@ class FaldorGeneticSettings(GeneticSettings):
 class GeneticEmitter(Emitter):
     """Each child varies one elite towards another."""
 
+    stays_on_device = True
+
     def __init__(
         self, settings: IsoLineSettings, n_children: int, scales: Sequence[float] | None = None
     ) -> None:

@@ -4,12 +4,16 @@ Nilsson and Cully, "Policy Gradient Assisted MAP-Elites" (GECCO 2021). RefQD's v
 in that the learner also trains a trunk which all policies share.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
+import jax
 import numpy as np
+from jax import Array
 from pydantic import model_validator
 
 from refqd_mpi.archives.base import Archive
+from refqd_mpi.common.accelerator import MOST_BYTES_A_CALL, Accelerator, Work
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.randomness import Streams
@@ -22,13 +26,17 @@ from refqd_mpi.emitters.operators import from_context
 from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.recipes import Offspring, Operator
 from refqd_mpi.learners.adam import Trained
-from refqd_mpi.learners.base import Learner, LearnerSettings
+from refqd_mpi.learners.base import Learner, LearnerSettings, flat_weights
+from refqd_mpi.learners.device_replay import DeviceReplayBuffer
 from refqd_mpi.learners.replay import ReplayBuffer
 from refqd_mpi.learners.trunk import Elites, TrunkSettings
 from refqd_mpi.policies.network import Trainable
 from refqd_mpi.policies.policy import Policy
 from refqd_mpi.rollout.transitions import transition_dtype
 from refqd_mpi.tasks.base import TaskSpec
+
+_COPIES = 5
+"""Of a network in training: its weights, their target and gradient, and Adam's two moments."""
 
 
 class GradientSettings(LearnerSettings, GeneticSettings):
@@ -90,9 +98,19 @@ class Mutation(Protocol):
     operator: Operator
     memory_need: Need
     context_bytes: int
+    work: Work
+    """For one child."""
 
     def context(self, learner: Any, buffer: ReplayBuffer, rng: np.random.Generator) -> Arrays:
         """Return what the operator reads, given the learner's state."""
+
+
+def mutate_together(child: Callable[..., Array], parents: Array, *each: Array) -> Array:
+    """`vmap` a mutation over (n, weights) parents, as many at a time as suits a GPU's memory."""
+    size = max(1, MOST_BYTES_A_CALL // (_COPIES * FLOAT * parents.shape[1]))
+    if len(parents) <= size:
+        return jax.vmap(child)(parents, *each)
+    return jax.lax.map(lambda row: child(*row), (parents, *each), batch_size=size)
 
 
 class GradientState(NamedTuple):
@@ -108,7 +126,7 @@ class GradientEmitter(Emitter):
     Without a `learner`, that child is a gradient mutation too.
     """
 
-    learns = True
+    learns = stays_on_device = True
 
     def __init__(
         self,
@@ -126,11 +144,21 @@ class GradientEmitter(Emitter):
         self.operators = {"gradient": mutation.operator, "greedy": from_context("greedy")}
 
     def memory_needs(self) -> list[Need]:
+        learning = self._learner.memory_needs() if self._learner else []
+        children = self.n_children * FLOAT * self._policy.head.n_weights
+        working = min(_COPIES * children, MOST_BYTES_A_CALL) + self._mutation.memory_need.size
+        on_gpu = 2 * children + working + sum(need.size for need in learning)
         return [
             Need("the replay buffer", self._buffer_bytes(), "root", "emitter.replay_buffer_size"),
             self._mutation.memory_need,
-            *(self._learner.memory_needs() if self._learner else []),
+            *learning,
+            Need("the gradients", on_gpu, "gpu", "emitter.env_batch_size or the layer sizes"),
         ]
+
+    def gradient_work(self) -> tuple[Work, Work]:
+        steps, products = self._mutation.work
+        training = self._learner.work() if self._learner else Work()
+        return training, Work(steps, products * self.n_children)
 
     def footprint(self) -> Footprint:
         networks = self._learner.networks() if self._learner else {}
@@ -150,8 +178,15 @@ class GradientEmitter(Emitter):
         trained = Trained.start(self._policy.trunk.unflatten(trunk))
         return state._replace(learner=state.learner._replace(trunk=trained))
 
+    def on_device(self, state: GradientState, accelerator: Accelerator) -> GradientState:
+        buffer = state.buffer
+        if accelerator.has_room_for(self._buffer_bytes()):
+            buffer = DeviceReplayBuffer(buffer.capacity, self._transition, accelerator.device)
+            buffer.restore("buffer", state.buffer.save("buffer"))
+        return GradientState(jax.device_put(state.learner, accelerator.device), buffer)
+
     def trunk(self, state: GradientState) -> np.ndarray:
-        return self._policy.trunk.flatten(state.learner.trunk.params if self._learner else {})
+        return flat_weights(self._policy.trunk, state.learner.trunk.params if self._learner else {})
 
     def ask(self, state: GradientState, archive: Archive, streams: Streams) -> Batch:
         rng, n_greedy = streams.generator("mutation"), 1 if self._learner else 0
@@ -162,7 +197,7 @@ class GradientEmitter(Emitter):
         ]
         context = dict(self._mutation.context(*state, rng))
         if self._learner:
-            context["greedy"] = self._policy.head.flatten(state.learner.greedy.params)
+            context["greedy"] = flat_weights(self._policy.head, state.learner.greedy.params)
         return Batch(groups, context)
 
     def tell(

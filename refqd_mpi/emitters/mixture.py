@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from refqd_mpi.archives.base import Archive
+from refqd_mpi.common.accelerator import Accelerator, Work
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.randomness import Streams
 from refqd_mpi.common.trees import Arrays
@@ -54,6 +55,7 @@ class Mixture(Emitter):
         self.needs_parents = any(e.needs_parents for e in emitters)
         self.learns = any(e.learns for e in emitters)
         self.needs_transitions = any(e.needs_transitions for e in emitters)
+        self.stays_on_device = all(e.stays_on_device for e in emitters)
         self.learner = next((e.learner for e in emitters if e.learner), None)
         self.measured_columns = [p.prefix + n for p in parts for n in p.emitter.measured_columns]
 
@@ -67,6 +69,10 @@ class Mixture(Emitter):
     def with_store(self, state: Any, store: np.ndarray) -> tuple[Any, ...]:
         pairs = zip(self.parts, state, strict=True)
         return tuple(part.emitter.with_store(its_state, store) for part, its_state in pairs)
+
+    def on_device(self, state: Any, accelerator: Accelerator) -> tuple[Any, ...]:
+        pairs = zip(self.parts, state, strict=True)
+        return tuple(part.emitter.on_device(its_state, accelerator) for part, its_state in pairs)
 
     def ask(self, state: Any, archive: Archive, streams: Streams) -> Batch:
         batches = [
@@ -132,6 +138,9 @@ class Mixture(Emitter):
     def memory_needs(self) -> list[Need]:
         return [need for part in self.parts for need in part.emitter.memory_needs()]
 
+    def gradient_work(self) -> tuple[Work, Work]:
+        return max(part.emitter.gradient_work() for part in self.parts)  # One part has it all.
+
     def footprint(self) -> Footprint:
         networks, *sizes = zip(*(part.emitter.footprint() for part in self.parts), strict=True)
         return Footprint(_merged(list(map(Part.outward, self.parts, networks))), *map(sum, sizes))
@@ -150,9 +159,16 @@ def _operators_of(part: Part) -> Mapping[str, Operator]:
         def build(parents: np.ndarray, recipes: np.ndarray, context: Arrays) -> Any:
             return operator.build(parents, recipes, part.inward(context))
 
-        return dataclasses.replace(operator, build=build) if part.prefix else operator
+        if form := operator.on_device:
+            arguments = form.arguments
+            form = form._replace(
+                arguments=lambda recipes, context, n: arguments(recipes, part.inward(context), n),
+                own_context=tuple(part.prefix + name for name in form.own_context),
+            )
+        return dataclasses.replace(operator, build=build, on_device=form)
 
-    return {name: reading_its_own(operator) for name, operator in part.emitter.operators.items()}
+    operators = part.emitter.operators
+    return {k: reading_its_own(x) for k, x in operators.items()} if part.prefix else operators
 
 
 def _outward(part: Part, batch: Batch) -> Batch:

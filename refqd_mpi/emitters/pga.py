@@ -1,5 +1,6 @@
 """The PGA-ME presets: TD3 learns, and a mutation moves a parent up its critic's gradient."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.common.accelerator import Work
 from refqd_mpi.common.last_result import LastResult
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Count, NonNegative
@@ -17,10 +19,12 @@ from refqd_mpi.emitters.gradient import (
     GradientSettings,
     Mutation,
     SharingSettings,
+    mutate_together,
 )
 from refqd_mpi.emitters.settings import Actions
-from refqd_mpi.evaluator.recipes import Operator
+from refqd_mpi.evaluator.recipes import DeviceOperator, Operator
 from refqd_mpi.learners.adam import adam_init, adam_step
+from refqd_mpi.learners.base import flat_weights
 from refqd_mpi.learners.replay import ReplayBuffer
 from refqd_mpi.learners.td3 import TD3
 from refqd_mpi.learners.td3_losses import TD3Losses, TD3Settings, TD3State
@@ -29,6 +33,7 @@ from refqd_mpi.policies.policy import Policy
 from refqd_mpi.tasks.base import TaskSpec
 
 _HEADS_TOGETHER = 8
+_CONTEXT = ("critic", "mutation_observations")
 
 
 class _Settings(TD3Settings, GradientSettings):
@@ -94,8 +99,12 @@ class CriticAscent(Mutation):
         # turn on a CPU, so that a head and its moments stay in the cache.
         self._together = self._policy.head.n_weights < losses.critic.n_weights / 4
         group_size = _HEADS_TOGETHER if self._together else 1
-        self.operator = Operator(self._build, n_parents=1, costly=True, group_size=group_size)
+        on_device = DeviceOperator(self._arguments, self._build_on_device, _CONTEXT)
+        self.operator = Operator(self._build, 1, True, group_size, on_device=on_device)
         rows, widths = steps * losses.settings.batch_size, self._policy.trunk.widths
+        self.work = Work(
+            steps, rows * (2 * losses.critic.products + 3 * self._policy.head.products)
+        )
         self.context_bytes = FLOAT * (rows * widths[0] + losses.critic.n_weights)
         self.memory_need = Need(
             "gradient mutation",
@@ -107,25 +116,37 @@ class CriticAscent(Mutation):
     def context(self, learner: TD3State, buffer: ReplayBuffer, rng: np.random.Generator) -> Arrays:
         observations = buffer.take(buffer.draw(rng, self._shape)).observation
         return {
-            "critic": self._losses.critic.flatten(learner.critics.params[0]),
+            "critic": flat_weights(self._losses.critic, learner.critics.params[0]),
             "mutation_observations": observations[..., : self._policy.trunk.widths[0]],
         }
 
-    def _build(self, parents: Any, recipes: np.ndarray, context: Arrays) -> Any:
-        aims = np.zeros((len(parents), 0), np.float32)
+    def _arguments(self, recipes: np.ndarray, context: Arrays, _size: int) -> tuple[Any, ...]:
+        aims = np.zeros((len(recipes), 0), np.float32)
         if self._policy is not self._losses.policy:
             aims = context["aims"][recipes["row"]]
-        observations = context["mutation_observations"]
-        features = self._features(context["trunk"], observations)  # The same for all chunks.
-        given = (context["critic"], observations, features)
-        if self._together or features.device.platform != "cpu":
+        return aims, context["trunk"], *(context[name] for name in _CONTEXT)
+
+    def _build(self, parents: Any, recipes: np.ndarray, context: Arrays) -> Any:
+        aims, trunk, critic, observations = self._arguments(recipes, context, parents.shape[-1])
+        features = self._features(trunk, observations)  # The same for all chunks.
+        given = (critic, observations, features)
+        if self._together:
             return self._children(parents[:, 0], aims, *given)
         alone = zip(parents, aims[:, None], strict=True)
         return np.concatenate([self._children(parent, aim, *given) for parent, aim in alone])
 
-    def _ascend(
-        self, parents: Array, aims: Array, critic: Array, observations: Array, features: Array
-    ) -> Array:
+    def _build_on_device(self, parents: Array, arguments: tuple[Array, ...]) -> Array:
+        aims, trunk, critic, observations = arguments
+        features = self._policy.trunk.apply(self._policy.trunk.unflatten(trunk), observations)
+        return mutate_together(self._child(critic, observations, features), parents[:, 0], aims)
+
+    def _ascend(self, parents: Array, aims: Array, *given: Array) -> Array:
+        child = self._child(*given)
+        if len(parents) == 1:  # Products with a batch axis are slower.
+            return child(parents[0], aims[0])[None]
+        return jax.vmap(child)(parents, aims)
+
+    def _child(self, critic: Array, observations: Array, features: Array) -> Callable[..., Array]:
         """`observations` and `features` are (steps, minibatch, size); the weights are flat."""
         losses, policy = self._losses, self._policy
         critic_params = losses.critic.unflatten(critic)
@@ -144,6 +165,4 @@ class CriticAscent(Mutation):
             (head, _), _ = jax.lax.scan(step, (head, adam_init(head)), (observations, features))
             return policy.head.flatten(head, jnp)
 
-        if len(parents) == 1:  # Products with a batch axis are slower.
-            return child(parents[0], aims[0])[None]
-        return jax.vmap(child)(parents, aims)
+        return child

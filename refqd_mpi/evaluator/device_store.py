@@ -1,5 +1,6 @@
-"""A copy of the genotype store on rank 0's accelerator."""
+"""The genotype store on a GPU."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -7,27 +8,66 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.common.accelerator import MOST_BYTES_A_CALL, padded
+
 
 class DeviceStore:
-    """Holds the genotypes where gradient mutation and the learner read them, to spare uploads.
+    """Holds the genotypes where the operators and the learner read them.
 
-    The host's store stays, because seeded operators, other ranks and checkpoints read that.
+    Other ranks, checkpoints and most emitters read the host's store. What was written here alone
+    goes there only in `update_host`.
     """
 
     def __init__(self, host: np.ndarray, device: Any) -> None:
         """`host` is the empty (slots, weights) store."""
-        self.device = device
-        self._rows = jnp.zeros(host.shape, host.dtype, device=device)
-        self._write = jax.jit(
-            jax.lax.dynamic_update_index_in_dim, static_argnums=3, donate_argnums=0
-        )
-        self._read = jax.jit(lambda rows, slots: rows[slots])
+        self._host, self._is_newer = host, np.zeros(len(host), bool)
+        self.rows: Array = jnp.zeros(host.shape, host.dtype, device=device)
 
     def __getitem__(self, slots: np.ndarray) -> Array:
-        return self._read(self._rows, slots)
+        return _take(self.rows, slots)
 
-    def copy_from(self, host: np.ndarray, slots: np.ndarray) -> None:
-        """Upload the rows of (n,) slots from the host's (slots, weights) store."""
-        for slot in slots:
-            # Waited for, since JAX may read the host's row later, when it has been reused.
-            self._rows = self._write(self._rows, host[slot], slot, 0).block_until_ready()
+    def write(self, slots: np.ndarray, genotypes: Any, rows: np.ndarray) -> None:
+        """Store the (n,) `rows` of (any, weights) genotypes in (n,) slots."""
+        sources = np.full(len(self._host), -1, np.int32)
+        sources[slots], self._is_newer[slots] = rows, True
+        self.rows = _replace(self.rows, genotypes, sources)
+
+    def copy_from_host(self, slots: np.ndarray) -> None:
+        """Upload those (n,) slots."""
+        for block in _blocks(slots, self._host):
+            # A copy, since JAX may read it later, when the host's rows have been reused.
+            self.write(block, self._host[padded(block)], np.arange(len(block)))
+        self._is_newer[slots] = False
+
+    def update_host(self) -> None:
+        """Download the slots that the host's store lacks."""
+        for block in _blocks(np.flatnonzero(self._is_newer), self._host):
+            self._host[block] = rows_on_host(self.rows, block)
+        self._is_newer[:] = False
+
+
+def rows_on_host(genotypes: np.ndarray | Array, rows: np.ndarray) -> np.ndarray:
+    """Return a copy of some (n,) rows. From a GPU, only about those are downloaded."""
+    if isinstance(genotypes, np.ndarray):
+        return genotypes.take(rows, axis=0)
+    if not len(rows):
+        return np.zeros((0, genotypes.shape[1]), genotypes.dtype)
+    return np.asarray(_take(genotypes, padded(rows.astype(np.int32))))[: len(rows)]
+
+
+def _blocks(slots: np.ndarray, store: np.ndarray) -> Iterator[np.ndarray]:
+    size = max(1, MOST_BYTES_A_CALL // 2 // store[0].nbytes)  # Padding may double it.
+    return (slots[start : start + size] for start in range(0, len(slots), size))
+
+
+@jax.jit
+def _take(rows: Array, indices: Array) -> Array:
+    return rows[indices]
+
+
+def _replaced(rows: Array, new: Array, sources: Array) -> Array:
+    """A scatter would touch less, but XLA makes a slow loop of some when bits must repeat."""
+    return jnp.where(sources[:, None] >= 0, new[sources], rows)
+
+
+_replace = jax.jit(_replaced, donate_argnums=0)

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 import xxhash
 
 from refqd_mpi.cluster.group import PIECE_BYTES
 from refqd_mpi.cluster.world import World
+from refqd_mpi.common.accelerator import Accelerator
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.extras import Shapes, extras_in, require_alike, shapes_of
 from refqd_mpi.common.finite import finite_rows
@@ -62,19 +64,25 @@ class Evaluator:
         # Of the last batch that was submitted with `keep`.
         self._players, self._digests = np.zeros(0, np.intp), np.zeros(0, np.uint64)
         self._traffic, self._is_busy = Traffic(), False
+        self._genotype_bytes = worker.store.array[0].nbytes
         self._extras: Shapes | None = None  # Those of the first batch that showed them.
 
     @property
     def genotypes(self) -> np.ndarray:
-        """The (slots, weights) store, read-only."""
-        view = self._worker.store.array.view()
+        """The (slots, weights) store, read-only. Asking for it brings it up to date from a GPU."""
+        view = self._worker.builder.host_store.view()
         view.flags.writeable = False
         return view
 
     @property
     def learners_genotypes(self) -> Any:
         """The store or, where there is one, its copy on rank 0's GPU. Index it with slots."""
-        return self._worker.device_store or self.genotypes
+        return self._worker.builder.device_store or self.genotypes
+
+    @property
+    def accelerator(self) -> Accelerator | None:
+        """Rank 0's GPU, on which an emitter may keep its state and the arrays of its context."""
+        return self._worker.accelerator
 
     @property
     def deals_chunks(self) -> bool:
@@ -113,7 +121,10 @@ class Evaluator:
             separate_starts: whether each child starts from its recipe's seed, not the start key.
             given: (children, any) genotypes to deal out, in place of building the recipes.
         """
-        changed = self._take_changes(context)
+        builder, is_given = self._worker.builder, np.ones(len(recipes), bool)
+        if ahead := builder.builds_ahead and bool(self._worker.built_ahead(recipes).any()):
+            given, is_given = builder.ahead(recipes, context), self._worker.built_ahead(recipes)
+        changed = self._take_changes(builder.for_players(context))
         self._is_busy, self._keeps = busy, keep
         pieces, dealer = self._worker.cut(recipes), self._dealer
         self._costly = pieces.costly
@@ -125,11 +136,14 @@ class Evaluator:
             "keep": keep,
             "transitions": transitions,
             "separate_starts": separate_starts,
+            **({"ahead": True} if ahead else {}),
         }
         arrays = {"recipes": recipes.view(np.uint8), "players": players, **changed}
         arrays["least_take"] = np.array(least_take)  # As text, its length would depend on timings.
         if given is not None:
-            arrays["given"] = announced_rows(given, players)
+            arrays["given"] = announced_rows(given, players[is_given])
+            if ahead and len(arrays["given"]) < len(given):
+                self._traffic.bytes_genotypes += self._bytes_from(players[is_given] > 0)
         message = Message("play", options, arrays)
         self._announce(message, context_bytes=sum(array.nbytes for array in changed.values()))
         self._worker.accept(message, given)
@@ -174,7 +188,7 @@ class Evaluator:
         message = Message("commit", {}, arrays)
         self._announce(message)
         transfers = self._worker.commit(message)
-        self._traffic.bytes_genotypes += transfers.sent * self.genotypes[0].nbytes
+        self._traffic.bytes_genotypes += transfers.sent * self._genotype_bytes
         self._traffic.digest_repairs += transfers.repaired
         self.commit_seconds += time.perf_counter() - started
 
@@ -195,7 +209,7 @@ class Evaluator:
 
         Call it between batches, after any `commit`.
         """
-        changed = self._take_changes(context)
+        changed = self._take_changes(jax.device_get(context))
         builders, _ = self._dealer.deal(self._worker.group(recipes), {})
         arrays = {"recipes": recipes.view(np.uint8), "players": builders, **changed}
         message = Message("build", {}, arrays)
@@ -205,7 +219,7 @@ class Evaluator:
 
     def load(self, slots: np.ndarray, genotypes: np.ndarray) -> None:
         """Store (n, weights) `genotypes` in (n,) `slots`."""
-        rows = max(1, PIECE_BYTES // self.genotypes[0].nbytes)
+        rows = max(1, PIECE_BYTES // self._genotype_bytes)
         for start in range(0, len(slots), rows):
             part = slice(start, start + rows)
             message = Message("load", {}, {"slots": slots[part], "genotypes": genotypes[part]})
@@ -226,6 +240,9 @@ class Evaluator:
         """Return the entries that the workers do not have yet, and note that they will."""
         changed = {}
         for name, array in context.items():
+            if isinstance(array, jax.Array):  # It is on the GPU of the only rank.
+                self._sent[name], changed[name] = (), array
+                continue
             contents = np.asarray(array).ravel().view(np.uint8).data
             identity = (array.shape, array.dtype, xxhash.xxh3_128_digest(contents))
             if identity != self._sent.get(name):
@@ -234,7 +251,7 @@ class Evaluator:
 
     def _bytes_from(self, ranks: np.ndarray) -> int:
         """Return the traffic of one vector from each of the (n,) ranks."""
-        return int(np.count_nonzero(ranks)) * self._worker.store.array[0].nbytes
+        return int(np.count_nonzero(ranks)) * self._genotype_bytes
 
     def _complete(self, gathered: Gathered) -> Gathered:
         """Return what was gathered, after another round if it only asked for a new layout."""

@@ -15,7 +15,7 @@ class Given(NamedTuple):
 
     rows: np.ndarray
     places: np.ndarray
-    """(children,): each one's row, if this rank has it."""
+    """(children,): each one's row, if this rank has it, or -1 if the child is to be built."""
 
 
 def queueable(given: np.ndarray | None) -> float:
@@ -30,9 +30,26 @@ def announced_rows(given: np.ndarray, players: np.ndarray) -> np.ndarray:
 
 
 def pass_out(
+    ranks: Group,
+    players: np.ndarray,
+    is_given: np.ndarray,
+    announced: np.ndarray,
+    given: np.ndarray | None,
+) -> Given:
+    """Send each rank its rows of rank 0's `given`, unless all were announced. All call this.
+
+    Args:
+        is_given: which of the (children,) have a row.
+    """
+    rows, own_places = _pass_out(ranks, players[is_given], announced, given)
+    places = np.full(len(players), -1)
+    places[is_given] = own_places
+    return Given(rows, places)
+
+
+def _pass_out(
     ranks: Group, players: np.ndarray, announced: np.ndarray, given: np.ndarray | None
 ) -> Given:
-    """Send each rank its rows of rank 0's `given`, unless all were announced. All call this."""
     places = np.arange(len(players))
     if len(announced) == len(players):
         return Given(announced, places)

@@ -5,9 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from refqd_mpi.common.trees import Arrays
-from refqd_mpi.evaluator.recipes import Operator
+from refqd_mpi.evaluator.recipes import DeviceOperator, Operator
 
-STORED = Operator(lambda parents, _recipes, _context: parents[:, 0], 1, vectorised=True)
+STORED = Operator(
+    lambda parents, _recipes, _context: parents[:, 0],
+    n_parents=1,
+    vectorised=True,
+    on_device=DeviceOperator(lambda *_: None, lambda parents, _: parents[:, 0]),
+)
 """The parent itself, to evaluate it again."""
 
 

@@ -1,12 +1,13 @@
 """A recipe is all that it takes to build one child: operator, parents' slots, seed and row."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from jax import Array
 
 from refqd_mpi.common.trees import Arrays
 
@@ -16,6 +17,22 @@ RECIPE = np.dtype(
 """`row` is a row of the context's tables, by default the child's position in its batch."""
 _BLOCK_WEIGHTS = 2**16
 """The weights that a vectorised operator makes in one call, so that its arrays stay in cache."""
+
+
+class DeviceOperator(NamedTuple):
+    """An operator for a GPU, which makes all of its children in a chunk at once.
+
+    Attributes:
+        arguments: picks or makes a tree of arrays, given (n,) recipes, the context and the number
+            of weights. It runs on the host, and should not download the context's arrays.
+        build: maps (n, n_parents, weights) parents and that tree to (n, weights) children, in JAX.
+            A cheap operator must give the bits that it gives on the host.
+        own_context: the entries that only this operator reads. CPUs that play need not get them.
+    """
+
+    arguments: Callable[[np.ndarray, Arrays, int], Any]
+    build: Callable[[Array, Any], Array]
+    own_context: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,7 @@ class Operator:
             child at a time.
         makes_genotypes: if not, its vectors are only for `Evaluator.build`, as parts of a gradient
             are, and a task's bounds do not apply to them.
+        on_device: the same for a GPU. Without it, the parents and children pass through the host.
     """
 
     build: Callable[[np.ndarray, np.ndarray, Arrays], Any]
@@ -42,6 +60,7 @@ class Operator:
     group_size: int = 1
     vectorised: bool = False
     makes_genotypes: bool = True
+    on_device: DeviceOperator | None = None
 
 
 class Offspring(NamedTuple):
@@ -68,6 +87,22 @@ class OperatorTable:
         self._names = list(operators)
         self._operators = list(operators.values())
         self.group_sizes = [operator.group_size for operator in self._operators]
+        self._costly = np.array([operator.costly for operator in self._operators])
+        self._on_device = np.array([bool(operator.on_device) for operator in self._operators])
+
+    def __getitem__(self, number: int) -> Operator:
+        return self._operators[number]
+
+    @property
+    def mutates_on_device(self) -> bool:
+        """Whether some costly operator has a form for a GPU."""
+        return bool((self._costly & self._on_device).any())
+
+    @property
+    def own_context(self) -> set[str]:
+        """The entries of the context that only such operators read."""
+        forms = (operator.on_device for operator in self._operators if operator.costly)
+        return {name for form in forms if form for name in form.own_context}
 
     def recipes(self, groups: Sequence[Offspring], seeds: np.ndarray) -> np.ndarray:
         """Return the groups' recipes in order, given a (2,) seed for each place in the batch."""
@@ -84,19 +119,23 @@ class OperatorTable:
 
     def costly(self, recipes: np.ndarray) -> np.ndarray:
         """Return whether each of the (n,) recipes has a costly operator."""
-        return np.array([operator.costly for operator in self._operators])[recipes["operator"]]
+        return self._costly[recipes["operator"]]
 
-    def build(
-        self,
-        recipes: np.ndarray,
-        store: np.ndarray,
-        context: Arrays,
-        device_store: Any = None,
-    ) -> np.ndarray:
-        """Return the (len(recipes), weights) children of parents in the (slots, weights) store.
+    def on_device(self, recipes: np.ndarray) -> np.ndarray:
+        """Return whether each of the (n,) recipes has an operator with a form for a GPU."""
+        return self._on_device[recipes["operator"]]
 
-        Costly operators take their parents from `device_store`, if there is one.
-        """
+    def costly_on_device(self, recipes: np.ndarray) -> np.ndarray:
+        """Return whether each of the (n,) recipes is both."""
+        return self.costly(recipes) & self.on_device(recipes)
+
+    def groups(self, recipes: np.ndarray, among: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the number of each operator among some (n,) places, and its own of those."""
+        numbers = recipes["operator"][among]
+        return ((number, among[numbers == number]) for number in np.unique(numbers).tolist())
+
+    def build(self, recipes: np.ndarray, store: np.ndarray, context: Arrays) -> np.ndarray:
+        """Return the (len(recipes), weights) children of parents in the (slots, weights) store."""
         numbers = np.bincount(recipes["operator"]).nonzero()[0]
         shape = (len(recipes), store.shape[1])
         is_one_block = len(numbers) == 1 and math.prod(shape) <= _BLOCK_WEIGHTS
@@ -107,8 +146,7 @@ class OperatorTable:
             operator = self._operators[number]
             chosen = np.flatnonzero(recipes["operator"] == number)
             if operator.costly:
-                source = store if device_store is None else device_store
-                parents = source[recipes["parents"][chosen, : operator.n_parents]]
+                parents = store[recipes["parents"][chosen, : operator.n_parents]]
                 children[chosen] = operator.build(parents, recipes[chosen], context)
                 continue
             size = max(1, _BLOCK_WEIGHTS // store.shape[1]) if operator.vectorised else 1

@@ -3,6 +3,7 @@
 import numpy as np
 
 from refqd_mpi.cluster.world import World
+from refqd_mpi.evaluator.device_store import rows_on_host
 from refqd_mpi.evaluator.storing import Built
 
 
@@ -39,6 +40,6 @@ def _pick(built: Built, wanted: np.ndarray, size: int) -> np.ndarray:
     rows = positions[wanted]
     for children, genotypes in built:
         here = ((rows >= 0) & (rows < len(children))).nonzero()[0]
-        vectors[here] = genotypes.take(rows[here], axis=0)
+        vectors[here] = rows_on_host(genotypes, rows[here])
         rows -= len(children)
     return vectors

@@ -72,6 +72,12 @@ class Rollout(Protocol):
     """The most chunks in one call. Unless it `is_separable`, it parts them at `CHUNK_ENDS`."""
     is_separable: bool = False
     """Whether no genotype's bits depend on those that it is played with, nor on their number."""
+    device_width: int = 0
+    """If not 0, `play` also takes a chunk that is on its device and padded to so many genotypes.
+
+    Then `rows` tells their number, the context may be on the device too, and the transitions may
+    be anything of which `np.asarray` makes them.
+    """
 
     @property
     def fields(self) -> np.dtype[Any] | None:

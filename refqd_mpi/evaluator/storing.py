@@ -1,16 +1,20 @@
 """Writes accepted children into every node's store, and sends weights only where it must."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from refqd_mpi.cluster.group import PIECE_BYTES
 from refqd_mpi.cluster.world import World
+from refqd_mpi.evaluator.device_store import rows_on_host
 from refqd_mpi.evaluator.recipes import digest
 
-Built = Sequence[tuple[np.ndarray, np.ndarray]]
-"""Pairs of (n,) children that a rank has played, and their (n, weights) genotypes."""
+Built = Sequence[tuple[np.ndarray, Any]]
+"""Pairs of (n,) children that a rank has played, and their (n or more, weights) genotypes.
+
+Those may be on a GPU.
+"""
 
 
 class Accepted(NamedTuple):
@@ -39,12 +43,21 @@ def digests_of(genotypes: np.ndarray) -> np.ndarray:
 
 def store_played(store: np.ndarray, accepted: Accepted, built: Built, n_children: int) -> None:
     """Write those of the accepted children that this rank has built, out of a batch of so many."""
+    for slots, genotypes, rows in accepted_rows(accepted, built, n_children):
+        for block in _blocks(np.arange(len(rows)), store):
+            store[slots[block]] = rows_on_host(genotypes, rows[block])
+
+
+def accepted_rows(
+    accepted: Accepted, built: Built, n_children: int
+) -> Iterator[tuple[np.ndarray, Any, np.ndarray]]:
+    """Yield some accepted children's (n,) slots, the array that has them, and their rows in it."""
     slots = np.full(n_children, -1)
     slots[accepted.children] = accepted.slots
     for children, genotypes in built:
         targets = slots.take(children)
-        for rows in _blocks((targets >= 0).nonzero()[0], store):
-            store[targets[rows]] = genotypes.take(rows, axis=0)
+        if len(rows := (targets >= 0).nonzero()[0]):
+            yield targets[rows], genotypes, rows
 
 
 def store_foreign(

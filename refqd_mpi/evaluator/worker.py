@@ -14,9 +14,10 @@ from refqd_mpi.cluster.reports import name_of
 from refqd_mpi.cluster.signals import is_in_a_signal_handler
 from refqd_mpi.cluster.tickets import Tickets
 from refqd_mpi.cluster.world import World
+from refqd_mpi.common.accelerator import Accelerator
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.team import Team
-from refqd_mpi.evaluator.device_store import DeviceStore
+from refqd_mpi.evaluator.building import Builder
 from refqd_mpi.evaluator.gathering import Gathered, Gatherer, Share
 from refqd_mpi.evaluator.given import Given, pass_out
 from refqd_mpi.evaluator.messages import Message
@@ -24,13 +25,7 @@ from refqd_mpi.evaluator.pieces import Pieces, Pool, number_chunks, number_group
 from refqd_mpi.evaluator.recipes import RECIPE
 from refqd_mpi.evaluator.returning import return_built
 from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations, Rollout
-from refqd_mpi.evaluator.storing import (
-    Accepted,
-    Transfers,
-    digests_of,
-    store_foreign,
-    store_played,
-)
+from refqd_mpi.evaluator.storing import Accepted, Transfers, digests_of, store_foreign
 from refqd_mpi.evaluator.submission import Submission
 from refqd_mpi.evaluator.threads import Threads
 from refqd_mpi.evaluator.workload import Workload
@@ -62,6 +57,7 @@ class Worker:
     Attributes:
         threads: how many threads play on each of the (ranks,).
         deals_chunks: whether the pieces are chunks.
+        builder: builds this rank's children, and holds what of the store is on its GPU.
         team: this rank's part in the learner's team. It is set once the store exists.
     """
 
@@ -71,17 +67,18 @@ class Worker:
         workload: Workload,
         rollout: Rollout,
         devices: Sequence[Any],
-        accelerator: Any | None = None,
+        accelerator: Accelerator | None = None,
     ) -> None:
         """Allocate the node's store. Each of the `devices` gets a thread that plays."""
         self.store = SharedArray(world.node, (workload.n_slots, workload.genotype_size))
-        self.team, self.device_store = Team(), None
-        if workload.store_on_device and world.rank == 0 and accelerator is not None:
-            self.device_store = DeviceStore(self.store.array, accelerator)
+        self.team, self.accelerator = Team(), accelerator
         self._world, self._operators, self._rollout = world, workload.operators, rollout
         self._workload, self._gatherer = workload, Gatherer(world, rollout.fields)
         self._threads = Threads(workload.usable(devices))
-        self.threads = world.all_gather(np.array([len(self._threads.devices)]))[:, 0]
+        use = (accelerator, self._threads.devices, rollout.device_width, world.size)
+        self.builder = Builder(workload, self.store.array, *use)
+        facts = world.all_gather(np.array([len(self._threads.devices), self.builder.builds_ahead]))
+        self.threads, self._root_builds_ahead = facts[:, 0], bool(facts[0, 1])
         self._nodes_threads = [int(self.threads[ranks].sum()) for ranks in world.nodes]
         self._tickets = Tickets(world) if workload.is_uneven and world.size > 1 else None
         self.deals_chunks = not rollout.is_separable or workload.match_size > 1
@@ -89,7 +86,7 @@ class Worker:
         self._last_cut: dict[bytes, Pieces] = {}
         self._current: Submission
         self._given: Given | None = None
-        self._kept: list[tuple[np.ndarray, np.ndarray]] = []  # Of the last batch with `keep`.
+        self._kept: list[tuple[np.ndarray, Any]] = []  # Of the last batch with `keep`.
         self._share: Share
         self._error: BaseException | None = None  # The first, if the workload survives errors.
 
@@ -121,8 +118,13 @@ class Worker:
     def group(self, recipes: np.ndarray) -> Pieces:
         """Return the pieces of a batch that needs no chunks. Any rank may call this alone."""
         rollout, costly = self._rollout, self._operators.costly(recipes)
-        numbers = number_groups(recipes["operator"], costly, self._operators.group_sizes)
+        grouped = costly & ~self.built_ahead(recipes)
+        numbers = number_groups(recipes["operator"], grouped, self._operators.group_sizes)
         return Pieces(numbers, costly, rollout.chunk_size * rollout.chunks_at_once)
+
+    def built_ahead(self, recipes: np.ndarray) -> np.ndarray:
+        """Return which of the (n,) children rank 0 builds on its GPU. Any rank may call this."""
+        return self._operators.costly_on_device(recipes) & self._root_builds_ahead
 
     def accept(self, message: Message, given: np.ndarray | None = None) -> None:
         """Take in recipes, their players and changed context. Rank 0 sends out any `given` rows."""
@@ -133,7 +135,8 @@ class Worker:
         if message.options["keep"]:
             self._kept = []
         if "given" in arrays:
-            self._given = pass_out(self._world, players, arrays.pop("given"), given)
+            is_given = self.built_ahead(recipes) | ("ahead" not in message.options)
+            self._given = pass_out(self._world, players, is_given, arrays.pop("given"), given)
         self._context.update(arrays)
         self._current = Submission(
             recipes, self.cut(recipes), players, least_take, **message.options
@@ -148,7 +151,7 @@ class Worker:
         pools = self._current.pieces.pools_of(builders == world.rank, len(self._threads.devices))
         with world.busy_workers():
             built = self._threads.map(
-                lambda pool, device: (pool.children, self._build(pool.children, device)[0]), pools
+                lambda pool, _: (pool.children, self._build(pool.children)[0]), pools
             )
         size = self._workload.genotype_size
         return return_built(world, built, np.arange(len(recipes)), builders, size)
@@ -185,11 +188,11 @@ class Worker:
     def commit(self, message: Message) -> Transfers:
         """Write the accepted children into their slots, on every node."""
         accepted, store, transfers = Accepted(**message.arrays), self.store.array, Transfers()
-        store_played(store, accepted, self._kept, len(self._current.recipes))
+        on_host = self.builder.store_played(accepted, self._kept, len(self._current.recipes))
         if len(self._world.nodes) > 1:
             costly = self._current.pieces.costly[accepted.children]
             transfers = store_foreign(self._world, store, accepted, costly, self._rebuild)
-        self._publish(accepted.slots)
+        self._publish(on_host)
         return transfers
 
     def load(self, message: Message) -> None:
@@ -201,7 +204,8 @@ class Worker:
     def close(self) -> None:
         """Stop the threads and free the store."""
         self._threads.close()
-        self.device_store = None
+        del self.builder
+        self._kept = []
         self.team.close()
         if self._tickets:
             self._tickets.free()
@@ -250,7 +254,8 @@ class Worker:
         recipes, context = current.recipes.take(children), self._context | {CHUNK_ENDS: pool.ends}
         starts, rows = recipes["seed"] if current.separate_starts else None, recipes["row"]
         try:
-            genotypes, costly_seconds = self._build(children, device)
+            chunk = None if self._given else self.builder.for_rollout(recipes, context, device)
+            genotypes, costly_seconds = self._build(children) if chunk is None else (chunk, 0.0)
             found = self._rollout.play(genotypes, context, current.transitions, starts, rows)
             self._gatherer.check(found, len(children))
         except BaseException as error:
@@ -262,27 +267,30 @@ class Worker:
         if current.keep:
             self._kept.append((children, genotypes))
         is_compared = current.keep and len(self._world.nodes) > 1
-        digests = digests_of(genotypes) if is_compared else np.zeros(len(children), np.uint64)
+        digests = np.zeros(len(children), np.uint64)
+        if is_compared:
+            digests = digests_of(np.asarray(genotypes)[: len(children)])
+        if chunk is not None and not (self.builder.is_resident and self._workload.stays_on_device):
+            found = found._replace(transitions=list(map(np.asarray, found.transitions)))
         seconds = time.perf_counter() - began
         return _Played(children, digests, found, (seconds - costly_seconds, costly_seconds))
 
-    def _build(self, children: np.ndarray, device: Any) -> tuple[np.ndarray, float]:
+    def _build(self, children: np.ndarray) -> tuple[np.ndarray, float]:
         """Return the children's (n, weights) genotypes, and the seconds that costly ones took."""
-        if self._given:
-            return self._given.rows[self._given.places[children]], 0.0
-        store, pieces, build = self.store.array, self._current.pieces, self._operators.build
-        recipes, costly = self._current.recipes.take(children), pieces.costly[children]
-        if not costly.any():
-            return build(recipes, store, self._context), 0.0
-        genotypes = np.empty((len(children), store.shape[1]), np.float32)
-        if not costly.all():
-            genotypes[~costly] = build(recipes[~costly], store, self._context)
-        copy, began, numbers = self.device_store, time.perf_counter(), pieces.numbers[children]
-        near = copy if copy and copy.device == device else None
-        for number in np.unique(numbers[costly]):  # A child's bits may depend on its piece.
-            group = costly & (numbers == number)
-            genotypes[group] = build(recipes[group], store, self._context, near)
-        return genotypes, time.perf_counter() - began
+
+        def built(children: np.ndarray) -> tuple[np.ndarray, float]:
+            recipes, pieces = self._current.recipes, self._current.pieces.numbers
+            return self.builder.on_host(recipes.take(children), self._context, pieces[children])
+
+        if not self._given:
+            return built(children)
+        is_given = (places := self._given.places[children]) >= 0
+        if is_given.all():
+            return self._given.rows[places], 0.0
+        genotypes = np.empty((len(children), self._workload.genotype_size), np.float32)
+        genotypes[is_given] = self._given.rows[places[is_given]]
+        genotypes[~is_given], seconds = built(children[~is_given])
+        return genotypes, seconds
 
     def _rebuild(self, children: np.ndarray) -> np.ndarray:
         with jax.default_device(self._threads.devices[0]):
@@ -296,8 +304,7 @@ class Worker:
 
     def _publish(self, slots: np.ndarray) -> None:
         self.store.synchronise()
-        if self.device_store:
-            self.device_store.copy_from(self.store.array, slots)
+        self.builder.publish(slots)
 
 
 def _is_an_interruption(error: BaseException) -> bool:

@@ -21,7 +21,9 @@ class Workload:
     match_size: int = 1
     """How many children in a row play together. The batch and the chunks then count matches."""
     store_on_device: bool = False
-    """Whether rank 0 keeps a copy of the store on its GPU, if it has one."""
+    """Whether a GPU must hold the store, however large that is."""
+    stays_on_device: bool = False
+    """Whether a GPU's transitions may stay on it, as `DeviceEpisode`s."""
     holds_interpreter: bool = False
     """Whether the rollout runs in Python, so that a second thread would only be in the way."""
     is_uneven: bool = False

@@ -13,7 +13,7 @@ from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.common.memory import format_bytes
 from refqd_mpi.common.text import format_table, plural
 from refqd_mpi.evaluator.dealing import count_chunks
-from refqd_mpi.job.plan import Plan, explain_engine
+from refqd_mpi.job.plan import Plan, explain_device, explain_engine
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,7 @@ def introduce(
     print(f"{workload.batch_size} {workload.batch_noun}{chunks}{extra}\n")
     print(_table(numerics["engine"], placements, resources), end="\n\n", flush=True)
 
+    explain_device(numerics)
     explain_engine(workload.task, numerics)
     if (spare := len(resources) - n_chunks) > 0:
         log.warning(
@@ -85,9 +86,12 @@ def introduce(
         )
     if len(numerics["processors"]) > 1:
         log.warning("the hosts' processors differ, so the bits may depend on the ranks' places")
+    if len(gpus := numerics.get("gpus", [])) > 1:
+        log.warning("the GPUs or their drivers differ, so the bits may depend on the ranks' places")
     began = run.checkpoint.numerics if run.checkpoint else numerics
     old, new = began["versions"], numerics["versions"]
     changed = ["the processor"] * (began["processors"] != numerics["processors"])
+    changed += ["the GPU or its driver"] * (began.get("gpus", gpus) != gpus)
     if changed := changed + [name for name in new if old.get(name, new[name]) != new[name]]:
         log.warning(
             "since the checkpoint, %s changed, so from here the bits may differ from an "

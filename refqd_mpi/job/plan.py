@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from refqd_mpi.algorithms.config import Config
-from refqd_mpi.cluster.placement import automatic_device
+from refqd_mpi.algorithms.workload import TaskWorkload
+from refqd_mpi.cluster.gpus import gpu_numerics
 from refqd_mpi.cluster.resources import Resources, check_gpu_memory, check_memory
 from refqd_mpi.common.errors import Refusal, missing_extra
 from refqd_mpi.common.memory import Need
 from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.version import __version__
 from refqd_mpi.config.edits import check_edits, user_versions
+from refqd_mpi.job.device_choice import choose_device, gpu_chunk_size, gpu_needs
 from refqd_mpi.results.elites import Origin
 from refqd_mpi.rollout.choice import choose_engine
 from refqd_mpi.rollout.engines import note_engine
@@ -44,6 +46,8 @@ LIBRARIES = (
 )
 REASON = "engine_reason"
 """The key under which the numerics of a MuJoCo task say why it has its engine."""
+DEVICE_REASON = "device_reason"
+"""The key under which they say why `device=auto` did or did not take a GPU that was there."""
 _CHUNK, _LARGE_CHUNK = 16, 128  # One AVX-512 register of floats; the paper's whole batch.
 _MUST_STAY = ("engine", "chunk_size", "device")
 
@@ -91,10 +95,17 @@ class Plan:
 
     def check_memory(self, nodes: Sequence[Sequence[int]], resources: Sequence[Resources]) -> None:
         """Raise a `Refusal` if a node or rank 0's GPU has too little memory for the run."""
-        needs = self.memory_needs(len(resources))
-        check_memory(needs, nodes, resources)
+        check_memory(self.memory_needs(len(resources)), nodes, resources)
         if self.numerics["device"] != "cpu" and resources[0].gpus:
-            check_gpu_memory(needs, resources[0].gpus[0])
+            check_gpu_memory(self.gpu_needs(), resources[0].gpus[0])
+
+    def gpu_needs(self) -> list[Need]:
+        """Return what must be on a GPU, if the run has one."""
+        needs = gpu_needs(self.run.algorithm)
+        if self.numerics["device"] == "gpu":
+            size = self.numerics["chunk_size"] * self.run.algorithm.workload.gpu_bytes_per_child
+            needs.append(Need("the chunk being played", size, "gpu", "chunk_size"))
+        return needs
 
 
 def run_of(config: Config) -> Run:
@@ -126,23 +137,45 @@ def settle_numerics(
     engine: Any,
     chunk_size: int | None,
     device: str | None,
+    workload: TaskWorkload | None = None,
+    gpu_bytes: int = 0,
 ) -> dict[str, Any]:
-    """Return the engine, the chunk size and the device, choosing those that are None."""
+    """Return the engine, the chunk size and the device, choosing those that are None.
+
+    Only with a `workload` is a GPU chosen, or a chunk sized for one. `gpu_bytes` is what the run
+    would need of it besides.
+    """
     if is_new and engine in ("simd", "mujoco") and device == "gpu":
         raise Refusal(f"engine={engine} runs on CPUs: use engine=xla, or a device other than gpu")
-    offered = device or ("cpu" if engine in ("simd", "mujoco") else automatic_device(resources))
-    engine, reason = choose_engine(task, engine, offered == "gpu")
+    if is_new and engine == "cuda" and device not in (None, "gpu"):
+        raise Refusal("engine=cuda runs on GPUs: use device=gpu, or another engine")
+    device, why = device or ("gpu" if engine == "cuda" else None), None
+    if not device and workload and any(rank.gpus or rank.driver_error for rank in resources):
+        rolls_out = bool(task.compilable) and choose_engine(task, engine, True).engine == "xla"
+        device, why = choose_device(workload, resources, engine, rolls_out, gpu_bytes)
+    engine, reason = choose_engine(task, engine, device == "gpu")
     if is_new and engine == "mujoco" and device == "gpu":
         raise Refusal(
             f"task={task.name} needs engine=mujoco, which runs on CPUs: {reason}. Use a device "
             "other than gpu"
         )
-    device = device or ("cpu" if engine == "mujoco" else offered)
+    if not chunk_size and device == "gpu" and workload and task.compilable:
+        chunk_size = gpu_chunk_size(workload, resources)
     chunk_size = chunk_size or (
         _LARGE_CHUNK if device == "gpu" or task.wants_large_chunks else _CHUNK
     )
-    numerics = {"engine": engine, "chunk_size": chunk_size, "device": device}
-    return numerics | ({REASON: reason} if reason else {})
+    numerics = {"engine": engine, "chunk_size": chunk_size, "device": device or "cpu"}
+    return numerics | {key: text for key, text in ((REASON, reason), (DEVICE_REASON, why)) if text}
+
+
+def explain_device(numerics: Mapping[str, Any]) -> None:
+    """Tell the user what `device=auto` made of a GPU, and what has not been tried on one."""
+    if DEVICE_REASON in numerics:
+        choice = (numerics["device"], numerics[DEVICE_REASON])
+        log.warning("device=auto chose %s: %s", *choice, extra={"once": True})
+    if numerics["engine"] == "cuda":
+        note = "engine=cuda is experimental: its authors have compiled it, but not run it on a GPU"
+        log.warning(note, extra={"once": True})
 
 
 def explain_engine(task: Task, numerics: Mapping[str, Any]) -> None:
@@ -164,14 +197,18 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
 
     if run.settings.wandb and not getattr(find_spec("wandb"), "origin", None):
         raise Refusal(missing_extra("Runs with wandb=true", "wandb"))
-    task = run.algorithm.workload.task
+    task = (workload := run.algorithm.workload).task
     if not checkpoint:
         run.algorithm.check_inputs()
         task.check_new_run()
     elif run.settings.init:
         _recall_origin(run, checkpoint)
+    asked = {key: wanted(key) for key in _MUST_STAY}
+    asked |= {"workload": workload, "gpu_bytes": sum(x.size for x in gpu_needs(run.algorithm))}
+    settled = settle_numerics(task, resources, not checkpoint, **asked)
     numerics = {
-        **settle_numerics(task, resources, not checkpoint, *map(wanted, _MUST_STAY)),
+        **settled,
+        **gpu_numerics(settled["device"], resources),
         "processors": sorted({rank.processor for rank in resources}),
         "versions": {"refqd_mpi": __version__}
         | {name: version(name) for name in (*LIBRARIES, *task.libraries)}
@@ -182,7 +219,7 @@ def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:
     plan = Plan(run, numerics)
     plan.check_numerics()
     if checkpoint:
-        kept = (REASON, NETWORK_ENGINE)
+        kept = (REASON, DEVICE_REASON, NETWORK_ENGINE)
         numerics |= {key: text for key, text in checkpoint.numerics.items() if key in kept}
         is_forced = run.settings.resume.startswith("force")
         check_edits(run.settings, checkpoint.numerics["versions"], run.folder.path, is_forced)

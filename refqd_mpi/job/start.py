@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from refqd_mpi.evaluator.rollout import Rollout
 from refqd_mpi.evaluator.worker import Worker
 from refqd_mpi.evaluator.workload import Workload
 from refqd_mpi.policies.policy import Policy
+from refqd_mpi.rollout.cuda_engine import CudaEngine, cached_ptx, check_on_gpu
 from refqd_mpi.rollout.engines import (
     Engine,
     EngineName,
@@ -28,7 +31,7 @@ from refqd_mpi.rollout.engines import (
 from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.rollout.network_kernels import cached_network_kernel, note_network
 from refqd_mpi.simd import NetworkKernel, Unsupported
-from refqd_mpi.tasks.base import Task
+from refqd_mpi.tasks.base import JaxTask, Task
 from refqd_mpi.tasks.identity import Fingerprint, differ, fingerprint_of
 
 log = logging.getLogger(__name__)
@@ -89,11 +92,18 @@ def agree_on_engine(
     chunk_size: int,
     placement: Placement,
     network_engine: str | None = None,
+    gpu: Any = None,
 ) -> RolloutFactory:
-    """Return a factory for the wanted engine, or another if any node cannot compile the task."""
+    """Return a factory for the wanted engine, or another if any node cannot compile the task.
+
+    Args:
+        gpu: a device on which this rank will play, for engine=cuda to check itself on.
+    """
     engine: Engine | None = None
     obstacle: str | None = "games that run outside JAX, or functions of a vector"
-    if steps := task.compilable:
+    if (steps := task.compilable) and wanted == "cuda":
+        engine = _cuda_engine(world, steps, gpu)
+    elif steps:
         kernels, obstacle = b"", None
         if wanted == "simd":
             kernels, obstacle = _compile_on_each_node(world, lambda: cached_kernels(steps))
@@ -119,6 +129,18 @@ def agree_on_network(world: World, factory: RolloutFactory, policy: Policy | Non
     factory.networks[policy] = NetworkKernel.from_bytes(kernel) if kernel else None
 
 
+def _cuda_engine(world: World, task: JaxTask, gpu: Any) -> CudaEngine:
+    """One rank of each node checks first, so that those with a like card find its verdict."""
+    kernels, obstacle = _compile_on_each_node(
+        world, lambda: check_on_gpu(task, cached_ptx(task), gpu)
+    )
+    if not obstacle:
+        _, obstacle = _tried_together(world, partial(check_on_gpu, task, kernels, gpu))
+    if obstacle:
+        raise SharedRefusal(f"engine=cuda does not support {obstacle}; use engine=xla")
+    return CudaEngine(kernels)
+
+
 def _start_team(world: World, learner: Training, store: np.ndarray, devices: Devices) -> Team:
     """Return this rank's part in the learner's team."""
     if not devices.team[1:]:
@@ -132,11 +154,15 @@ def _start_team(world: World, learner: Training, store: np.ndarray, devices: Dev
 
 def _compile_on_each_node(world: World, compile: Callable[[], bytes]) -> tuple[bytes, str | None]:
     """Return the node's kernels, or no bytes and what some node could not compile."""
-    kernels, obstacle = b"", None
-    if world.node.rank == 0:
-        try:
-            kernels = compile()
-        except Unsupported as error:
-            obstacle = str(error)
-    obstacle = next(filter(None, world.all_gather_json(obstacle)), None)
+    kernels, obstacle = _tried_together(world, compile if world.node.rank == 0 else bytes)
     return (b"", obstacle) if obstacle else (world.node.broadcast(kernels), None)
+
+
+def _tried_together(world: World, make: Callable[[], bytes]) -> tuple[bytes, str | None]:
+    """Return what this rank made, and the first thing that any rank found unsupported."""
+    made, obstacle = b"", None
+    try:
+        made = make()
+    except Unsupported as error:
+        obstacle = str(error)
+    return made, next(filter(None, world.all_gather_json(obstacle)), None)

@@ -4,8 +4,10 @@ import contextlib
 import platform
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
+
+import jax
 
 from refqd_mpi.algorithms.config import Config
 from refqd_mpi.cluster.devices import Devices
@@ -101,7 +103,7 @@ def _train(world: World, root: "_Root", tree: Tree, process: Process) -> Exit:
     require_one_network(world, workload.policy)
     world.decide(root.settle_network)
     engine, chunk_size = decided["engine"], decided["chunk_size"]
-    options = (engine, chunk_size, placement, decided.get(NETWORK_ENGINE))
+    options = (engine, chunk_size, placement, decided.get(NETWORK_ENGINE), devices.for_rollouts[0])
     factory = agree_on_engine(world, workload.task, *options)
     agree_on_network(world, factory, workload.plain_policy)
     rollout = workload.make_rollout(factory)
@@ -150,7 +152,11 @@ class _Root:
         )
         plan.check_memory(nodes, self._resources)
         run.folder.claim()
-        placements = list(map(asdict, self._placements))
+        taken = sum(need.size for need in plan.gpu_needs())
+        placements = [
+            asdict(replace(own, gpu_memory=max(0, own.gpu_memory - taken)))
+            for own in self._placements
+        ]
         return {"placements": placements, "error_path": str(run.folder.error_path), **plan.numerics}
 
     def settle_task(self, fingerprint: Fingerprint | None) -> None:
@@ -177,7 +183,9 @@ class _Root:
         should_stop = self._process.stop_check(self._world, run.settings.max_time)
         if self._process.outlives_errors:
             self._cleanup.push(lambda failed, *_: evaluator.close() if failed else None)
-        with self._world.busy_workers():
+        gpu = evaluator.accelerator  # GPI's learner trains on the default device.
+        on_gpu = jax.default_device(gpu.device) if gpu else contextlib.nullcontext()
+        with self._world.busy_workers(), on_gpu:
             reached = drive(
                 run,
                 evaluator,

@@ -72,6 +72,7 @@ class Engines:
 
     def _as_in_a_run(self, task: JaxTask) -> tuple[Engine, Finding]:
         asked = None if self._asked == "auto" else self._asked
+        asked = "simd" if asked == "cuda" else asked  # The trials are on a CPU.
         name, reason = choose_engine(task, asked, self._on_gpu)
         engine = self.simd if name == "simd" else uncompiled_engine(task, name)
         if isinstance(engine, str):

@@ -1,6 +1,7 @@
 """What the learners share. A phase is the training that a learner does in one generation."""
 
 import logging
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.common.accelerator import Work, is_on_device
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Count, Fraction, NonNegative, Settings
 from refqd_mpi.common.team import Team
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
 from refqd_mpi.learners.trunk import Elites
-from refqd_mpi.policies.network import Network
+from refqd_mpi.policies.network import Network, Trainable
 
 log = logging.getLogger(__name__)
 State = TypeVar("State")
@@ -32,7 +34,8 @@ class LearnerSettings(Settings):
 class Learner(Protocol[State]):
     """Trains a policy, called the greedy one, on the children's transitions.
 
-    Its state is a tree of NumPy arrays, whose fields `greedy` and `trunk` are `Trained`.
+    Its state is a tree of arrays, whose fields `greedy` and `trunk` are `Trained`. They are
+    NumPy's, unless they have been put on a GPU. Then it trains there, and they stay there.
     """
 
     training: Any
@@ -43,6 +46,9 @@ class Learner(Protocol[State]):
 
     def memory_needs(self) -> list[Need]:
         """Return estimates of the memory that it takes on rank 0, without the replay buffer."""
+
+    def work(self) -> Work:
+        """Return about what a phase takes, while any trunk is in training."""
 
     def init(self, greedy: np.ndarray, rng: np.random.Generator) -> State:
         """Start with the (weights,) genotype `greedy` and fresh other networks."""
@@ -84,9 +90,37 @@ def is_worth_sharing(products: int) -> bool:
     return products >= 1_000_000
 
 
+def flat_weights(network: Trainable, params: Any) -> Any:
+    """Return a network's (weights,) vector where its `params` are: on the host, or on a GPU."""
+    return _flat_on_device(network, params) if is_on_device(params) else network.flatten(params)
+
+
+def piece_length(steps: int, multiple: int, size: int, most_bytes: int) -> int:
+    """Return the steps for one call of a phase, if each `multiple` of them has inputs of that size.
+
+    If possible it divides the steps, so that only one shape is compiled.
+    """
+    most = multiple * max(1, most_bytes // size)
+    if most >= steps:
+        return most
+    return next((length for length in range(most, 0, -multiple) if steps % length == 0), most)
+
+
 def if_finite(trained: State, otherwise: State) -> State:
     """Return a phase's result, unless it has diverged."""
-    if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(trained)):
+    if _all_finite_on_device(trained) if is_on_device(trained) else _all_finite(trained, np):
         return trained
     log.warning("the learner diverged, so this generation's training is discarded")
     return otherwise
+
+
+def _all_finite(tree: Any, xp: Any) -> Any:
+    return xp.array([xp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+_all_finite_on_device = jax.jit(partial(_all_finite, xp=jnp))
+
+
+@partial(jax.jit, static_argnums=0)
+def _flat_on_device(network: Trainable, params: Any) -> Array:
+    return network.flatten(params, jnp)

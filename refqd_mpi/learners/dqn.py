@@ -6,6 +6,7 @@ The shared trunk's loss is RefQD's.
 A team shares a step's three forward passes. The gradient stays with one member: each part of a
 split minibatch would write a gradient of all weights, and four parts took half as long again. A
 frozen trunk's features depend on no training, so then each member computes another step's.
+On a GPU, `DoubleDQN.piece` takes many steps in one call.
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.common.accelerator import MOST_BYTES_A_CALL, Work, is_on_device
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.settings import Count
 from refqd_mpi.common.team import MOST_MEMBERS, Member, Team, Training, Variant
@@ -28,6 +30,7 @@ from refqd_mpi.learners.base import (
     if_finite,
     is_worth_sharing,
     learner_needs,
+    piece_length,
     td_loss,
 )
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
@@ -84,8 +87,9 @@ class DoubleDQN(Learner[DQNState], Training):
         self._outputs = jax.jit(self.outputs)
         self._forward = jax.jit(self.forward, static_argnums=0)
         self._step = jax.jit(self.step, donate_argnums=(0, 1))
+        self._piece = jax.jit(self.piece, static_argnames="trains_trunk")
         self.features = jax.jit(policy.trunk.apply)
-        self.head_step = jax.jit(self._head_step, static_argnums=0, donate_argnums=1)
+        self.head_step = jax.jit(self.descend_head, static_argnums=0, donate_argnums=1)
 
     def networks(self) -> dict[str, Network]:
         return {"shared trunk": self.policy.trunk, "genotype": self.policy.head}
@@ -96,6 +100,12 @@ class DoubleDQN(Learner[DQNState], Training):
         step = 6 * self.settings.batch_size * activations + self.trunk.n_elites * head.n_weights
         draws = self.settings.num_dqn_training_steps * self.settings.batch_size
         return learner_needs(trunk.n_weights + head.n_weights, FLOAT * step + 8 * draws)
+
+    def work(self) -> Work:
+        trunk, head, settings = self.policy.trunk.products, self.policy.head.products, self.settings
+        step = 5 * (trunk + head) + 4 * self.trunk.n_elites * head
+        steps = settings.num_dqn_training_steps
+        return Work(steps, steps * settings.batch_size * step)
 
     def init(self, greedy: np.ndarray, rng: np.random.Generator) -> DQNState:
         trunk = self.policy.trunk.unflatten(self.policy.trunk.init(rng))
@@ -115,6 +125,9 @@ class DoubleDQN(Learner[DQNState], Training):
         slots = self.trunk.draw(elites, rng) if trains_trunk else None
         # As published, only without a shared trunk does the step counter run on across phases.
         first = 0 if self.trunk.is_shared else int(state.greedy.adam.count)
+        if is_on_device(state):
+            trained = self._on_device(state, buffer, rows, elites, slots, first, trains_trunk)
+            return if_finite(trained, otherwise=state)
         is_frozen = self.trunk.is_shared and not trains_trunk
         heads = (None if slots is None else elites.genotypes[slots[i]] for i in range(len(rows)))
         inputs = _Inputs(state, map(buffer.take, rows), heads)
@@ -126,6 +139,51 @@ class DoubleDQN(Learner[DQNState], Training):
         greedy, trunk, *targets = jax.device_get(team.train(self, variant, inputs, None))
         trained = DQNState(greedy._replace(target=targets[0]), trunk._replace(target=targets[1]))
         return if_finite(trained, otherwise=state)
+
+    def _on_device(
+        self,
+        state: DQNState,
+        buffer: ReplayBuffer,
+        rows: np.ndarray,
+        elites: Elites,
+        slots: np.ndarray | None,
+        first: int,
+        trains_trunk: bool,
+    ) -> DQNState:
+        """Take a step for each of the (steps, minibatch) `rows`. The first has that number."""
+        frames = 2 * rows.shape[1] * self.policy.trunk.widths[0] * self.observation_dtype.itemsize
+        size = frames + FLOAT * self.trunk.n_elites * self.policy.head.n_weights
+        length = piece_length(len(rows), 1, size, MOST_BYTES_A_CALL)
+        copies = (first + np.arange(len(rows))) % self.settings.target_policy_update_interval == 0
+        for steps in (slice(start, start + length) for start in range(0, len(rows), length)):
+            heads = None if slots is None else elites.genotypes[slots[steps]]
+            state = self._piece(state, buffer.take(rows[steps]), heads, copies[steps], trains_trunk)
+            jax.block_until_ready(state)  # Or the inputs of all pieces would queue up.
+        return state
+
+    def piece(
+        self,
+        state: DQNState,
+        batches: Minibatch,
+        elites: Array | None,
+        copies: Array,
+        trains_trunk: bool,
+    ) -> DQNState:
+        """Take one step per leading row of the inputs, and renew the targets after the `copies`."""
+
+        def step(state: DQNState, inputs: Any) -> tuple[DQNState, None]:
+            (greedy, trunk), (batch, heads, copies) = state, inputs
+            passes = (
+                self.forward(trains_trunk, trunk.params, greedy.params, batch.observation),
+                self.outputs(trunk.params, greedy.params, batch.next_observation),
+                self.outputs(trunk.target, greedy.target, batch.next_observation),
+            )
+            greedy, moved = self.step(
+                greedy, trunk if trains_trunk else None, batch, heads, *passes
+            )
+            return DQNState(greedy.copy_target(copies), (moved or trunk).copy_target(copies)), None
+
+        return jax.lax.scan(step, state, (batches, elites, copies))[0]
 
     def phase(self, member: Member, variant: Variant, inputs: _Inputs, genotypes: Any) -> Any:
         first, trains_trunk, is_frozen = variant
@@ -258,7 +316,7 @@ class DoubleDQN(Learner[DQNState], Training):
         now, online = apply(head, batch.observation), apply(head, batch.next_observation)
         return self._td_loss(batch, now, online, apply(target_head, target_features))
 
-    def _head_step(
+    def descend_head(
         self, rate: float, head: Trained, batch: Minibatch, target_features: Array, copies: Array
     ) -> Trained:
         """Take a step down `head_loss`, and then copy the target if it `copies`."""

@@ -25,16 +25,16 @@ class ReplayBuffer:
 
     def __init__(self, capacity: int, dtype: np.dtype[Any]) -> None:
         """`dtype` is a `transition_dtype`."""
-        self._rows = np.zeros(capacity, dtype)
+        self.capacity, self._rows = capacity, np.zeros(capacity, dtype)
         self._appended = 0
 
     def __len__(self) -> int:
-        return min(self._appended, len(self._rows))
+        return min(self._appended, self.capacity)
 
     def append(self, episodes: Sequence[np.ndarray]) -> None:
         """Add whole episodes. The newest row is then `done`, so it never leads to the oldest."""
-        capacity = len(self._rows)
-        for episode in episodes:
+        capacity = self.capacity
+        for episode in map(np.asarray, episodes):
             assert len(episode) == 0 or episode["done"][-1], "an episode must end with done"
             kept = episode[-capacity:]
             self._appended += len(episode)
@@ -50,7 +50,7 @@ class ReplayBuffer:
     def take(self, indices: np.ndarray) -> Minibatch:
         """Return the transitions at these indices, with the indices' shape as leading axes."""
         rows = self._rows.take(indices)
-        following = np.where(rows["done"], indices, (indices + 1) % len(self._rows))
+        following = np.where(rows["done"], indices, (indices + 1) % self.capacity)
         return Minibatch(
             observation=np.ascontiguousarray(rows["observation"]),
             action=np.ascontiguousarray(rows["action"]),

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.common.accelerator import MOST_BYTES_A_CALL, Work, is_on_device
 from refqd_mpi.common.memory import FLOAT, Need
 from refqd_mpi.common.team import Team
 from refqd_mpi.learners.adam import Trained
-from refqd_mpi.learners.base import Learner, if_finite, learner_needs
+from refqd_mpi.learners.base import Learner, if_finite, learner_needs, piece_length
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
 from refqd_mpi.learners.td3_losses import TD3Losses, TD3State
 from refqd_mpi.learners.td3_team import TeamTD3
@@ -21,7 +22,7 @@ from refqd_mpi.learners.trunk import Elites, TrunkSettings, TrunkTraining
 from refqd_mpi.policies.network import Network
 
 _PIECE_BYTES = 1 << 21
-"""A phase runs as several jitted calls. Each gets at most about this many bytes of inputs."""
+"""On a CPU a phase runs as several jitted calls, each with about this many bytes of inputs."""
 
 
 class TD3(Learner[TD3State]):
@@ -33,7 +34,7 @@ class TD3(Learner[TD3State]):
         self._settings = losses.settings
         steps, delay = self._settings.num_critic_training_steps, self._settings.policy_delay
         self.trunk = TrunkTraining(trunk, updates_per_phase=-(-steps // delay))
-        self._piece = jax.jit(self.piece, static_argnames="trains_trunk", donate_argnames="state")
+        self._piece = jax.jit(self.piece, static_argnames="trains_trunk")
         self.training: TeamTD3 | None = None
         if losses.policy.is_perceptron:
             self.training = TeamTD3(losses, self.trunk)
@@ -42,6 +43,15 @@ class TD3(Learner[TD3State]):
         policy, critic = self.losses.policy, self.losses.critic
         critics = {"first critic": critic, "second critic": critic}
         return {"shared trunk": policy.trunk, "genotype": policy.head, **critics}
+
+    def work(self) -> Work:
+        settings, policy, critic = self._settings, self.losses.policy, self.losses.critic.products
+        actor = policy.trunk.products + policy.head.products
+        elites = self.trunk.n_elites * 2 * (critic + policy.head.products)
+        # A gradient for the weights costs two more passes, and one for the inputs alone one more.
+        step = 8 * critic + actor + (2 * critic + 3 * actor + elites) // settings.policy_delay
+        steps = settings.num_critic_training_steps
+        return Work(steps, steps * settings.batch_size * step)
 
     def init(self, greedy: np.ndarray, rng: np.random.Generator) -> TD3State:
         policy, critic = self.losses.policy, self.losses.critic
@@ -65,11 +75,13 @@ class TD3(Learner[TD3State]):
         noise = rng.standard_normal((*rows.shape, self.losses.policy.head.widths[-1]), np.float32)
         trains_trunk = self.trunk.is_training(state.trunk.adam.count)
         slots = self.trunk.draw(elites, rng) if trains_trunk else None
-        if self.training and jax.default_backend() == "cpu":
+        stays = is_on_device(state)
+        if self.training and not stays:
             draws = (rows, noise, trains_trunk, slots, elites.genotypes)
             trained = self.training.train(team, state, buffer, *draws)
         else:
-            trained, length = state, self._piece_length()
+            trained, most_bytes = state, MOST_BYTES_A_CALL if stays else _PIECE_BYTES
+            length = piece_length(len(rows), delay, self._bytes_per_actor_step(), most_bytes)
             for first in range(0, len(rows), length):
                 steps, updates = (
                     slice(first, first + length),
@@ -80,10 +92,13 @@ class TD3(Learner[TD3State]):
                     trained, buffer.take(rows[steps]), noise[steps], heads, trains_trunk
                 )
                 jax.block_until_ready(trained)  # Or the inputs of all pieces would queue up.
-        skip = state.steps_to_skip
+        skip = int(state.steps_to_skip)
         if not self.trunk.is_shared:  # As published, only PGA-ME's step counter runs on.
-            skip = np.asarray((skip - len(rows)) % delay, np.int32)
-        return if_finite(jax.device_get(trained)._replace(steps_to_skip=skip), otherwise=state)
+            skip = (skip - len(rows)) % delay
+        trained = trained._replace(steps_to_skip=np.array(skip, np.int32))
+        if stays:
+            return if_finite(jax.device_put(trained, state.steps_to_skip.device), otherwise=state)
+        return if_finite(jax.device_get(trained), otherwise=state)
 
     def piece(
         self,
@@ -126,14 +141,6 @@ class TD3(Learner[TD3State]):
         rows = min(settings.policy_delay, settings.num_critic_training_steps) * settings.batch_size
         minibatches = 2 * rows * self.losses.critic.widths[0]
         return FLOAT * (minibatches + self.trunk.n_elites * head.n_weights)
-
-    def _piece_length(self) -> int:
-        """Return a multiple of the delay that, if possible, divides the steps, to compile once."""
-        steps, delay = self._settings.num_critic_training_steps, self._settings.policy_delay
-        most = delay * max(1, _PIECE_BYTES // self._bytes_per_actor_step())
-        if most >= steps:
-            return most
-        return next((length for length in range(most, 0, -delay) if steps % length == 0), most)
 
     def _critic_step(self, state: TD3State, batch: Minibatch, noise: Array) -> Trained:
         critics, targets = state.critics, (state.trunk.target, state.greedy.target)

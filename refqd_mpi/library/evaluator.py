@@ -14,8 +14,10 @@ import jax
 import numpy as np
 
 from refqd_mpi.cluster.borrowed_comm import BorrowedComm
-from refqd_mpi.cluster.devices import Devices, cpu_device
+from refqd_mpi.cluster.devices import Devices, cpu_device, prepare_programs_gpus, programs_gpus
 from refqd_mpi.cluster.environment import anchor_cache
+from refqd_mpi.cluster.placement import place
+from refqd_mpi.cluster.world import World
 from refqd_mpi.common import global_generators
 from refqd_mpi.common.run_settings import DEFAULT_TIMEOUT
 from refqd_mpi.definitions import BraxTask, FunctionTask, GymTask, JaxTask, MujocoTask
@@ -24,6 +26,7 @@ from refqd_mpi.evaluator.operators import STORED
 from refqd_mpi.evaluator.recipes import RECIPE, OperatorTable
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.evaluator.workload import Workload
+from refqd_mpi.job.ranks import survey_all
 from refqd_mpi.job.start import start_evaluator
 from refqd_mpi.library.parts import Settings, as_words, given_parts
 from refqd_mpi.library.qdax_scoring import Sizes, score_for_qdax
@@ -98,6 +101,8 @@ class Evaluator:
         if is_task and not isinstance(subject, Setup):
             setup = Setup(given_parts(task=subject, network=network), words)
         anchor_cache()
+        if device == "gpu":
+            prepare_programs_gpus()
         with as_value_errors():
             self._borrowed = BorrowedComm(comm, min(timeout, _FOR_EVER))
         world, self._exit_workers = self._borrowed.world, exit_workers
@@ -105,10 +110,10 @@ class Evaluator:
         self._subject: FunctionSubject | TaskSubject
         with as_value_errors(), self._borrowed.failing_together(), global_generators.kept():
             # A client of its own has one thread, and can be called from inside the user's jit.
-            gpus = jax.local_devices(backend="gpu") if device == "gpu" else []
-            chosen = gpus[world.node.rank % len(gpus)] if gpus else cpu_device()
+            gpu = _own_gpu(world) if device == "gpu" else None
+            chosen = gpu or cpu_device()
             if is_task:
-                self._subject = TaskSubject(world, setup, chunk_size, bool(gpus), trajectories)
+                self._subject = TaskSubject(world, setup, chunk_size, gpu, trajectories)
             else:
                 scorer = Scorer(
                     subject,
@@ -294,6 +299,12 @@ class Insides:
             evaluator._require_open()
             with evaluator._borrowed.failing_together(RolloutFailed), global_generators.kept():
                 return evaluator._play(rows, context, keys[None], records=False)
+
+
+def _own_gpu(world: World) -> Any:
+    resources = survey_all(world)
+    numbers = world.decide(lambda: [own.gpus[0] for own in place("gpu", world.nodes, resources)])
+    return programs_gpus([numbers[world.rank]])[0]
 
 
 def _task_subject(evaluator: Evaluator, what: str) -> TaskSubject:

@@ -14,7 +14,7 @@ from refqd_mpi.config.composition import validate
 from refqd_mpi.evaluator.dealing import count_chunks
 from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations, Rollout
 from refqd_mpi.job.network_check import require_one_network
-from refqd_mpi.job.plan import explain_engine, settle_numerics
+from refqd_mpi.job.plan import explain_device, explain_engine, settle_numerics
 from refqd_mpi.job.start import agree_on_engine, agree_on_network, agree_on_task
 from refqd_mpi.library.genotypes import pack, unpack
 from refqd_mpi.library.parts import held_parts, holding, name_parts
@@ -64,18 +64,19 @@ class TaskSubject(Rollout):
     """Scores with a task's rollout, whatever JAX's options are. All ranks make one together."""
 
     def __init__(
-        self, world: World, setup: Setup, chunk_size: int, on_gpu: bool, records: bool
+        self, world: World, setup: Setup, chunk_size: int, gpu: Any, records: bool
     ) -> None:
+        """`gpu` is the device on which this rank plays, or None for a CPU."""
         self.setup, self._records, self._cleanup = setup, records, contextlib.ExitStack()
         with contextlib.ExitStack() as cleanup:
             forget_definitions()
             names = world.decide(lambda: name_parts(setup.all_parts, numbered=True))
             cleanup.enter_context(holding(held_parts(setup.all_parts, names)))
             self.tree = world.decide(fixed_numerics()(lambda: setup.compose(names, records)))
-            self._start(world, chunk_size, on_gpu)
+            self._start(world, chunk_size, gpu)
             self._cleanup = cleanup.pop_all()
 
-    def _start(self, world: World, chunk_size: int, on_gpu: bool) -> None:
+    def _start(self, world: World, chunk_size: int, gpu: Any) -> None:
         with fixed_numerics():
             config = validate(self.tree)
             assert isinstance(config, EmitterConfig)
@@ -85,12 +86,13 @@ class TaskSubject(Rollout):
             require_one_network(world, policy)
             world.decide(lambda: self.setup.check_fit(config, policy, fingerprint))
             given = None if config.engine == "auto" else config.engine
-            device = "gpu" if on_gpu else "cpu"
+            device = "gpu" if gpu else "cpu"
             numerics = settle_numerics(task, (), True, given, chunk_size, device)
-            placement = Placement(1, ["0"] * on_gpu, on_gpu)
-            factory = agree_on_engine(world, task, numerics["engine"], chunk_size, placement)
+            options = (numerics["engine"], chunk_size, Placement(1, [0] * bool(gpu), bool(gpu)))
+            factory = agree_on_engine(world, task, *options, gpu=gpu)
             agree_on_network(world, factory, policy)
             if world.rank == 0 and not factory.obstacle:
+                explain_device(numerics)
                 explain_engine(task, numerics)
             self._rollout = factory.rollout(policy, self._records)
         self.numerics = numerics | {"engine": factory.engine_name}

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.cluster.borrowed_comm import BorrowedComm
-from refqd_mpi.cluster.devices import borrowing_jax
+from refqd_mpi.cluster.devices import borrowing_jax, prepare_programs_gpus
 from refqd_mpi.cluster.environment import anchor_cache
 from refqd_mpi.cluster.signals import StopSignals
 from refqd_mpi.cluster.world import World
@@ -75,6 +75,8 @@ def train(
     words, signals = [*as_words(settings), *as_words(keywords)], StopSignals.of_a_program()
     stop_check = functools.partial(_stop_check, time.monotonic())
     anchor_cache()
+    if "device=cpu" not in words:  # A task's module may start JAX before the device is chosen.
+        prepare_programs_gpus()
     importlib.import_module("scipy.linalg")  # Only a BLAS that is loaded can be limited.
     with as_value_errors(), starting_here(), signals.installed(), contextlib.ExitStack() as stack:
         borrowed = BorrowedComm(comm, DEFAULT_TIMEOUT, lambda: signals.received)

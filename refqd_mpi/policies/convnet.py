@@ -42,6 +42,11 @@ class ConvNet(LayeredNetwork):
     def widths(self) -> tuple[int, ...]:
         return (*self._map_sizes(), *self.dense_sizes)
 
+    @property
+    def products(self) -> int:
+        kernels = zip(self.kernel_shapes().values(), self._map_sizes()[1:], strict=False)
+        return self.dense.products + sum(math.prod(shape[:-1]) * size for shape, size in kernels)
+
     def kernel_shapes(self) -> dict[str, tuple[int, ...]]:
         inputs = (1, *(layer.channels for layer in self.convolutions))
         return {

@@ -87,6 +87,11 @@ class Network(ABC):
         """The number of values in the input, after any hidden layers, and in the output."""
 
     @property
+    def products(self) -> int:
+        """About how many multiplications one input takes."""
+        return self.n_weights
+
+    @property
     def memory_size(self) -> int:
         """The floats that it keeps from step to step. They are 0 when an episode begins."""
         return 0

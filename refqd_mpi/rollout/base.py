@@ -37,6 +37,11 @@ def mark_failures(fitness: np.ndarray, descriptors: np.ndarray, sound: Any = Tru
     return sound
 
 
+def count_of(genotypes: Any, rows: np.ndarray | None) -> int:
+    """Return how many genotypes `play` was given. A chunk on a GPU has spare ones."""
+    return len(genotypes if rows is None else rows)
+
+
 def starts_of(n: int, context: Arrays, start_keys: np.ndarray | None) -> np.ndarray:
     """Return the (n, 2) `start_keys` or, if there are none, n copies of the context's key."""
     return context["start_key"][None].repeat(n, axis=0) if start_keys is None else start_keys

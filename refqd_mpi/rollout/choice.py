@@ -27,6 +27,8 @@ def choose_engine(task: Task, wanted: EngineName | None, on_gpu: bool) -> Choice
 
     A `wanted` engine is overruled only where it would compute something else or never compile.
     """
+    if wanted == "cuda":
+        _require_cuda_can(task)
     if not isinstance(task, MujocoTask):
         if wanted == "mujoco":
             raise Refusal(
@@ -46,6 +48,19 @@ def choose_engine(task: Task, wanted: EngineName | None, on_gpu: bool) -> Choice
     if wanted:
         return Choice(wanted, found.approximated and f"you chose it, although {found.approximated}")
     return Choice(engine, f"MJX can take the model, with its {found.size}")
+
+
+def _require_cuda_can(task: Task) -> None:
+    """Nothing stands in for an engine that the user must ask for."""
+    if not task.compilable:
+        raise Refusal(
+            f"engine=cuda steps environments that are written in JAX, and task={task.name} is not "
+            "one; leave out engine"
+        )
+    if isinstance(task, MujocoTask) and (
+        objection := _suitability(task).too_large or _beyond_mjx(task)
+    ):
+        raise Refusal(f"engine=cuda cannot run task={task.name}: {objection}; leave out engine")
 
 
 def _suitability(task: MujocoTask) -> sizing.Suitability:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -22,7 +23,7 @@ from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 log = logging.getLogger(__name__)
 
-EngineName = Literal["simd", "xla", "mujoco"]
+EngineName = Literal["simd", "xla", "mujoco", "cuda"]
 
 _PHYSICS = (
     *(f"/brax/{backend}/pipeline.py" for backend in ("spring", "positional", "generalized", "mjx")),
@@ -96,16 +97,15 @@ class MujocoEngine(XlaEngine):
         super().__init__(task, task.dynamics(CPhysics))
 
 
-class SimdEngine(Engine):
-    """Steps with the kernels from `compile_kernels`, and needs none of the task's imports."""
+class KernelEngine(Engine):
+    """Steps with the kernels from `compile_with`, and needs none of the task's imports."""
 
-    name: EngineName = "simd"
-    batch_axis = -1
+    batch_axis, kernel_type = -1, Kernel
 
     def __init__(self, kernels: bytes) -> None:
         length, rest = kernels.split(b"\n", 1)
-        self.start_kernel = Kernel.from_bytes(rest[: int(length)])
-        self.advance_kernel = Kernel.from_bytes(rest[int(length) :])
+        self.start_kernel = self.kernel_type.from_bytes(rest[: int(length)])
+        self.advance_kernel = self.kernel_type.from_bytes(rest[int(length) :])
         self.lanes = self.advance_kernel.lanes
 
     def start(self, keys: Array) -> tuple[EpisodeStats, Any]:
@@ -120,23 +120,51 @@ class SimdEngine(Engine):
         return EpisodeStats(*(x.T for x in arrays[:fields])), arrays[fields:]
 
 
-def compile_kernels(task: JaxTask, processor: Processor | None = None) -> bytes:
-    """Compile the task for `SimdEngine`.
+class SimdEngine(KernelEngine):
+    """Steps with the kernels from `compile_kernels`, on a CPU."""
+
+    name: EngineName = "simd"
+
+
+def compile_with(task: JaxTask, compile: Callable[..., Kernel]) -> bytes:
+    """Return the task's kernels from a function like `compile_function`.
 
     Raises:
-        Unsupported: if `simd` cannot, for whatever reason.
+        Unsupported: if that cannot compile them, for whatever reason.
     """
     with failing_as_unsupported():
         plain = PlainEpisode(referee := Referee(task))
-        build = partial(
-            compile_function,
-            processor=processor,
-            exact=referee.is_users,
-            except_in=_PHYSICS,
-        )
+        build = partial(compile, exact=referee.is_users, except_in=_PHYSICS)
         second = build(plain.advance, plain.advance_arguments).to_bytes()
         first = build(plain.start, plain.start_arguments).to_bytes()
     return b"%d\n" % len(first) + first + second
+
+
+def compile_kernels(task: JaxTask, processor: Processor | None = None) -> bytes:
+    """Compile the task for `SimdEngine`, or raise `Unsupported`."""
+    return compile_with(task, partial(compile_function, processor=processor))
+
+
+def kernels_identity(task: JaxTask) -> tuple[str, list[str]]:
+    """Return a name for the task's kernels in the disk cache, and all that they depend on."""
+    spec, sources = task.spec, (__file__, episode.__file__, kernel_check.__file__)
+    return re.sub(r"\W", "_", task.name), [
+        json.dumps(
+            [spec.observation_size, spec.action_size, spec.descriptor_size, spec.n_objectives]
+        ),
+        *task.identity(),
+        *compiler_identity(),
+        *(Path(path).read_text(encoding="utf-8") for path in sources),
+    ]
+
+
+def check_kernels(task: JaxTask, engine: KernelEngine, device: Any = None) -> None:
+    """Raise `Unsupported` unless the kernels give XLA's results. By default they run on a CPU."""
+    with failing_as_unsupported():
+        kernels, plain = (engine.start_kernel, engine.advance_kernel), PlainEpisode(Referee(task))
+        # MuJoCo adds each qpos to its body's place, in metres, and its solver magnifies that.
+        scale = float(isinstance(task, MujocoTask))
+        kernel_check.check(*kernels, plain, task.episode_len, scale, device)
 
 
 def cached_kernels(task: JaxTask) -> bytes:
@@ -145,26 +173,11 @@ def cached_kernels(task: JaxTask) -> bytes:
     Raises:
         Unsupported: if the task must run on another engine.
     """
-    spec, label = task.spec, re.sub(r"\W", "_", task.name)
-    sources = (__file__, episode.__file__, kernel_check.__file__)
-    identity = [
-        json.dumps(
-            [spec.observation_size, spec.action_size, spec.descriptor_size, spec.n_objectives]
-        ),
-        *task.identity(),
-        *compiler_identity(),
-        *(Path(path).read_text(encoding="utf-8") for path in sources),
-    ]
+    label, identity = kernels_identity(task)
     kernels = cached_outcome(label, identity, partial(compile_kernels, task))
 
     def check() -> bytes:
-        with failing_as_unsupported():
-            engine, plain = SimdEngine(kernels), PlainEpisode(Referee(task))
-            # MuJoCo adds each qpos to its body's place, in metres, and its solver magnifies that.
-            scale = float(isinstance(task, MujocoTask))
-            kernel_check.check(
-                engine.start_kernel, engine.advance_kernel, plain, task.episode_len, scale
-            )
+        check_kernels(task, SimdEngine(kernels))
         return b""
 
     if task.needs_kernel_check:
@@ -173,8 +186,8 @@ def cached_kernels(task: JaxTask) -> bytes:
 
 
 def engine_alone(task: JaxTask, wanted: EngineName) -> Engine:
-    """Return the wanted engine or its stand-in, for a process that need agree with no other."""
-    if wanted == "simd":
+    """Return the wanted engine or its stand-in, for a CPU that need agree with no other."""
+    if wanted in ("simd", "cuda"):
         try:
             return SimdEngine(cached_kernels(task))
         except Unsupported as error:

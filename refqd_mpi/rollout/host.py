@@ -8,7 +8,7 @@ from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.policies.agent import PolicyAgent
 from refqd_mpi.policies.policy import Policy
-from refqd_mpi.rollout.base import TaskRollout, mark_failures, starts_of
+from refqd_mpi.rollout.base import TaskRollout, count_of, mark_failures, starts_of
 from refqd_mpi.rollout.host_stepper import HostStepper, StepLog
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions
 from refqd_mpi.rollout.transitions import transition_dtype
@@ -39,6 +39,7 @@ class HostRollout(TaskRollout):
         self._stepper = HostStepper(task, agent, options, width, threads)
         plays_alone = task.is_declared_alone or (task.family == "Atari" and width == 1)
         self.is_separable = plays_alone and not on_gpu
+        self.device_width = chunk_size * on_gpu
 
     def play(
         self,
@@ -48,7 +49,7 @@ class HostRollout(TaskRollout):
         start_keys: np.ndarray | None = None,
         rows: np.ndarray | None = None,
     ) -> Evaluations:
-        n = len(genotypes)
+        n = count_of(genotypes, rows)
         # Takes memory only where it is written.
         record = np.zeros((n, self._task.episode_len), transition_dtype(self.spec))
         actions = np.zeros(record["action"].shape, record["action"].dtype)

@@ -39,12 +39,18 @@ _NAMES = {
 
 
 def check(
-    start: Kernel, advance: Kernel, plain: PlainEpisode, episode_len: int, scale: float = 0.0
+    start: Kernel,
+    advance: Kernel,
+    plain: PlainEpisode,
+    episode_len: int,
+    scale: float = 0.0,
+    device: Any = None,
 ) -> None:
     """Raise `Unsupported` if the kernels do not give XLA's results.
 
     Args:
         scale: the size of the numbers that the task adds its state to, which rounds it as coarsely.
+        device: the kernels', if not the CPU. XLA has the CPU in any case.
     """
     rng, names = np.random.default_rng(0), [_NAMES.get(x, x) for x in EpisodeStats._fields]
     names += ["state"] * (len(plain.paths) - len(names))
@@ -59,10 +65,10 @@ def check(
 
     keys = rng.integers(0, 2**32, (_EPISODES, 2), np.uint32)
     with jax.default_device(jax.devices("cpu")[0]):
-        first = _by_kernel(start)([keys])
+        first = _by_kernel(start, device)([keys])
         compare("reset", plain.start, [keys], first)
         if first[_FIELDS.running].any():
-            compare("step", plain.advance, *_real_steps(advance, first, episode_len, rng))
+            compare("step", plain.advance, *_real_steps(advance, first, episode_len, rng, device))
 
 
 def check_network(
@@ -100,10 +106,10 @@ def check_network(
 
 
 def _real_steps(
-    advance: Kernel, first: Rows, episode_len: int, rng: np.random.Generator
+    advance: Kernel, first: Rows, episode_len: int, rng: np.random.Generator, device: Any
 ) -> tuple[Rows, Rows]:
     """Play random actions, and return some live steps: all first and last ones, and a sample."""
-    step, size = _by_kernel(advance), sum(x.nbytes for x in first)
+    step, size = _by_kernel(advance, device), sum(x.nbytes for x in first)
     shape = (_EPISODES, *advance.inputs[-1][0])
     # Episodes differ in how hard they act, and in how long they hold an action.
     strength, changes = np.geomspace(0.1, 2, _EPISODES), np.resize([1, 0.3, 0.1, 0.02], _EPISODES)
@@ -206,11 +212,11 @@ def _describe(name: str, ours: np.ndarray, theirs: np.ndarray) -> str:
     return f"{values}, in the {name}"
 
 
-def _by_kernel(kernel: Kernel) -> Callable[[Rows], Rows]:
+def _by_kernel(kernel: Kernel, device: Any) -> Callable[[Rows], Rows]:
     jitted = jax.jit(kernel)
 
     def call(rows: Rows) -> Rows:
-        results = jitted(*(np.moveaxis(x, 0, -1) for x in rows))
+        results = jitted(*jax.device_put([np.moveaxis(x, 0, -1) for x in rows], device))
         return [np.moveaxis(np.asarray(x), -1, 0) for x in results]
 
     return call

@@ -1,14 +1,19 @@
 """The steps of episodes, as they travel and as a replay buffer keeps them."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from refqd_mpi.common.extras import only_where
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.rollout.episode import EpisodeStats
 from refqd_mpi.tasks.base import TaskSpec
 from refqd_mpi.tasks.extras import unpacked
+
+RECORDED = ("observation", "action", "reward")
+"""The fields of a transition that a rollout writes as it goes. The flags follow from its end."""
 
 
 def transition_dtype(spec: TaskSpec) -> np.dtype[Any]:
@@ -27,6 +32,35 @@ def transition_dtype(spec: TaskSpec) -> np.dtype[Any]:
             ("truncated", np.bool_),
         ]
     )
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceEpisode:
+    """An episode's transitions, while they are on a GPU. `np.asarray` downloads them."""
+
+    record: dict[str, Array]
+    """The (episode length, episodes, ...) values of its whole chunk."""
+    column: int
+    length: int
+    is_truncated: bool
+    dtype: np.dtype[Any]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        rows = np.zeros(self.length, self.dtype)
+        for name, values in self.record.items():  # JAX keeps what it has downloaded.
+            rows[name] = np.asarray(values)[: self.length, self.column]
+        rows["done"][-1:], rows["truncated"][-1:] = True, self.is_truncated
+        return rows
+
+
+def device_episodes(stats: EpisodeStats, record: dict[str, Array], spec: TaskSpec) -> list[Any]:
+    """Return a `DeviceEpisode` for each of n finished episodes."""
+    ends = zip((stats.steps * stats.finite).tolist(), stats.running.tolist(), strict=True)
+    dtype = transition_dtype(spec)
+    return [DeviceEpisode(record, column, *end, dtype) for column, end in enumerate(ends)]
 
 
 def episodes_of(stats: EpisodeStats, records: np.ndarray | None, spec: TaskSpec) -> Evaluations:

@@ -1,4 +1,4 @@
-"""Whole episodes of a chunk of policies in one jitted call: any network, on either engine."""
+"""Whole episodes of a chunk of policies in one jitted call: any network, on any engine."""
 
 from functools import partial
 from typing import Any
@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.common.accelerator import is_on_device, padded
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.policies.agent import PolicyAgent
 from refqd_mpi.policies.policy import Policy
-from refqd_mpi.rollout.base import TaskRollout, starts_of
+from refqd_mpi.rollout.base import TaskRollout, count_of, starts_of
 from refqd_mpi.rollout.engines import Engine
 from refqd_mpi.rollout.episode import EpisodeStats
 from refqd_mpi.rollout.jax_stepper import JaxStepper
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions
-from refqd_mpi.rollout.transitions import episodes_of, transition_dtype
+from refqd_mpi.rollout.transitions import RECORDED, device_episodes, episodes_of, transition_dtype
 from refqd_mpi.tasks.base import JaxTask
 
 
@@ -43,6 +44,7 @@ class XlaRollout(TaskRollout):
         self.spec, self.chunk_size, self.engine_name = task.spec, chunk_size, engine.name
         self._agent, self._engine = PolicyAgent(policy, discrete=False), engine
         self._length, self._width = task.episode_len, chunk_size + -chunk_size % engine.lanes
+        self.device_width = self._width
         self._records, self._stops_early = records, stops_early
         self._jitted = jax.jit(self._episodes)
         self._tracer = JaxStepper(task, self._agent, StepOptions(self._length), engine, chunk_size)
@@ -55,18 +57,20 @@ class XlaRollout(TaskRollout):
         start_keys: np.ndarray | None = None,
         rows: np.ndarray | None = None,
     ) -> Evaluations:
-        n = len(genotypes)
-        keys = starts_of(n, context, start_keys)
-        if n < self._width:
-            genotypes, keys = (np.pad(x, ((0, self._width - n), (0, 0))) for x in (genotypes, keys))
+        assert self._records or not transitions, "this rollout was built without a record"
+        n, stays = count_of(genotypes, rows), is_on_device(genotypes)
+        keys = padded(starts_of(n, context, start_keys), self._width)
+        if len(genotypes) < self._width:
+            genotypes = padded(genotypes, self._width)
         stats, record = self._jitted(genotypes, np.int32(n), context["trunk"], keys)
-        records = None
+        stats, records = jax.tree.map(lambda field: field[:n], jax.device_get(stats)), None
+        if transitions and stays:
+            found = episodes_of(stats, None, self.spec)
+            return found._replace(transitions=device_episodes(stats, record, self.spec))
         if transitions:
-            assert self._records, "this rollout was built without a record"
             records = np.zeros((n, self._length), transition_dtype(self.spec))
             for name, values in record.items():
                 records[name] = np.asarray(values)[:, :n].swapaxes(0, 1)
-        stats = jax.tree.map(lambda field: np.asarray(field)[:n], stats)
         return episodes_of(stats, records, self.spec)
 
     def trace(self, genotype: np.ndarray, context: Arrays) -> list[np.ndarray]:
@@ -84,7 +88,7 @@ class XlaRollout(TaskRollout):
         fields = transition_dtype(self.spec)
         record = {
             name: jnp.zeros((self._length, size, *fields[name].shape), fields[name].base)
-            for name in (("observation", "action", "reward") if self._records else ())
+            for name in (RECORDED if self._records else ())
         }
         put = partial(jax.lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 

@@ -4,7 +4,7 @@ A lane is one element of a vector register, and a kernel is a function compiled 
 `interpreter` turns the jaxpr into a `graph` of scalars. `guards` finds what a lane can do without,
 `schedule` orders the work, and `codegen` writes it as LLVM IR. `machine` makes object code of that,
 and `kernel` calls the code from inside `jax.jit`. `network` compiles a step of a network, for which
-each lane has weights of its own.
+each lane has weights of its own. `cuda` writes the same graphs for a GPU.
 """
 
 from refqd_mpi.simd.dense import dense

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from refqd_mpi.simd.graph import Graph, Ids
-from refqd_mpi.simd.guards import mask_guarded
+from refqd_mpi.simd.guards import Guarded, mask_guarded
 from refqd_mpi.simd.instructions import Instructions
 from refqd_mpi.simd.scalars import BOOL, F32
 from refqd_mpi.simd.schedule import Block, schedule
@@ -22,6 +22,9 @@ ENTRY = "kernel"
 _LARGEST_IN_REGISTERS = 30_000
 _LONGEST_BLOCK = 600
 """Both count nodes."""
+
+Places = dict[tuple[int, int], int]
+"""The node that goes to each buffer and element of a kernel's outputs."""
 
 
 def write_kernel(
@@ -34,12 +37,18 @@ def write_kernel(
     `batch` must be a positive multiple of `lanes`. With `one_vector` it must equal `lanes`, and
     the elements' places are constants.
     """
-    guarded = mask_guarded(graph, (node for ids in outputs for node in ids.ravel().tolist()))
-    places = [(n_inputs + k, i) for k, ids in enumerate(outputs) for i in range(ids.size)]
+    guarded, places = guard_outputs(graph, n_inputs, outputs)
     is_large = bool(guarded.guards) or len(guarded.order) > _LARGEST_IN_REGISTERS
     blocks = schedule(graph, guarded, _LONGEST_BLOCK if is_large else math.inf)
-    writer = _Writer(graph, lanes, blocks, is_large, one_vector)
-    return writer.write(n_inputs + len(outputs), dict(zip(places, guarded.outputs, strict=True)))
+    writer = Writer(graph, lanes, blocks, is_large, one_vector)
+    return writer.write(n_inputs + len(outputs), places)
+
+
+def guard_outputs(graph: Graph, n_inputs: int, outputs: Sequence[Ids]) -> tuple[Guarded, Places]:
+    """Rewrite the graph for these outputs, so that it can be scheduled."""
+    guarded = mask_guarded(graph, (node for ids in outputs for node in ids.ravel().tolist()))
+    places = [(n_inputs + k, i) for k, ids in enumerate(outputs) for i in range(ids.size)]
+    return guarded, dict(zip(places, guarded.outputs, strict=True))
 
 
 def function_attributes(lanes: int) -> str:
@@ -47,21 +56,44 @@ def function_attributes(lanes: int) -> str:
     return f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * lanes}" }}'
 
 
-class _Writer:
+class Writer:
+    """Writes a kernel for a CPU. One for another processor puts another frame around the blocks."""
+
+    instructions = Instructions
+
     def __init__(
         self, graph: Graph, lanes: int, blocks: list[Block], is_large: bool, one_vector: bool
     ) -> None:
         self._graph, self._lanes, self._blocks, self._one_vector = graph, lanes, blocks, one_vector
         self._slots = allot_slots(graph, blocks, reuses=is_large)
         self._is_large, self._access = is_large, "volatile " * is_large
-        self._spell = Instructions(graph, lanes, self._register, self._value)
+        self._spell = self.instructions(graph, lanes, self._register, self._value)
         self._lines: list[str] = []
         self._registers: dict[int, str] = {}
         """The values that the present block has computed or loaded."""
 
-    def write(self, n_buffers: int, outputs: dict[tuple[int, int], int]) -> str:
+    def write(self, n_buffers: int, outputs: Places) -> str:
+        """Return the IR of the kernel and of its helpers."""
         emit, lanes = self._lines.append, self._lanes
         emit(f"define dso_local void @{ENTRY}(ptr %buffers, i64 %batch) #0 {{\nentry:")
+        self._make_room()
+        for buffer in range(n_buffers):
+            emit(f"%entry{buffer} = getelementptr ptr, ptr %buffers, i64 {buffer}")
+            emit(f"%buffer{buffer} = load ptr, ptr %entry{buffer}")
+        self._go_to("group")
+        emit("%first = phi i64 [0, %entry], [%next, %stored]")
+        # Opaque to LLVM, which would otherwise keep one pointer per element across groups.
+        emit('%stride = call i64 asm sideeffect "", "=r,0"(i64 %batch)')
+        self._one_group(outputs)
+        self._go_to("stored")
+        emit(f"%next = add i64 %first, {lanes}")
+        emit("%more = icmp slt i64 %next, %batch")
+        emit("br i1 %more, label %group, label %end\nend:\nret void\n}")
+        emit(function_attributes(lanes))
+        return "\n".join([*self._lines, *self._spell.helpers.values()])
+
+    def _make_room(self) -> None:
+        emit, lanes = self._lines.append, self._lanes
         if self._is_large:
             # Its address escapes, so LLVM leaves the array in memory.
             n_slots = max(self._slots.values(), default=0) + 1
@@ -75,23 +107,13 @@ class _Writer:
             if (node := self._graph.nodes[number]).op == "call":
                 room = f"[{len(node.args) + node.detail.n_results} x {self._spell.type(F32)}]"
                 emit(f"%room{number} = alloca {room}, align 64\n%given{number} = alloca [2 x ptr]")
-        for buffer in range(n_buffers):
-            emit(f"%entry{buffer} = getelementptr ptr, ptr %buffers, i64 {buffer}")
-            emit(f"%buffer{buffer} = load ptr, ptr %entry{buffer}")
-        self._go_to("group")
-        emit("%first = phi i64 [0, %entry], [%next, %stored]")
-        # Opaque to LLVM, which would otherwise keep one pointer per element across groups.
-        emit('%stride = call i64 asm sideeffect "", "=r,0"(i64 %batch)')
+
+    def _one_group(self, outputs: Places) -> None:
+        """Compute the calls from `%first` on. All inputs are read before any output is written."""
         for number, block in enumerate(self._blocks):
             self._block(f"block{number}", block)
         for (buffer, element), number in outputs.items():
             self._output(number, buffer, element)
-        self._go_to("stored")
-        emit(f"%next = add i64 %first, {lanes}")
-        emit("%more = icmp slt i64 %next, %batch")
-        emit("br i1 %more, label %group, label %end\nend:\nret void\n}")
-        emit(function_attributes(lanes))
-        return "\n".join([*self._lines, *self._spell.helpers.values()])
 
     def _block(self, label: str, block: Block) -> None:
         self._registers = {}

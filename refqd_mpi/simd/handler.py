@@ -5,6 +5,7 @@ offsets and version come from the header that the installed jaxlib ships.
 """
 
 import ctypes
+import hashlib
 import re
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from refqd_mpi.simd.unsupported import Unsupported
 
 HANDLER = "handler"
 _KNOWN_MAJOR_VERSION = 0
+_RUN_KERNEL = f"call void @{ENTRY}(ptr %buffers, i64 %batch)\nret ptr null"
 _C_TYPES = {"size_t": ctypes.c_size_t, "int64_t": ctypes.c_int64, "int": ctypes.c_int}
 
 
@@ -32,7 +34,8 @@ class Header:
     """Reads constants and struct layouts from `c_api.h`. Anything unexpected is `Unsupported`."""
 
     def __init__(self, text: str) -> None:
-        self._text = re.sub(r"//[^\n]*", "", text)
+        text = re.sub(r"//[^\n]*", "", text)
+        self._text = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\);", r"void* \1;", text)
 
     def number(self, name: str) -> int:
         """Return the value of a macro or an enumerator."""
@@ -47,6 +50,10 @@ class Header:
             offset += getattr(layout, field).offset
             layout = dict(layout._fields_)[field]
         return offset
+
+    def size(self, struct: str) -> int:
+        """Return a struct's bytes."""
+        return ctypes.sizeof(self._layout(f"XLA_FFI_{struct}"))
 
     def _layout(self, name: str) -> Any:
         if name in _C_TYPES:
@@ -72,8 +79,23 @@ def _unknown(what: str) -> Unsupported:
     return Unsupported(f"this jaxlib's foreign function interface (no {what} in c_api.h)")
 
 
-def write_handler(header: Header, n_inputs: int, n_outputs: int) -> str:
-    """Return the IR of an `XLA_FFI_Handler` that runs the kernel on the call's buffers."""
+def register(code: bytes, handler: int, platform: str) -> str:
+    """Tell XLA the address of the handler that runs some code, and return its name there.
+
+    The name is the same in every process, so the programs that call it can be cached.
+    """
+    name = f"refqd_mpi_{hashlib.sha256(code).hexdigest()[:24]}"
+    function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler)
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(function), platform=platform)
+    return name
+
+
+def write_handler(header: Header, n_inputs: int, n_outputs: int, run: str = _RUN_KERNEL) -> str:
+    """Return the IR of an `XLA_FFI_Handler` that runs a kernel on the call's buffers.
+
+    Args:
+        run: its last lines, which have the call's `%frame`, `%buffers` and `%batch`.
+    """
     major, minor = header.number("API_MAJOR"), header.number("API_MINOR")
     if major != _KNOWN_MAJOR_VERSION:
         raise Unsupported(f"version {major} of XLA's foreign function interface")
@@ -118,5 +140,4 @@ def write_handler(header: Header, n_inputs: int, n_outputs: int) -> str:
     load("dims", "ptr", "buffer0", header.offset("Buffer", "dims"))
     lines.append("%past = getelementptr i64, ptr %dims, i64 %rank")
     load("batch", "i64", "past", -8)
-    lines.append(f"call void @{ENTRY}(ptr %buffers, i64 %batch)\nret ptr null\n}}")
-    return "\n".join(lines)
+    return "\n".join([*lines, run, "}"])

@@ -38,6 +38,8 @@ class Instructions:
     expression there, and gives the name of its value.
     """
 
+    libm_prefix = ""
+
     def __init__(
         self,
         graph: Graph,
@@ -128,9 +130,10 @@ class Instructions:
         """Define a function that applies the C library's `op` to each lane; return its name."""
         vector, name = self.type(F32), f"each.{op}"
         parameters = ", ".join(f"{vector} %x{k}" for k in range(arity))
+        scalar = f"@{self.libm_prefix}{op}f"
         lines = [
             # The loader reserves no room for the stubs that lazy binding would need.
-            f"declare float @{op}f({', '.join(['float'] * arity)}) nonlazybind",
+            f"declare float {scalar}({', '.join(['float'] * arity)}) nonlazybind",
             f"define internal {vector} @{name}({parameters}) noinline #0 {{",
         ]
         built = "poison"
@@ -139,7 +142,7 @@ class Instructions:
                 f"%x{k}.{lane} = extractelement {vector} %x{k}, i32 {lane}" for k in range(arity)
             ]
             scalars = ", ".join(f"float %x{k}.{lane}" for k in range(arity))
-            lines.append(f"%y{lane} = call float @{op}f({scalars})")
+            lines.append(f"%y{lane} = call float {scalar}({scalars})")
             lines.append(f"%v{lane} = insertelement {vector} {built}, float %y{lane}, i32 {lane}")
             built = f"%v{lane}"
         self.helpers[name] = "\n".join([*lines, f"ret {vector} {built}\n}}"])

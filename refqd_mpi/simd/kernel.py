@@ -1,6 +1,5 @@
 """A compiled function: how to make one, store it, and call it inside `jax.jit`."""
 
-import ctypes
 import functools
 import hashlib
 import json
@@ -9,14 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from refqd_mpi.simd import machine
 from refqd_mpi.simd.codegen import write_kernel
-from refqd_mpi.simd.handler import HANDLER, Header, read_header, write_handler
+from refqd_mpi.simd.graph import Graph, Ids
+from refqd_mpi.simd.handler import HANDLER, Header, read_header, register, write_handler
 from refqd_mpi.simd.interpreter import Interpreter, Rule, is_key
 from refqd_mpi.simd.machine import Processor
 from refqd_mpi.simd.rules import RULES
@@ -54,8 +54,9 @@ class Kernel:
         padded = [*(_widen(x, spare) for x in arrays[:n_batched]), *arrays[n_batched:]]
         results = [jax.ShapeDtypeStruct((*s, batch + spare), dtype) for s, dtype in self.outputs]
         with _REGISTERING:  # Threads may trace at once, and XLA refuses a second handler.
-            target = _register(self.code)
-        return [x[..., :batch] for x in jax.ffi.ffi_call(target, results)(*padded)]
+            target = self._target()
+        call = jax.ffi.ffi_call(target, results, input_output_aliases=self._reused_buffers())
+        return [x[..., :batch] for x in call(*padded)]
 
     def to_bytes(self) -> bytes:
         """Return the kernel as it is cached: a line of JSON, and then the object code."""
@@ -65,13 +66,20 @@ class Kernel:
             + self.code
         )
 
-    @staticmethod
-    def from_bytes(data: bytes) -> "Kernel":
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
         """Return the kernel that `to_bytes` wrote."""
         description, code = data.split(b"\n", 1)
         lanes, n_shared, *signatures = json.loads(description)
         inputs, outputs = (tuple((tuple(s), dtype) for s, dtype in rows) for rows in signatures)
-        return Kernel(code, lanes, inputs, outputs, n_shared)
+        return cls(code, lanes, inputs, outputs, n_shared)
+
+    def _target(self) -> str:
+        return _register(self.code)
+
+    def _reused_buffers(self) -> dict[int, int]:
+        """Return the output that may overwrite each of some inputs."""
+        return {}
 
 
 def compile_function(
@@ -93,6 +101,21 @@ def compile_function(
         Unsupported: naming the function, type or size that stands in the way.
     """
     processor = processor or Processor.host()
+    graph, results, inputs, outputs = trace(function, examples, exact, except_in, rules)
+    handler = write_handler(Header(read_header()), len(examples), len(results))
+    body = write_kernel(graph, len(examples), results, processor.lanes)
+    code = machine.assemble(f"{body}\n{handler}", processor)
+    return Kernel(code, processor.lanes, inputs, outputs)
+
+
+def trace(
+    function: Callable[..., Any],
+    examples: Sequence[Any],
+    exact: bool,
+    except_in: tuple[str, ...],
+    rules: Mapping[str, Rule] = RULES,
+) -> tuple[Graph, list[Ids], Signature, Signature]:
+    """Return a function's graph, its outputs' nodes, and the signatures of inputs and outputs."""
     jaxpr = jax.make_jaxpr(function)(*examples)
     for aval in (*jaxpr.in_avals, *jaxpr.out_avals):
         if is_key(aval.dtype) or aval.dtype not in LANE_TYPES:
@@ -101,10 +124,7 @@ def compile_function(
     inputs = [interpreter.graph.inputs(k, x.shape, x.dtype) for k, x in enumerate(jaxpr.in_avals)]
     with jax.default_device(jax.devices("cpu")[0]):
         outputs = interpreter.run(jaxpr, *inputs)
-    handler = write_handler(Header(read_header()), len(examples), len(outputs))
-    body = write_kernel(interpreter.graph, len(examples), outputs, processor.lanes)
-    code = machine.assemble(f"{body}\n{handler}", processor)
-    return Kernel(code, processor.lanes, _signature(jaxpr.in_avals), _signature(jaxpr.out_avals))
+    return interpreter.graph, outputs, _signature(jaxpr.in_avals), _signature(jaxpr.out_avals)
 
 
 def compiler_identity() -> list[str]:
@@ -129,8 +149,4 @@ def _signature(avals: Sequence[Any]) -> Signature:
 
 @functools.cache
 def _register(code: bytes) -> str:
-    """Make the code known to XLA, once per process, and return its name there."""
-    name = f"refqd_mpi_{hashlib.sha256(code).hexdigest()[:24]}"
-    handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(machine.load(code, HANDLER))
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-    return name
+    return register(code, machine.load(code, HANDLER), "cpu")

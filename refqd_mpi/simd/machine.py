@@ -33,7 +33,8 @@ class Processor:
         return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
 
 
-def _target_machine(processor: Processor) -> Any:
+def target_machine(processor: Processor) -> Any:
+    """Return LLVM's back end for the processor."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
@@ -50,14 +51,15 @@ def assemble(
     Args:
         routines: the IR of functions that it calls. These are always optimised.
     """
-    machine = _target_machine(processor)
-    module = _module(ir, processor, machine, optimise)
+    machine = target_machine(processor)
+    module = module_of(ir, processor, machine, optimise)
     for routine in routines:
-        module.link_in(_module(routine, processor, machine, optimise=True))
+        module.link_in(module_of(routine, processor, machine, optimise=True))
     return bytes(machine.emit_object(module))
 
 
-def _module(ir: str, processor: Processor, machine: Any, optimise: bool) -> Any:
+def module_of(ir: str, processor: Processor, machine: Any, optimise: bool) -> Any:
+    """Return checked IR for a `target_machine`, with its variables moved to registers."""
     module = llvm.parse_assembly(ir)
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
     module.verify()
@@ -82,7 +84,7 @@ def optimised(ir: str, processor: Processor) -> bytes:
 @functools.cache
 def load(code: bytes, symbol: str) -> int:
     """Map object code into this process for good, and return the address of `symbol`."""
-    machine = _target_machine(Processor.host())
+    machine = target_machine(Processor.host())
     # llvmlite's own memory manager keeps code and constants within reach of each other.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))

@@ -11,6 +11,7 @@ from refqd_mpi.bench.critical_path import TimedEvaluator
 from refqd_mpi.cluster.clock import PathClock
 from refqd_mpi.cluster.placement import place
 from refqd_mpi.cluster.resources import Resources
+from tests.cluster.test_placement import cards
 from tests.support.jobs import run_job
 
 
@@ -23,7 +24,7 @@ def work(monkeypatch):
 
 
 def having(*cores, gpus=()):
-    return [Resources("host", "cpu", list(own), None, list(gpus), True, 1, 1) for own in cores]
+    return [Resources("host", "cpu", list(own), None, cards(gpus), 13, 1, 1) for own in cores]
 
 
 @pytest.mark.slow
@@ -94,4 +95,4 @@ def test_a_few_ranks_take_neither_the_cores_nor_the_gpus_of_the_idle_ones():
     (alone,) = place("cpu", [[0]], unshared(real, place("cpu", nodes, real))[:1], "in turn")
     assert (alone.threads, alone.learner_threads) == (1, 1)
     two = place("gpu", [[0, 1]], unshared(real, place("gpu", nodes, real))[:2])
-    assert [(rank.gpus, rank.threads) for rank in two] == [(["a"], 4), (["b"], 4)]
+    assert [(rank.gpus, rank.threads) for rank in two] == [([0], 4), ([1], 4)]

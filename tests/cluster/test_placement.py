@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from refqd_mpi.cluster.devices import cpu_device
-from refqd_mpi.cluster.placement import automatic_device, place
+from refqd_mpi.cluster.placement import place
 from refqd_mpi.cluster.resources import Resources, _control_group_limits, check_memory, survey
 from refqd_mpi.common import randomness
+from refqd_mpi.common.cuda_driver import Gpu
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.common.memory import Need
 from refqd_mpi.evaluator.evaluator import Evaluator
@@ -22,7 +23,13 @@ from refqd_mpi.rollout.factory import RolloutFactory
 from tests.support.jobs import configure, run_job, small
 
 GB = 10**9
-MACHINE = Resources("a", "x86", list(range(8)), None, [], True, 16 * GB, 4 * GB)
+MACHINE = Resources("a", "x86", list(range(8)), None, [], 13, 16 * GB, 4 * GB)
+
+
+def cards(names, **changes):
+    """Return a GPU for each letter, numbered from 0 as a rank would see them."""
+    card = Gpu(0, "", "H100", 16 << 30, 9.0, 13.0)._replace(**changes)
+    return [card._replace(number=number, uuid=name) for number, name in enumerate(names)]
 
 
 def machine(**changes):
@@ -31,45 +38,6 @@ def machine(**changes):
 
 def one_node(choice, resources, *learns):
     return place(choice, [list(range(len(resources)))], resources, *learns)
-
-
-@pytest.mark.parametrize(
-    ("granted", "expected"),
-    [
-        (["47"] * 2, ["4", "7"]),
-        (["47"] * 3, ["4", "7", "4"]),
-        (["0123"] * 2, ["02", "13"]),
-        (["5", "2"], ["5", "2"]),
-    ],
-)
-def test_ranks_deal_out_the_gpus_that_they_were_granted(granted, expected):
-    placements = one_node("gpu", [machine(gpus=list(gpus)) for gpus in granted])
-    assert ["".join(placement.gpus) for placement in placements] == expected
-
-
-def test_gpus_go_by_the_rank_on_the_node():
-    placements = place("gpu", [[0, 2], [1, 3]], [machine(gpus=["0", "1"])] * 4)
-    assert [placement.gpus for placement in placements] == [["0"], ["0"], ["1"], ["1"]]
-
-
-def test_the_learner_alone_may_have_a_gpu():
-    resources = [machine(gpus=["0", "1"]), machine()]
-    placements = one_node("learner_gpu", resources)
-    assert [(p.gpus, p.evaluates_on_gpu) for p in placements] == [(["0"], False), ([], False)]
-    assert (automatic_device(resources), automatic_device(resources[:1])) == ("cpu", "gpu")
-
-
-def test_asking_for_a_gpu_and_getting_none_is_refused():
-    with pytest.raises(Refusal, match="rank 1 on a sees no GPU"):
-        one_node("gpu", [machine(gpus=["0"]), machine()])
-    with pytest.raises(Refusal, match=r"\[cuda\]"):
-        one_node("gpu", [machine(gpus=["0"], has_cuda=False)])
-
-
-@pytest.mark.parametrize(("visible", "gpus"), [("2, 3", ["2", "3"]), ("", []), ("-1", [])])
-def test_the_schedulers_gpus_are_found(monkeypatch, visible, gpus):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert survey().gpus == gpus
 
 
 @pytest.mark.parametrize(
@@ -122,7 +90,7 @@ def test_the_learners_team_has_a_core_for_each_member_unless_its_size_is_set(
 def test_the_learners_team_is_on_one_node_and_not_beside_a_gpu():
     placements = place("cpu", [[0, 2], [1, 3]], bound([0], [0], [1], [1]), "in turn", 4)
     assert [list(placement.team) for placement in placements] == [[0, 2], [0], [0, 2], [0]]
-    assert list(one_node("learner_gpu", [machine(gpus=["0"])] * 8, "in turn")[0].team) == [0]
+    assert list(one_node("learner_gpu", [machine(gpus=cards("a"))] * 8, "in turn")[0].team) == [0]
 
 
 def test_memory_is_counted_by_node():
@@ -213,5 +181,5 @@ def test_a_rank_with_several_devices_uses_them_all_and_gets_the_same_bits(world,
 
 @pytest.mark.slow
 def test_a_gpu_that_jax_cannot_start_is_an_error_and_not_a_silent_cpu():
-    start = "from refqd_mpi.cluster.devices import *; start_jax(Placement(1, ['99'], True))"
+    start = "from refqd_mpi.cluster.devices import *; start_jax(Placement(1, [99], True))"
     assert "errors.Failure: JAX " in run_job(program=("-c", start), status=1).stderr

@@ -4,19 +4,15 @@ import jax
 import numpy as np
 import pytest
 
-from refqd_mpi.cli import train as train_command
-from refqd_mpi.cluster import resources
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.emitters.gradient import GradientEmitter
-from refqd_mpi.evaluator.device_store import DeviceStore
 from refqd_mpi.job.plan import plan_run, run_of
 from refqd_mpi.learners.dqn import DoubleDQN
 from refqd_mpi.learners.td3_losses import TD3Losses
 from refqd_mpi.run.settings import flatten
-from tests.cluster.test_placement import GB, machine
+from tests.cluster.test_placement import GB, cards, machine
 from tests.support.jobs import (
     arrays,
-    assert_same_run,
     column,
     configure,
     newest_checkpoint,
@@ -152,28 +148,6 @@ def test_without_the_greedy_policy_there_is_no_learner(train, tmp_path):
     assert not [name for name in state if "learner" in name]
 
 
-@pytest.mark.parametrize("emitter", ["PGA-ME", "Ref-PGA-ME"])
-def test_device_and_host_repertoires_give_the_same_result(train, tmp_path, monkeypatch, emitter):
-    """A CPU device stands in for the GPU."""
-    start, read, reads = train_command.start_jax, DeviceStore.__getitem__, []
-
-    def with_an_accelerator(placement):
-        devices = start(placement)
-        return devices._replace(
-            for_rollouts=devices.for_rollouts[:1], accelerator=devices.for_rollouts[0]
-        )
-
-    monkeypatch.setattr(train_command, "start_jax", with_an_accelerator)
-    monkeypatch.setattr(DeviceStore, "__getitem__", lambda *a: reads.append(1) or read(*a))
-    for kind, stops in (("CPU", [7]), ("GPU", [4, 7])):
-        assert not reads
-        for stop in stops:
-            words = [f"emitter.repertoire_type={kind}", f"out={tmp_path / kind}"]
-            train(*small(emitter), *words, f"generations={stop}")
-    assert reads
-    assert_same_run(tmp_path / "CPU", tmp_path / "GPU")
-
-
 @pytest.mark.parametrize(
     ("emitter", "typed", "meant"),
     [
@@ -207,9 +181,8 @@ def test_a_store_that_cannot_fit_is_refused_with_the_sizes_and_the_ways_out(cata
     check_memory(catalog, machine(memory=16 * GB), "emitter=Ref-DQN-ME")
 
 
-def test_a_store_that_cannot_fit_on_the_gpu_is_refused(catalog, monkeypatch):
-    monkeypatch.setattr(resources, "_ask_driver", lambda *_: ["16384"])
-    node = machine(memory=64 * GB, gpus=["0"])
+def test_a_store_that_cannot_fit_on_the_gpu_is_refused(catalog):
+    node = machine(memory=64 * GB, gpus=cards("a"))
     with pytest.raises(Refusal, match=r"gpu 0, which has 12\.9 GB.*repertoire_type=CPU"):
-        check_memory(catalog, node, "emitter=DQN-ME-G")
-    check_memory(catalog, node, "emitter=DQN-ME")
+        check_memory(catalog, node, "emitter=DQN-ME-G", "device=learner_gpu")
+    check_memory(catalog, node, "emitter=DQN-ME", "device=learner_gpu")

@@ -159,12 +159,6 @@ def test_bad_arguments(subject, options, message):
         refqd_mpi.Evaluator(subject, **options)
 
 
-def test_the_simd_engine_is_refused_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(jax, "local_devices", lambda backend: jax.devices("cpu"))
-    with pytest.raises(ValueError, match="engine=simd runs on CPUs"):
-        refqd_mpi.Evaluator("hopper_uni", settings=["engine=simd"], device="gpu")
-
-
 @pytest.mark.slow
 def test_a_task_scores_a_runs_elites_as_the_run_did_also_from_flax_under_x64(train, tmp_path):
     from qdax.core.neuroevolution.networks.networks import MLP

@@ -1,5 +1,6 @@
 """A user's task on both engines: no step that is not due, and XLA's answer or else XLA."""
 
+import contextlib
 import functools
 import json
 import sys
@@ -11,20 +12,33 @@ import pytest
 from refqd_mpi.policies.agent import PolicyAgent
 from refqd_mpi.policies.control import MLPSettings
 from refqd_mpi.rollout import engines, kernel_check
+from refqd_mpi.rollout.cuda_engine import CudaEngine, cached_ptx
 from refqd_mpi.rollout.engines import SimdEngine, XlaEngine, cached_kernels
 from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions
 from refqd_mpi.simd import Unsupported, compile_function, kernel
 from refqd_mpi.tasks.user_jax import UserJax, _load
+from tests.support import gpu
 from tests.support.awkward import HILLS, LENGTH
 from tests.support.jobs import rows
+from tests.support.requirements import needs
 
 # No signal can interrupt machine code that loops for ever.
 pytestmark = pytest.mark.timeout(300, method="thread")
 
 POLICY = MLPSettings(name="", mlp_hidden_layer_sizes=(3,)).policy((1,), 2)
 NO_TRUNK = np.zeros(0, np.float32)
-on_both_engines = pytest.mark.parametrize("engine", ["simd", "xla"])
+ENGINES = {
+    "simd": lambda task: SimdEngine(cached_kernels(task)),
+    "xla": XlaEngine,
+    "cuda": lambda task: CudaEngine(cached_ptx(task)),
+}
+
+
+@pytest.fixture(params=["simd", "xla", pytest.param("cuda", marks=needs("gcc"))])
+def engine(request):
+    with gpu.standing_in() if request.param == "cuda" else contextlib.nullcontext():
+        yield request.param
 
 
 def own(name):
@@ -34,9 +48,7 @@ def own(name):
 @functools.cache
 def factory(name, engine):
     task = own(name)
-    return RolloutFactory(
-        task, SimdEngine(cached_kernels(task)) if engine == "simd" else XlaEngine(task), 21
-    )
+    return RolloutFactory(task, ENGINES[engine](task), 21)
 
 
 def heads(n):
@@ -48,7 +60,6 @@ def play(rollout, keys, weights=None):
     return rollout.play(weights, {"trunk": NO_TRUNK}, False, np.uint32(keys))
 
 
-@on_both_engines
 @pytest.mark.parametrize("stops_early", [True, False])
 def test_a_rollout_takes_no_step_that_is_not_due(engine, stops_early):
     rollout = factory("fuse", engine).rollout(POLICY, False, stops_early)
@@ -61,7 +72,6 @@ def test_a_rollout_takes_no_step_that_is_not_due(engine, stops_early):
     assert play(rollout, [[0, 4]], broken[:1]).fitness.tolist() == [-np.inf]
 
 
-@on_both_engines
 @pytest.mark.parametrize("goes_on", [False, True])
 def test_an_arena_takes_no_step_that_is_not_due(engine, goes_on):
     stepper = factory("fuse", engine).stepper(PolicyAgent(POLICY, False), StepOptions(70, goes_on))
@@ -76,7 +86,6 @@ def test_an_arena_takes_no_step_that_is_not_due(engine, goes_on):
     ]
 
 
-@on_both_engines
 def test_no_loop_runs_in_a_branch_that_is_not_taken_or_in_a_loop_that_has_ended(engine):
     played = play(factory("fenced", engine).rollout(POLICY, False), [[0, n] for n in range(4)])
     # Strides of 1, 2, 3, 4 and 6 take 6, 3, 2, 2 and 1 rounds, and a fenced 0 counts as 100.
@@ -84,7 +93,6 @@ def test_no_loop_runs_in_a_branch_that_is_not_taken_or_in_a_loop_that_has_ended(
     assert played.fitness.tolist() == list(map(sum, terms))
 
 
-@on_both_engines
 def test_a_state_may_hold_an_infinity_that_reaches_nothing_scored(engine):
     played = play(
         factory("distance", engine).rollout(POLICY, False), [[0, use] for use in range(5)]
@@ -92,7 +100,6 @@ def test_a_state_may_hold_an_infinity_that_reaches_nothing_scored(engine):
     assert played.fitness.tolist() == [2 * LENGTH, 0, -np.inf, -np.inf, -np.inf]
 
 
-@on_both_engines
 def test_a_state_may_hold_narrow_integers_that_index_a_large_table(engine):
     starts = np.array([0, 100, 250])
     played = play(factory("hills", engine).rollout(POLICY, False), [[0, n] for n in starts])

@@ -19,7 +19,7 @@ import psutil
 from refqd_mpi.config.composition import compose, validate
 
 ROOT = Path(__file__).parents[2]
-MPIRUN = str(Path(sys.executable).with_name("mpirun"))
+MPIRUN = shutil.which("mpirun", path=Path(sys.executable).parent) or "mpirun"
 TWO_NODES = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 TEST_LAUNCHER = ("-m", "tests.support.launch")
 # XLA takes far longer to optimise Brax than a test takes to run it.

@@ -116,6 +116,8 @@ class MapElites(Algorithm[State]):
             records_transitions=self._records,
             learner=self._emitter.learner,
             store_on_device=emitter.stores_on_gpu,
+            stays_on_device=self._emitter.stays_on_device,
+            gradient_work=self._emitter.gradient_work(),
             batch_setting="emitter.env_batch_size",
             store_remedy=f"{emitter.capacity_settings}, emitter.env_batch_size or the network's "
             f"layer sizes{sharing}",
@@ -168,7 +170,7 @@ class MapElites(Algorithm[State]):
             first = recipes_of(self._random_batch(), self._operators, streams, "children")[:1]
             (first_child,) = self._operators.build(first, evaluator.genotypes, {})
             emitter = self._emitter.init(first_child, streams)
-        emitter = self._emitter.with_store(emitter, evaluator.genotypes)
+        emitter = self._settled(emitter, evaluator)
         starts = np.tile(self._start_key, (self._n_slots, 1))
         trunk, notes = self._emitter.trunk(emitter), self._notes(cells)
         rest = (SlotExtras(self._n_slots), *self._histories(), 0.0, notes)
@@ -219,7 +221,7 @@ class MapElites(Algorithm[State]):
             "centroids": state.cells.centroids,
             **state.cells.rule(),
             "genotypes": Rows(evaluator.genotypes, state.archive.slots),
-            "trunk": state.trunk,
+            "trunk": np.asarray(state.trunk),
             "start_keys": state.start_keys,
             "total_time": np.array(state.total_time),
             **state.archive.save(),
@@ -236,7 +238,7 @@ class MapElites(Algorithm[State]):
         archive = self._settings.archive(self._spec, cells, dtype).restore(arrays)
         evaluator.load(archive.slots, arrays["genotypes"])
         evaluator.take_traffic()  # It belongs to no generation.
-        emitter = self._emitter.with_store(self._emitter.restore(arrays), evaluator.genotypes)
+        emitter = self._settled(self._emitter.restore(arrays), evaluator)
         trunk, total_time = np.array(arrays["trunk"]), float(arrays["total_time"])
         history, measurements = (empty.restore(arrays) for empty in self._histories())
         starts = np.array(arrays["start_keys"])
@@ -250,7 +252,7 @@ class MapElites(Algorithm[State]):
             **scores,
             "genotypes": Rows(evaluator.genotypes, slots),
             "start_keys": Rows(state.start_keys, slots),
-            "trunk": state.trunk,
+            "trunk": np.asarray(state.trunk),
             **state.archive.result(),
             **self._emitter.result(state.emitter),
             **self._policy.layout(),
@@ -267,6 +269,12 @@ class MapElites(Algorithm[State]):
 
     def reduced_result(self, state: State) -> Arrays:
         return self._scores(state)[0] | state.history.save() | state.measurements.save()
+
+    def _settled(self, emitter_state: Any, evaluator: Evaluator) -> Any:
+        """Return a new or restored state of the emitter, with the store and any GPU."""
+        emitter_state = self._emitter.with_store(emitter_state, evaluator.genotypes)
+        gpu = evaluator.accelerator
+        return self._emitter.on_device(emitter_state, gpu) if gpu else emitter_state
 
     def _scores(self, state: State) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Return what the result files share, and the slots of the genotypes that are scored."""
@@ -310,6 +318,7 @@ class MapElites(Algorithm[State]):
             state.extras,
             state.fitness_dtype,
             Stopwatch(_PHASES),
+            not self._emitter.stays_on_device,
         )
 
     def _adopt(self, evaluator: Evaluator, state: State, saved: SavedElites) -> tuple[State, Row]:

@@ -31,6 +31,7 @@ class Generation:
         start_keys: (slots, 2), where each entry's last episode began. It is changed in place.
         extras: the entries' own, which follow their scores.
         fitness_dtype: the archive's. Fitnesses get it at once, so that a child can tie an elite.
+        shows_store: whether the emitter reads the store, which may take a download from a GPU.
     """
 
     evaluator: Evaluator
@@ -43,6 +44,7 @@ class Generation:
     extras: SlotExtras
     fitness_dtype: np.dtype
     timed: Stopwatch
+    shows_store: bool
     live_steps: int = field(default=0, init=False)
     nonfinite: int = field(default=0, init=False)
 
@@ -135,7 +137,7 @@ class Generation:
             rows=rows,
             archive=archive,
             fetch=self.evaluator.fetch,
-            store=self.evaluator.genotypes,
+            store=self.evaluator.genotypes if self.shows_store else np.zeros((0, 0), np.float32),
             evaluate=self.evaluate,
             build=self.build,
             extras=self.extras.rows,

@@ -40,7 +40,7 @@ class Measured(NamedTuple):
     ) -> "Measured":
         """Copy the winners of `fresh`, whose slots are rows of `store`, `starts` and `extras`."""
         winners, scores = fresh.top_slots(1), (fresh.fitness[:, 0], fresh.descriptors[:, 0])
-        policies = (store[winners], starts[winners], trunk)
+        policies = (store[winners], starts[winners], np.asarray(trunk))
         return Measured(np.array(generation), *scores, *policies, extras.of(fresh.slots[:, 0]))
 
     def result(self) -> Storable:

@@ -35,6 +35,8 @@ class Store:
         keeps_extras: whether the run has extras. A loop may leave out those of its task.
     """
 
+    accelerator = None
+
     def __init__(
         self,
         shape: tuple[int, int],

@@ -27,7 +27,7 @@ class ReevalSettings(Described):
     """For the GA: the most steps of an episode, where 0 sets no limit."""
     out: str | None = None
     """The study's file. By default it is in the folder that holds all the runs."""
-    engine: Literal["auto", "simd", "xla", "mujoco"] = "auto"
+    engine: Literal["auto", "simd", "xla", "mujoco", "cuda"] = "auto"
     """What runs the physics, by default the run's own. `mujoco` checks a run on MuJoCo in C."""
 
     @property

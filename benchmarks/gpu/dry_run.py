@@ -42,7 +42,7 @@ class DryGpu:
         self.calls: dict[str, Call] = {}
         self.kernels: list[bytes] = []
         self._device: Any = None
-        jax.jit = functools.partial(self._jit, jax.jit)  # type: ignore[assignment]
+        jax.jit = functools.partial(self._jit, jax.jit)
 
     def train(self, world: Any, words: Sequence[str]) -> None:
         """Run a job's random generation, and one of the emitter's own."""

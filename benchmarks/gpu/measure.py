@@ -92,7 +92,7 @@ def take(step: Step, seconds: float, folder: Path) -> Found:
 def _run(command: Sequence[str], seconds: float) -> str:
     """Pytest and `bench` both take an interrupt as a request to save and stop."""
     with psutil.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL) as process:
-        family = [process]
+        family: list[psutil.Process] = [process]
         try:
             return f"failed with status {x}" if (x := process.wait(seconds)) else "finished"
         except psutil.TimeoutExpired:

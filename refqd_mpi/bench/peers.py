@@ -141,7 +141,7 @@ def qdax_generations(config: Config) -> Work:
 
 
 def _timed_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """On a GPU, spare a peer what this project pays for repeatable bits. It slows their scatters."""
+    """On a GPU, spare a peer the options for repeatable bits, which would slow its scatters."""
     if getattr(jax.default_device.value, "platform", "cpu") == "cpu":
         return jax.jit(function, **options)
     jitted = jax.jit(function, compiler_options=_XLAS_DEFAULTS, **options)

@@ -33,7 +33,7 @@ BAD_INPUT = {
     "seed=1 seed=2": "seed is given twice",
     "seed=${oc.env:HOME}": "seed should be a whole number",
     "overlap=2": "overlap should be true or false",
-    "engine=fast": "engine should be 'auto', 'simd', 'xla' or 'mujoco'",
+    "engine=fast": "engine should be 'auto', 'simd', 'xla', 'mujoco' or 'cuda'",
     "max_time=02:00": "max_time should be a duration such as",
     "emitter.discount=1.5": "emitter.discount should be less than or equal to 1",
     "emitter.iso_sigma=nan": "emitter.iso_sigma should be a finite number",

@@ -9,8 +9,9 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=${PYTHON:-python3}
 if [[ ${1:-} == --download ]]; then
-  exec "$python" -m pip download --quiet --disable-pip-version-check --no-deps \
-    --requirement "$root/locks/gpu.txt" --dest "${2:?name a folder for the packages}"
+  # One package has no wheel of its own, and building it would need the network.
+  exec "$python" -m pip wheel --quiet --disable-pip-version-check --no-deps \
+    --requirement "$root/locks/gpu.txt" --wheel-dir "${2:?name a folder for the packages}"
 fi
 
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}

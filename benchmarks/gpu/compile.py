@@ -23,15 +23,18 @@ Figures = Mapping[str, int]
 def figures_of(gpu: DryGpu, device: Any) -> Iterator[tuple[str, Figures]]:
     """Yield each program of the last job. One that has several shapes counts with the largest."""
     from benchmarks.gpu.offline import assemble, compile_for
+    from refqd_mpi.rollout.cuda_engine import CudaEngine
 
     for name in dict.fromkeys(call.name for call in gpu.calls.values()):
         calls = (call for call in gpu.calls.values() if call.name == name)
         shapes = [compile_for(device, *call[1:]) for call in calls]
         kernels, step, memory = map(max, zip(*shapes, strict=True))
         yield name, {"kernels": kernels, "step": step, "MB": -(-memory // 10**6)}
-    for name, ptx in zip(("reset's kernel", "step's kernel"), gpu.kernels, strict=False):
-        registers, stack = assemble(ptx)
-        yield name, {"registers": registers, "stack": stack}
+    if gpu.kernels:
+        engine = CudaEngine(gpu.kernels)
+        for name, kernel in (("reset", engine.start_kernel), ("step", engine.advance_kernel)):
+            registers, stack = assemble(kernel.code)
+            yield f"the {name}'s kernel", {"registers": registers, "stack": stack}
 
 
 def faults_of(found: Mapping[str, Figures], caps: Mapping[str, Figures]) -> Iterator[str]:

@@ -19,6 +19,7 @@ import numpy as np
 from refqd_mpi.common.cuda_driver import Gpu, LoadedKernel
 
 _CARD = Gpu(0, "", "H100", 80 << 30, 9.0, 13.0)
+_NOWHERE = LoadedKernel(0, 0, 0)
 
 
 class Call(NamedTuple):
@@ -35,12 +36,12 @@ class DryGpu:
 
     Attributes:
         calls: the different calls of the last job.
-        kernels: the PTX that the job has had loaded.
+        kernels: those of its `CudaEngine`, if it had one.
     """
 
     def __init__(self) -> None:
         self.calls: dict[str, Call] = {}
-        self.kernels: list[bytes] = []
+        self.kernels = b""
         self._device: Any = None
         jax.jit = functools.partial(self._jit, jax.jit)
 
@@ -49,21 +50,21 @@ class DryGpu:
         command = importlib.import_module("refqd_mpi.cli.train")
         catalog = importlib.import_module("refqd_mpi.config.catalog").Catalog()
         self._device = importlib.import_module("refqd_mpi.cluster.devices").cpu_device()
-        self.calls, self.kernels = {}, []
+        self.calls, self.kernels = {}, b""
         with self._in_place_of_a_card(), tempfile.TemporaryDirectory() as folder:
             command.run(world, [*words, "generations=1", f"out={folder}"], catalog)
 
     @contextlib.contextmanager
     def _in_place_of_a_card(self) -> Iterator[None]:
-        def load(ptx: bytes, _name: str) -> LoadedKernel:
-            self.kernels.append(ptx)
-            return LoadedKernel(0, 0, 0)
+        def unchecked(_task: Any, kernels: bytes, _gpu: Any) -> bytes:
+            self.kernels = kernels
+            return kernels
 
         with (
             mock.patch("refqd_mpi.cluster.resources.visible_gpus", lambda: [_CARD]),
             mock.patch("refqd_mpi.cluster.devices._start_backends", lambda _: [self._device]),
-            mock.patch("refqd_mpi.job.start.check_on_gpu", lambda _task, kernels, _gpu: kernels),
-            mock.patch("refqd_mpi.common.cuda_driver.load_kernel", load),
+            mock.patch("refqd_mpi.job.start.check_on_gpu", unchecked),
+            mock.patch("refqd_mpi.common.cuda_driver.load_kernel", lambda *_: _NOWHERE),
             contextlib.redirect_stdout(io.StringIO()),
         ):
             yield

@@ -69,12 +69,21 @@ def _start_backends(numbers: Sequence[int]) -> list[Any]:
     wanted = {"jax_platforms": "cpu,cuda" if numbers else "cpu"}
     wanted |= {"jax_cuda_visible_devices": ",".join(map(str, numbers))} if numbers else {}
     if any(jax.config.values[name] != value for name, value in wanted.items()):
-        if numbers and backends_are_initialized() and (error := trial_start()):
+        if numbers and backends_are_initialized() and (error := trial_start(numbers[0])):
             raise RuntimeError(error)  # A user's module has started JAX, without those checks.
         for name, value in wanted.items():
             jax.config.update(name, value)
         jax.extend.backend.clear_backends()
-    return jax.local_devices(backend="cuda") if numbers else []
+    if not numbers:
+        return []
+    # JAX would log a plugin's error with its traceback, and raise one that lacks the cause.
+    (logger := logging.getLogger("jax._src.xla_bridge")).disabled = True
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError as error:
+        raise RuntimeError(trial_start(numbers[0]) or error) from error
+    finally:
+        logger.disabled = False
 
 
 @contextlib.contextmanager

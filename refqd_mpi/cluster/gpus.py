@@ -13,6 +13,7 @@ from refqd_mpi.common.cuda_driver import Gpu
 _OLDEST_CARDS = {12: 5.2, 13: 7.5}
 """The least compute capability for each of JAX's builds, from its installation guide."""
 _PATIENCE = 120
+_TRIAL = "import jax; jax.config.update('jax_cuda_visible_devices', '{}'); jax.devices('cuda')"
 
 
 def gpu_obstacle(rank: int, found: Resources) -> str | None:
@@ -45,12 +46,12 @@ def _misfit(gpu: Gpu, version: int) -> str | None:
 
 
 @functools.cache
-def trial_start() -> str | None:
-    """Start JAX on this rank's GPUs in another process, and return its error if it fails.
+def trial_start(number: int) -> str | None:
+    """Start JAX on one of this rank's GPUs in another process, and return its error if it fails.
 
     JAX checks NVIDIA's libraries only the first time that a process starts it.
     """
-    program = [sys.executable, "-P", "-c", "import jax; jax.devices('cuda')"]
+    program = [sys.executable, "-P", "-c", _TRIAL.format(number)]
     env = os.environ | {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     try:
         trial = subprocess.run(program, env=env, capture_output=True, text=True, timeout=_PATIENCE)

@@ -69,7 +69,7 @@ def choose_device(
         return Choice("cpu", below if rolls_out else "nothing in this run would gain by a GPU")
     for choice, in_its_way in wanted:
         if not (obstacle := next(filter(None, in_its_way), None)):
-            failure = gpus.trial_start()
+            failure = gpus.trial_start(0)
             return Choice("cpu", f"JAX cannot start on the GPU: {failure}") if failure else choice
     return Choice("cpu", obstacle)
 

@@ -25,7 +25,7 @@ def numerics(catalog, monkeypatch):
         run = run_of(configure(catalog, *words)[0])
         return plan_run(run, machines or [machine(gpus=cards("a"))]).numerics
 
-    monkeypatch.setattr(gpus, "trial_start", lambda: None)
+    monkeypatch.setattr(gpus, "trial_start", lambda _: None)
     return settle
 
 
@@ -83,7 +83,7 @@ def test_auto_falls_back_to_cpus_and_says_why(numerics, found, message):
 def test_auto_falls_back_if_jax_cannot_start_or_the_run_cannot_fit(numerics, monkeypatch):
     small_card = machine(gpus=cards("a", memory=2 * GB), memory=64 * GB)
     assert "GPU and room" in numerics(["task=Pong-v5", "emitter=DQN-ME"], small_card)[DEVICE_REASON]
-    monkeypatch.setattr(gpus, "trial_start", lambda: "RuntimeError: cuDNN is too old")
+    monkeypatch.setattr(gpus, "trial_start", lambda _: "RuntimeError: cuDNN is too old")
     chosen = numerics(LARGE)
     assert chosen["device"] == "cpu" and "cuDNN is too old" in chosen[DEVICE_REASON]
 
@@ -161,7 +161,7 @@ import jax
 jax.devices()  # As a user's task does, while it is checked.
 from refqd_mpi.cluster import devices
 from refqd_mpi.cluster.placement import Placement
-devices.trial_start = lambda: print("tried")
+devices.trial_start = lambda _: print("tried")
 jax.local_devices = lambda backend: [backend]
 try:
     devices.start_jax(Placement(1, [1, 3], True))

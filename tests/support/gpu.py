@@ -96,7 +96,7 @@ def only_the_driver():
         mock.patch.dict(os.environ, LD_LIBRARY_PATH=str(driver_path().parent)),
         mock.patch.object(cuda_driver, "_library", driver),
         mock.patch.object(resources, "_cuda_version", lambda: 13),
-        mock.patch.object(gpus, "trial_start", lambda: None),
+        mock.patch.object(gpus, "trial_start", lambda _: None),
     ):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         yield

@@ -29,7 +29,7 @@ common settings, with their defaults (docs/settings.md has them all):
   out=null           the run folder, by default under logs/
   typ=main           or dry, to print the sizes to expect; or time
   resume=auto        or never, must
-  engine=auto        or simd, xla, mujoco
+  engine=auto        or simd, xla, mujoco, cuda
   device=auto        or cpu, gpu, learner_gpu
   overlap=false      train on rank 0 while the other ranks evaluate
   wandb=false        send the metrics to Weights & Biases

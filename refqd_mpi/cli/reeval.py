@@ -196,9 +196,13 @@ class _Root:
     def _settled_device(self, runs: Sequence[SavedRun]) -> str:
         """`auto` takes GPUs only for runs that played on them, and so keeps their engine."""
         device, engine = self._settings.device, self._settings.engine
-        if device != "auto" or engine not in ("auto", "xla"):
-            return device if device != "auto" else "gpu" if engine == "cuda" else "cpu"
-        if not all(run.runtime["numerics"]["device"] == "gpu" for run in runs):
+        if device != "auto":
+            return device
+        if engine == "cuda":
+            return "gpu"
+        if engine in ("simd", "mujoco") or any(
+            x.runtime["numerics"]["device"] != "gpu" for x in runs
+        ):
             return "cpu"
         obstacles = itertools.starmap(gpu_obstacle, enumerate(self._resources))
         if obstacle := next(filter(None, obstacles), None):

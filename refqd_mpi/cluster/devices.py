@@ -120,9 +120,8 @@ def prepare_programs_gpus() -> None:
 def programs_gpus(numbers: Sequence[int]) -> list[Any]:
     """Return the GPUs with these numbers from the JAX of a user's program."""
     try:
-        found = {gpu.local_hardware_id: gpu for gpu in jax.local_devices(backend="gpu")}
-        gpus = [found[number] for number in numbers]
-    except (RuntimeError, KeyError) as error:
+        found = jax.local_devices(backend="gpu")
+    except RuntimeError as error:
         raise Failure(f"this program's JAX lacks its GPUs ({error}); use device=cpu") from error
     if flags := missing_gpu_flags():
         note = (
@@ -130,7 +129,9 @@ def programs_gpus(numbers: Sequence[int]) -> list[Any]:
             "share one, run it with XLA_FLAGS='%s' XLA_PYTHON_CLIENT_PREALLOCATE=false"
         )
         log.warning(note, " ".join(flags))
-    return gpus
+    # The program may have dealt the GPUs out already, as `jax.distributed` does.
+    numbered = {gpu.local_hardware_id: gpu for gpu in found}
+    return list(dict.fromkeys(numbered.get(n) or found[n % len(found)] for n in numbers))
 
 
 def _share(

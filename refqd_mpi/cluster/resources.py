@@ -47,20 +47,23 @@ class Resources:
         return replace(Resources(**fields), gpus=[Gpu(*gpu) for gpu in fields["gpus"]])
 
 
-def survey() -> Resources:
-    """Return what this rank may use of its machine, without starting JAX."""
-    granted = os.environ.get("SLURM_CPUS_PER_TASK", "")
+def survey(is_root: bool = True) -> Resources:
+    """Return what this rank may use of its machine, without starting JAX.
+
+    Where JAX cannot use GPUs only rank 0 looks for them, in order to say so.
+    """
+    granted, cuda_version = os.environ.get("SLURM_CPUS_PER_TASK", ""), _cuda_version()
     try:
-        gpus, driver_error = visible_gpus(), None
+        gpus, driver_error = visible_gpus() if cuda_version or is_root else [], None
     except DriverError as error:
-        gpus, driver_error = [], str(error)
+        gpus, driver_error = [], str(error) if cuda_version else None
     return Resources(
         host=socket.gethostname(),
         processor=_processor_name(),
         cores=_cores(),
         core_limit=int(granted) if granted.isdecimal() else None,
         gpus=gpus,
-        cuda_version=_cuda_version(),
+        cuda_version=cuda_version,
         memory=min([psutil.virtual_memory().total, *_control_group_limits()]),
         shared_memory=shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
         process_limits=_process_limits(),

@@ -24,7 +24,7 @@ _CORE_PRODUCTS = 30e9
 _BEST_TEAM = 3
 """How many times as fast as one core a learner's team can be."""
 _GPU_STEP_SECONDS = 2e-4
-"""A gradient step is about 70 small kernels, each of which takes some microseconds to start."""
+"""A gradient step is 20 to 130 small kernels, each of which takes some microseconds to start."""
 _CLEAR_GAIN = 1.5
 _CHUNK_MULTIPLE, _LARGEST_CHUNK = 128, 32_768
 """A large card runs about that many episodes at once. Further chunks can go to other cards."""

@@ -17,7 +17,8 @@ from refqd_mpi.config.composition import Tree, validate
 
 def survey_all(world: World) -> list[Resources]:
     """Return every rank's resources. All ranks call this together."""
-    return [Resources.from_json(found) for found in world.all_gather_json(asdict(survey()))]
+    own = asdict(survey(world.rank == 0))
+    return list(map(Resources.from_json, world.all_gather_json(own)))
 
 
 def validate_on_this_rank(tree: Tree, trains: bool = True) -> Config:

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from typing import Any, Literal, Self
 
 import jax
@@ -303,6 +304,8 @@ class Insides:
 
 def _own_gpu(world: World) -> Any:
     resources = survey_all(world)
+    if not resources[0].cuda_version and entry_points(group="jax_plugins"):  # Not NVIDIA's.
+        return programs_gpus([world.node.rank])[0]
     numbers = world.decide(lambda: [own.gpus[0] for own in place("gpu", world.nodes, resources)])
     return programs_gpus([numbers[world.rank]])[0]
 

@@ -135,9 +135,9 @@ def test_the_same_bits_at_full_size(tmp_path, words):
 
 
 @pytest.mark.parametrize("task", [pytest.param("mj_hopper_uni", marks=ON_A_GPU)])
-def test_mujocos_kernels_pass_their_check(task):
-    result = run_job("doctor", f"task={task}", "emitter=ME", "engine=cuda", status=None, **REAL)
-    assert "on the GPU, the task's kernels give XLA's" in result.stdout, result.stdout
+def test_mujocos_kernels_pass_their_check_and_train(tmp_path, task):
+    run_job(*small("ME", task), "engine=cuda", "generations=5", f"out={tmp_path}", **REAL)
+    assert column(tmp_path, "qd_score")[-1] > column(tmp_path, "qd_score")[0]
 
 
 @pytest.mark.parametrize("missing", [pytest.param("99", marks=ON_A_GPU)])

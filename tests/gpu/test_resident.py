@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jaxlib._jax import ArrayImpl
 
+import refqd_mpi
 from refqd_mpi.algorithms.map_elites.algorithm import MapElites
 from refqd_mpi.common import accelerator, cache, randomness
 from refqd_mpi.common.errors import Refusal
@@ -28,7 +29,7 @@ from refqd_mpi.rollout import cuda_engine
 from refqd_mpi.rollout.transitions import RECORDED, DeviceEpisode
 from tests.learners.test_replay import DTYPE, episode
 from tests.support import gpu
-from tests.support.jobs import assert_same_run, replace, small
+from tests.support.jobs import assert_same_run, column, replace, small
 from tests.support.requirements import needs
 
 pytestmark = [needs("gcc"), pytest.mark.usefixtures("one_core")]
@@ -78,12 +79,12 @@ def on_device(episodes, n_chunks):
     for chunk in range(n_chunks):
         records = np.zeros((16, 6), DTYPE)
         records["reward"] = np.nan
-        for column, rows in enumerate(episodes[chunk::n_chunks]):
-            records[: len(rows), column] = rows
+        for lane, rows in enumerate(episodes[chunk::n_chunks]):
+            records[: len(rows), lane] = rows
         record = jax.device_put({name: records[name] for name in RECORDED}, gpu.device())
-        for column, rows in enumerate(episodes[chunk::n_chunks]):
+        for lane, rows in enumerate(episodes[chunk::n_chunks]):
             ending = (len(rows), rows["truncated"].any())
-            found[chunk + column * n_chunks] = DeviceEpisode(record, column, *ending, DTYPE)
+            found[chunk + lane * n_chunks] = DeviceEpisode(record, lane, *ending, DTYPE)
     return [found[place] for place in range(len(episodes))]
 
 
@@ -265,3 +266,37 @@ def test_the_cuda_engine_is_checked_once_for_each_driver(train, tmp_path, monkey
             train(*sized("ME", 9), "engine=cuda", "generations=0", f"out={tmp_path / str(number)}")
             assert check.call_count == checks
     assert "note: engine=cuda is experimental" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.hasty
+def test_the_library_plays_on_a_gpu_and_a_cpu_takes_a_gpus_run(command, tmp_path, monkeypatch):
+    local_devices, task = jax.local_devices, "tests.support.measuring:glider"
+    monkeypatch.setattr(
+        jax,
+        "local_devices",
+        lambda backend=None: [gpu.device()] if backend == "gpu" else local_devices(backend=backend),
+    )
+    words = {"framework.n_centroids": 9, "network.mlp_hidden_layer_sizes": [4], "generations": 1}
+    run = refqd_mpi.train(task, emitter="ME", engine="cuda", out=tmp_path, settings=words)
+    filled = np.isfinite(run.archive["fitnesses"])
+    for device in ("gpu", "cpu"):
+        before = gpu.counter("launches").value
+        with run.evaluator(device=device) as evaluate:
+            found = evaluate(run.archive["genotypes"][filled]).fitness
+        np.testing.assert_allclose(found, run.archive["fitnesses"][filled], rtol=1e-5)
+        assert (gpu.counter("launches").value > before) == (device == "gpu")
+    command("render", tmp_path, f"out={tmp_path / 'best.gif'}")
+    assert (tmp_path / "best.gif").exists()
+    with pytest.raises(ValueError, match="engine=simd runs on CPUs"):
+        refqd_mpi.Evaluator("hopper_uni", settings=["engine=simd"], device="gpu")
+
+
+@pytest.mark.slow
+@pytest.mark.hasty
+def test_the_ga_steps_with_the_cuda_engine(train, tmp_path):
+    words = ["framework=GA", "task=toy", "framework.population_size=8", "generations=2"]
+    for engine in ("cuda", "simd"):
+        train(*words, f"engine={engine}", f"out={tmp_path / engine}")
+    ours, theirs = (column(tmp_path / name, "fitnesses_mean")[1:] for name in ("cuda", "simd"))
+    assert len(ours) == 2 and ours.tolist() == pytest.approx(theirs.tolist(), rel=1e-5)

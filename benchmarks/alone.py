@@ -34,7 +34,7 @@ def evaluators_of(algorithm: Any, device: Any) -> Callable[[], Any]:
     from refqd_mpi.cluster.devices import Devices
     from refqd_mpi.cluster.placement import Placement
     from refqd_mpi.cluster.world import World
-    from refqd_mpi.job.plan import settle_numerics
+    from refqd_mpi.job.numerics import settle_numerics
     from refqd_mpi.job.start import agree_on_engine, start_evaluator
 
     world, workload = World(), algorithm.workload

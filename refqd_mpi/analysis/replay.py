@@ -39,7 +39,9 @@ class Replay:
         """What plays the task. The first use may compile it."""
         compilable = self._task.compilable
         engine = engine_alone(compilable, self._numerics["engine"]) if compilable else None
-        return RolloutFactory(self._task, engine, self._numerics["chunk_size"])
+        # A GPU's chunk would take a CPU hours, and still not give the GPU's bits.
+        size = 1 if self._numerics["device"] == "gpu" else self._numerics["chunk_size"]
+        return RolloutFactory(self._task, engine, size)
 
     def score(
         self, policy: Policy, archive: Arrays, cells: np.ndarray

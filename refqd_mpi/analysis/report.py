@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from refqd_mpi.analysis.frameworks import Analysis, qualified
 from refqd_mpi.analysis.groups import Group
 from refqd_mpi.analysis.samples import Heading, Sample, own_samples, study_samples
 from refqd_mpi.analysis.tables import Cell, Table, format_number
+from refqd_mpi.analysis.versions import joined
 
 log = logging.getLogger(__name__)
 
@@ -76,10 +78,7 @@ def build_report(
 
 def without_repeats(scores: Mapping[str, dict[str, Column]]) -> dict[str, dict[str, Column]]:
     """Join the titles of scores whose columns agree, in the place of the first."""
-    return {
-        " = ".join(title for title in scores if scores[title] == columns): columns
-        for columns in scores.values()
-    }
+    return joined(list(scores.items()), operator.eq)
 
 
 def stacked(by_metric: Mapping[str, Table]) -> Table:

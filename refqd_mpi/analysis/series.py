@@ -12,7 +12,7 @@ from refqd_mpi.analysis.names import Names
 from refqd_mpi.analysis.samples import Sample, study_samples
 from refqd_mpi.analysis.saved import SavedRun
 from refqd_mpi.analysis.studies import Studies
-from refqd_mpi.analysis.versions import OWN_STUDY, are_same, measuring_changes, own_version
+from refqd_mpi.analysis.versions import OWN_STUDY, are_same, joined, measuring_changes, own_version
 
 Tasks = Mapping[str, Sequence[Group]]
 
@@ -99,8 +99,5 @@ def _distinct(found: Sequence[Series]) -> list[Series]:
         is_alike = one.values.keys() == other.values.keys() and one.corrected == other.corrected
         return is_alike and all(are_same(one.values[x], other.values[x]) for x in one.values)
 
-    joined = {
-        " = ".join(dict.fromkeys(other.label for other in found if agree(series, other))): series
-        for series in found
-    }
-    return [series._replace(label=label) for label, series in joined.items()]
+    distinct = joined([(series.label, series) for series in found], agree)
+    return [series._replace(label=label) for label, series in distinct.items()]

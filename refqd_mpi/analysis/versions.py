@@ -1,8 +1,8 @@
 """An archive's scores come in three versions. This chooses the one to show where only one fits."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,12 +17,23 @@ log = logging.getLogger(__name__)
 OWN_STUDY = Heading(CORRECTED, "")
 """That of the run's own archive, on its own task and engine."""
 _RECENT = 0.9
+Item = TypeVar("Item")
 
 
 def are_same(one: Any, other: Any) -> bool:
     """Return whether two arrays of scores agree in the ten digits that metrics.csv keeps."""
     is_alike = np.shape(one) == np.shape(other)
     return is_alike and bool(np.allclose(one, other, rtol=1e-9, atol=0, equal_nan=True))
+
+
+def joined(
+    titled: Sequence[tuple[str, Item]], agree: Callable[[Item, Item], bool]
+) -> dict[str, Item]:
+    """Return one of each set of items that agree, under all of their titles."""
+    return {
+        " = ".join(dict.fromkeys(title for title, other in titled if agree(item, other))): item
+        for _, item in titled
+    }
 
 
 def measuring_changes(run: SavedRun, analysis: Analysis, metric: str) -> bool:

@@ -29,7 +29,8 @@ from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import Tree, compose_runs, validate
 from refqd_mpi.config.words import alternatives, command_settings, split_words, unquote
 from refqd_mpi.job.console import log
-from refqd_mpi.job.plan import Plan, explain_device, plan_run, run_of
+from refqd_mpi.job.numerics import explain_device
+from refqd_mpi.job.plan import Plan, plan_run, run_of
 from refqd_mpi.job.ranks import survey_all, validate_on_this_rank
 from refqd_mpi.tasks.mujoco.task import MujocoTask
 

@@ -27,8 +27,9 @@ from refqd_mpi.common.user_code import blaming
 from refqd_mpi.config.catalog import Catalog
 from refqd_mpi.config.composition import Tree, compose, validate
 from refqd_mpi.job.engine_trial import compare_engines, second_opinion
+from refqd_mpi.job.numerics import DEVICE_REASON
 from refqd_mpi.job.physics_trial import try_physics
-from refqd_mpi.job.plan import DEVICE_REASON, LIBRARIES, Plan, plan_run, run_of
+from refqd_mpi.job.plan import LIBRARIES, Plan, plan_run, run_of
 from refqd_mpi.job.ranks import survey_all, validate_on_this_rank
 from refqd_mpi.job.start import agree_on_engine
 from refqd_mpi.job.trial import Engines, Finding, try_out

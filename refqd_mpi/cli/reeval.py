@@ -39,7 +39,7 @@ from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.evaluator.rollout import Rollout
 from refqd_mpi.job.console import log
 from refqd_mpi.job.network_check import require_one_network
-from refqd_mpi.job.plan import explain_device, settle_numerics
+from refqd_mpi.job.numerics import explain_device, settle_numerics
 from refqd_mpi.job.ranks import stop_check, survey_all, validate_on_this_rank
 from refqd_mpi.job.start import agree_on_engine, agree_on_network, agree_on_task, start_evaluator
 from refqd_mpi.run.progress import Progress

@@ -13,7 +13,8 @@ from refqd_mpi.cluster.resources import Resources
 from refqd_mpi.common.memory import format_bytes
 from refqd_mpi.common.text import format_table, plural
 from refqd_mpi.evaluator.dealing import count_chunks
-from refqd_mpi.job.plan import Plan, explain_device, explain_engine
+from refqd_mpi.job.numerics import explain_device, explain_engine
+from refqd_mpi.job.plan import Plan
 
 log = logging.getLogger(__name__)
 

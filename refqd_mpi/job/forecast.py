@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from refqd_mpi.cluster.resources import needs_on_node
 from refqd_mpi.common.memory import format_bytes
 from refqd_mpi.common.text import format_table, plural
-from refqd_mpi.job.plan import Plan, explain_engine
+from refqd_mpi.job.numerics import explain_engine
+from refqd_mpi.job.plan import Plan
 
 
 def expected_bytes(plan: Plan, nodes: Sequence[Sequence[int]]) -> dict[str, int]:

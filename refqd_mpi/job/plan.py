@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from refqd_mpi.algorithms.config import Config
-from refqd_mpi.algorithms.workload import TaskWorkload
 from refqd_mpi.cluster.gpus import gpu_numerics
 from refqd_mpi.cluster.resources import Resources, check_gpu_memory, check_memory
 from refqd_mpi.common.errors import Refusal, missing_extra
@@ -19,16 +18,15 @@ from refqd_mpi.common.memory import Need
 from refqd_mpi.common.paths import anchored
 from refqd_mpi.common.version import __version__
 from refqd_mpi.config.edits import check_edits, user_versions
-from refqd_mpi.job.device_choice import choose_device, gpu_chunk_size, gpu_needs
+from refqd_mpi.evaluator.dealing import count_chunks
+from refqd_mpi.job.device_choice import gpu_needs
+from refqd_mpi.job.numerics import DEVICE_REASON, REASON, settle_numerics
 from refqd_mpi.results.elites import Origin
-from refqd_mpi.rollout.choice import choose_engine
-from refqd_mpi.rollout.engines import note_engine
 from refqd_mpi.rollout.factory import RolloutFactory
 from refqd_mpi.rollout.network_kernels import NETWORK_ENGINE
 from refqd_mpi.run.checkpoints import Checkpoint
 from refqd_mpi.run.folder import RunFolder
 from refqd_mpi.run.loop import Run
-from refqd_mpi.tasks.base import Task
 from refqd_mpi.tasks.mujoco.task import MujocoTask
 
 log = logging.getLogger(__name__)
@@ -44,11 +42,6 @@ LIBRARIES = (
     "scipy",
     "scikit-learn",
 )
-REASON = "engine_reason"
-"""The key under which the numerics of a MuJoCo task say why it has its engine."""
-DEVICE_REASON = "device_reason"
-"""The key under which they say why `device=auto` did or did not take a GPU that was there."""
-_CHUNK, _LARGE_CHUNK = 16, 128  # One AVX-512 register of floats; the paper's whole batch.
 _MUST_STAY = ("engine", "chunk_size", "device")
 
 
@@ -89,8 +82,10 @@ class Plan:
 
     def memory_needs(self, n_ranks: int) -> list[Need]:
         """Return what the evaluator and the algorithm will need on that many ranks."""
-        algorithm = self.run.algorithm
-        needs = algorithm.workload.memory_needs(self.numerics["chunk_size"], n_ranks)
+        algorithm, chunk_size = self.run.algorithm, self.numerics["chunk_size"]
+        if self.numerics["device"] == "gpu":  # Most ranks may get none of its few large chunks.
+            chunk_size = min(chunk_size, count_chunks(algorithm.workload.batch_size, n_ranks))
+        needs = algorithm.workload.memory_needs(chunk_size, n_ranks)
         return [*needs, *algorithm.memory_needs()]
 
     def check_memory(self, nodes: Sequence[Sequence[int]], resources: Sequence[Resources]) -> None:
@@ -128,60 +123,6 @@ def default_folder(config: Config, root: Path = Path("logs")) -> Path:
     """Return the run's folder if `out` is not set. It is named after the parts and the seed."""
     names = (part.folder_name for part in config.parts.values())
     return root.joinpath(*names, config.code, config.run, str(config.seed))
-
-
-def settle_numerics(
-    task: Task,
-    resources: Sequence[Resources],
-    is_new: bool,
-    engine: Any,
-    chunk_size: int | None,
-    device: str | None,
-    workload: TaskWorkload | None = None,
-    gpu_bytes: int = 0,
-) -> dict[str, Any]:
-    """Return the engine, the chunk size and the device, choosing those that are None.
-
-    Only with a `workload` is a GPU chosen, or a chunk sized for one. `gpu_bytes` is what the run
-    would need of it besides.
-    """
-    if is_new and engine in ("simd", "mujoco") and device == "gpu":
-        raise Refusal(f"engine={engine} runs on CPUs: use engine=xla, or a device other than gpu")
-    if is_new and engine == "cuda" and device not in (None, "gpu"):
-        raise Refusal("engine=cuda runs on GPUs: use device=gpu, or another engine")
-    device, why = device or ("gpu" if engine == "cuda" else None), None
-    if not device and workload and any(rank.gpus or rank.driver_error for rank in resources):
-        rolls_out = bool(task.compilable) and choose_engine(task, engine, True).engine == "xla"
-        device, why = choose_device(workload, resources, engine, rolls_out, gpu_bytes)
-    engine, reason = choose_engine(task, engine, device == "gpu")
-    if is_new and engine == "mujoco" and device == "gpu":
-        raise Refusal(
-            f"task={task.name} needs engine=mujoco, which runs on CPUs: {reason}. Use a device "
-            "other than gpu"
-        )
-    if not chunk_size and device == "gpu" and workload and task.compilable:
-        chunk_size = gpu_chunk_size(workload, resources)
-    chunk_size = chunk_size or (
-        _LARGE_CHUNK if device == "gpu" or task.wants_large_chunks else _CHUNK
-    )
-    numerics = {"engine": engine, "chunk_size": chunk_size, "device": device or "cpu"}
-    return numerics | {key: text for key, text in ((REASON, reason), (DEVICE_REASON, why)) if text}
-
-
-def explain_device(numerics: Mapping[str, Any]) -> None:
-    """Tell the user what `device=auto` made of a GPU, and what has not been tried on one."""
-    if DEVICE_REASON in numerics:
-        choice = (numerics["device"], numerics[DEVICE_REASON])
-        log.warning("device=auto chose %s: %s", *choice, extra={"once": True})
-    if numerics["engine"] == "cuda":
-        note = "engine=cuda is experimental: its authors have compiled it, but not run it on a GPU"
-        log.warning(note, extra={"once": True})
-
-
-def explain_engine(task: Task, numerics: Mapping[str, Any]) -> None:
-    """Tell the user why a MuJoCo task has its engine, unless they chose it."""
-    if REASON in numerics:
-        note_engine(task, numerics["engine"], numerics[REASON])
 
 
 def plan_run(run: Run, resources: Sequence[Resources]) -> Plan:

@@ -26,7 +26,8 @@ from refqd_mpi.evaluator.evaluator import Evaluator
 from refqd_mpi.job import console
 from refqd_mpi.job.forecast import print_forecast
 from refqd_mpi.job.network_check import record_network, require_one_network
-from refqd_mpi.job.plan import Plan, explain_device, plan_run, run_of
+from refqd_mpi.job.numerics import explain_device
+from refqd_mpi.job.plan import Plan, plan_run, run_of
 from refqd_mpi.job.ranks import survey_all, validate_on_this_rank
 from refqd_mpi.job.start import agree_on_engine, agree_on_network, agree_on_task, start_evaluator
 from refqd_mpi.job.stored_length import with_stored_length

@@ -14,7 +14,7 @@ from refqd_mpi.config.composition import validate
 from refqd_mpi.evaluator.dealing import count_chunks
 from refqd_mpi.evaluator.rollout import CHUNK_ENDS, Evaluations, Rollout
 from refqd_mpi.job.network_check import require_one_network
-from refqd_mpi.job.plan import explain_device, explain_engine, settle_numerics
+from refqd_mpi.job.numerics import explain_device, explain_engine, settle_numerics
 from refqd_mpi.job.start import agree_on_engine, agree_on_network, agree_on_task
 from refqd_mpi.library.genotypes import pack, unpack
 from refqd_mpi.library.parts import held_parts, holding, name_parts

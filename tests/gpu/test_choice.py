@@ -5,11 +5,13 @@ import os
 
 import pytest
 
+from refqd_mpi.analysis.replay import Replay
 from refqd_mpi.cluster import gpus
 from refqd_mpi.cluster.placement import place
 from refqd_mpi.cluster.resources import survey
 from refqd_mpi.common.errors import Refusal
-from refqd_mpi.job.plan import DEVICE_REASON, plan_run, run_of
+from refqd_mpi.job.numerics import DEVICE_REASON
+from refqd_mpi.job.plan import plan_run, run_of
 from tests.cluster.test_placement import GB, cards, machine, one_node
 from tests.support import gpu
 from tests.support.jobs import configure, run_job
@@ -197,3 +199,13 @@ def test_the_plugin_finds_its_settings_however_early_jax_starts(tmp_path, first)
     assert (seen["XLA_PYTHON_CLIENT_PREALLOCATE"], seen["CUDA_VISIBLE_DEVICES"]) == ("false", "")
     assert (tried, miscount) == ("tried", "JAX found 1 GPU for gpu 1,3")
     assert options == ["cpu,cuda", "1,3"]
+
+
+def test_a_gpus_chunk_is_no_burden_to_cpus(catalog, numerics):
+    """Only one rank holds the chunk, and `render` plays one episode."""
+    words = ["task=toy", "emitter=ME", "emitter.env_batch_size=8000", "device=gpu"]
+    ranks = [machine(gpus=cards("a", memory=80 << 30))] * 8
+    plan = plan_run(run_of(config := configure(catalog, *words)[0]), ranks)
+    assert plan.numerics["chunk_size"] == 8064
+    plan.check_memory([range(8)], ranks)
+    assert Replay(config.task, plan.numerics).factory.chunk_size == 1

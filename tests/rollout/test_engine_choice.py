@@ -9,7 +9,7 @@ from mujoco import mjx
 
 from refqd_mpi.common.errors import Refusal
 from refqd_mpi.job import start
-from refqd_mpi.job.plan import settle_numerics
+from refqd_mpi.job.numerics import settle_numerics
 from refqd_mpi.rollout import choice
 from refqd_mpi.rollout.choice import choose_engine
 from refqd_mpi.simd import Unsupported

@@ -15,7 +15,7 @@ from refqd_mpi.analysis.figures.style import (
 )
 from refqd_mpi.analysis.frameworks import qualified
 from refqd_mpi.analysis.samples import Samples
-from refqd_mpi.analysis.versions import are_same
+from refqd_mpi.analysis.versions import are_same, joined
 
 _LEAST_WIDTH = 1.5
 _LEAST_FOR_A_BOX = 3
@@ -68,7 +68,4 @@ def _panels(samples: Samples) -> dict[str, _Boxes]:
     def agree(one: _Boxes, other: _Boxes) -> bool:
         return one.keys() == other.keys() and all(are_same(one[key], other[key]) for key in one)
 
-    return {
-        " = ".join(title for title in titles if agree(titles[title], boxes)): boxes
-        for boxes in titles.values()
-    }
+    return joined(list(titles.items()), agree)

@@ -143,6 +143,7 @@ def test_mujocos_kernels_pass_their_check_and_train(tmp_path, task):
 @pytest.mark.parametrize("missing", [pytest.param("99", marks=ON_A_GPU)])
 def test_a_gpu_that_is_not_there_is_refused(tmp_path, missing):
     env = {"CUDA_VISIBLE_DEVICES": missing}
-    result = run_job(*small("ME"), "device=gpu", f"out={tmp_path}", env=env, status=2)
+    words = [*small("ME"), "device=gpu", "generations=0", f"out={tmp_path}"]
+    result = run_job(*words, env=env, status=2)
     (message,) = result.stderr.splitlines()
     assert "sees no GPU" in message

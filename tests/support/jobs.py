@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,9 @@ MPIRUN = shutil.which("mpirun", path=Path(sys.executable).parent) or "mpirun"
 TWO_NODES = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 TEST_LAUNCHER = ("-m", "tests.support.launch")
 # XLA takes far longer to optimise Brax than a test takes to run it.
-UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+UNOPTIMISED = {"xla_backend_optimization_level": 0}
+if version("jaxlib").startswith("0.10."):  # Later ones may lack the option, and refuse it.
+    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
 HASTY = {"XLA_FLAGS": " ".join(f"--{k}={str(v).lower()}" for k, v in UNOPTIMISED.items())}
 
 

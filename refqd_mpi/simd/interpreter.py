@@ -24,7 +24,7 @@ MAX_SECONDS = 300
 
 KEY = np.dtype("V8")
 """A random key is one node made of two words, so that arrays of keys move like any other."""
-_INNER_JAXPRS = frozenset({"jaxpr", "call_jaxpr", "body_jaxpr", "branches"})
+_INNER_JAXPRS = frozenset({"_prim", "jaxpr", "call_jaxpr", "body_jaxpr", "branches"})
 """A primitive with such a parameter is a call, loop or branch, and hands tables on."""
 
 

@@ -59,6 +59,7 @@ NUMBER_UNARY = {
     **ANY_UNARY,
     **named("neg sign square"),
     "abs": jnp.abs,
+    **named("one_minus_square" * hasattr(lax, "one_minus_square")),
     **{f"power {n}": partial(lax.integer_pow, y=n) for n in (0, 1, 2, 3, 6)},
     "view": lambda x: lax.bitcast_convert_type(jnp.where(x == x, x, 1), f"u{x.itemsize}"),
 }
@@ -503,4 +504,9 @@ def test_every_rule_has_a_case():
     tried = set()
     for function, *batches in CASES.values():
         tried.update(primitives_of(jax.make_jaxpr(function)(*(x[..., 0] for x in batches)).jaxpr))
-    assert sorted(set(RULES) - tried) == []
+    # The two releases of JAX in the locks each lack some primitives of the other.
+    is_older = not hasattr(lax, "one_minus_square")
+    lacking = (
+        ["call_hi_primitive", "eval_jaxpr", "one_minus_square"] if is_older else ["closed_call"]
+    )
+    assert sorted(set(RULES) - tried) == lacking

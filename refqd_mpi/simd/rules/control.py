@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
@@ -18,6 +19,7 @@ _MOST_TO_UNROLL = 2000
 CALLS: Mapping[str, str] = {
     **dict.fromkeys(("jit", "remat2"), "jaxpr"),
     **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    "eval_jaxpr": "call_jaxpr",  # What `closed_call` is in JAX 0.12.
 }
 """The primitives that only call a jaxpr, and the parameter that holds it."""
 
@@ -26,6 +28,13 @@ def _call(parameter: str) -> Rule:
     return lambda interpreter, equation, *xs: interpreter.run_keeping_tables(
         equation.params[parameter], *xs
     )
+
+
+def _expansion(interpreter: Interpreter, equation: Any, *operands: Any) -> Any:
+    """JAX 0.12 keeps functions such as `searchsorted` whole, and spells them out on request."""
+    expanded = partial(equation.primitive.to_lojax, **equation.params)
+    shapes = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
+    return interpreter.run_keeping_tables(jax.make_jaxpr(expanded)(*shapes), *operands)
 
 
 def _cond(interpreter: Interpreter, equation: Any, which: Ids, *operands: Ids) -> list[Ids]:
@@ -196,6 +205,7 @@ def _while(interpreter: Interpreter, equation: Any, *operands: Ids) -> list[Ids]
 
 RULES: Mapping[str, Rule] = {
     **{name: _call(parameter) for name, parameter in CALLS.items()},
+    "call_hi_primitive": _expansion,
     "cond": _cond,
     "scan": _scan,
     "while": _while,

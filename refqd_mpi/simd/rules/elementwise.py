@@ -93,6 +93,11 @@ def _shift(op: str) -> ScalarRule:
     return rule
 
 
+def _one_minus_square(graph: Graph, x: int) -> int:
+    one = graph.constant(1, graph.dtype(x))
+    return graph.apply("mul", graph.apply("add", one, x), graph.apply("sub", one, x))
+
+
 def _is_finite(graph: Graph, x: int) -> int:
     return graph.apply("lt", graph.apply("abs", x), graph.constant(np.inf, F32))
 
@@ -209,6 +214,7 @@ _SCALAR_RULES: Mapping[str, ScalarRule] = {
     "min": minimum,
     "clamp": clamp,
     "square": lambda graph, x: graph.apply("mul", x, x),
+    "one_minus_square": _one_minus_square,
     "is_finite": _is_finite,
     "lt": less,
     "le": partial(less, op="le"),

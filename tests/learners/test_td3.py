@@ -280,7 +280,8 @@ def test_the_greedy_head_and_a_mutated_parent_find_the_best_action(network):
         "mutation_observations": observations,
     }
     parents = np.stack([policy.head.init(np.random.default_rng(s)) for s in (8, 9)])
-    children = CriticAscent(losses, 200, rate=0.02).operator.build(parents[:, None], None, context)
+    ascent = CriticAscent(losses, 200, rate=0.02).operator
+    children = ascent.build(parents[:, None], np.zeros(2, RECIPE), context)
 
     def error(head):
         actions = policy.head.apply(head, policy.trunk.apply(state.trunk.params, observations[0]))

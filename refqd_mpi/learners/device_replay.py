@@ -39,10 +39,8 @@ class DeviceReplayBuffer(ReplayBuffer):
             return
         calls = (starts - starts[kept[:1]].sum()) * self._dtype.itemsize // MOST_BYTES_A_CALL
         for _, group in itertools.groupby(kept.tolist(), calls.__getitem__):
-            first, *others = group
-            self._upload(
-                np.concatenate([episodes[i] for i in (first, *others)]), int(starts[first])
-            )
+            places = list(group)
+            self._upload(np.concatenate([episodes[i] for i in places]), int(starts[places[0]]))
 
     def take(self, indices: np.ndarray) -> Minibatch:
         return _take(self._columns, indices.astype(np.int32))
@@ -64,11 +62,9 @@ class DeviceReplayBuffer(ReplayBuffer):
         return [slice(start, start + size) for start in range(0, n_rows, size)]
 
     def _upload(self, rows: np.ndarray, start: int) -> None:
-        sources = np.arange(len(rows))
+        sources = np.arange(len(rows)) - self._surplus(rows)
         values = {name: self._padded(rows[name]) for name in RECORDED}
-        self._write(
-            start, values, sources - self._surplus(sources), rows["done"], rows["truncated"]
-        )
+        self._write(start, values, sources, rows["done"], rows["truncated"])
 
     def _from_records(self, episodes: Sequence[DeviceEpisode], start: int) -> None:
         """Write episodes in a row. They are the columns of one record for each chunk."""
@@ -93,6 +89,7 @@ class DeviceReplayBuffer(ReplayBuffer):
         self._columns = _put(self._columns, first, values, sources, flags)
 
     def _surplus(self, steps: np.ndarray) -> int:
+        """Return how many of the first steps the last ones would overwrite."""
         return max(0, len(steps) - self.capacity)
 
     def _padded(self, steps: np.ndarray) -> np.ndarray:

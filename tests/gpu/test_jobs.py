@@ -26,6 +26,10 @@ ON_A_GPU = [pytest.mark.gpu, NEEDS_ONE]
 SMALL = {
     "ME": [*small("ME"), "engine=cuda"],
     "PGA-ME": [*small("PGA-ME-G"), "device=gpu"],
+    # These children are too large to be broadcast, so each goes to its player alone.
+    "large": replace(
+        small("PGA-ME"), "device=learner_gpu", "network.mlp_hidden_layer_sizes=[99,99]"
+    ),
     "overlap": [*small("Ref-PGA-ME"), "engine=cuda", "overlap=true"],
     "ahead": [*small("Ref-PGA-ME"), "device=learner_gpu"],
     "DCRL-ME": [*small("DCRL-ME"), "device=gpu"],

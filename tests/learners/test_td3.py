@@ -10,6 +10,7 @@ from flax import linen
 
 from refqd_mpi.common.team import Team
 from refqd_mpi.emitters.pga import CriticAscent
+from refqd_mpi.evaluator.recipes import RECIPE
 from refqd_mpi.learners import td3, td3_team
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
 from refqd_mpi.learners.td3 import TD3

@@ -33,7 +33,7 @@ _STOPS = {
     **dict.fromkeys(_signals("HUP TERM"), Event.SIGNALLED),
 }
 _DUMP_STACKS = signal.SIGURG  # It is ignored by default, so it can never kill.
-_PR_SET_PDEATHSIG, _SI_KERNEL = 1, 0x80
+_PR_SET_PDEATHSIG, _MFD_CLOEXEC, _SI_KERNEL = 1, 1, 0x80
 _TICK = 0.5
 _PATIENCE_AT_THE_END = 30.0
 _TIME_FOR_A_ROLL_CALL = 5.0
@@ -53,14 +53,15 @@ class Supervisor:
         """Fork, before any thread or MPI exists, and return in the child only."""
         if sys.platform != "linux":
             return
-        self._dumps, parent = os.memfd_create("stacks"), os.getpid()
+        libc, parent = ctypes.CDLL(None), os.getpid()
+        self._dumps = libc.memfd_create(b"stacks", _MFD_CLOEXEC)  # Conda's `os` lacks this.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
         self.ending.events = events
         events.sign_in()
         if child := os.fork():
             self._end(self._wait_for(child))
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:  # It was killed before that took hold.
             signal.raise_signal(signal.SIGKILL)
         self.ending.process = os.getpid()

@@ -227,3 +227,11 @@ def test_a_full_disk_is_refused_in_plain_words(train, tmp_path):
             train(TASK, *SMALL, "out=disk/run")
     finally:
         subprocess.run(["umount", disk], check=True)
+
+
+def test_a_python_without_memfd_create_will_do(tmp_path):
+    """Conda's is built for a C library that lacks it."""
+    start = "import os, runpy; vars(os).pop('memfd_create', 0)\n"
+    start += "runpy.run_module('refqd_mpi', run_name='__main__')"
+    result = run_job("status", tmp_path, program=("-c", start), status=2)
+    assert result.stderr.startswith("error: ") and "Traceback" not in result.stderr

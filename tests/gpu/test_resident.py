@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 from unittest import mock
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jaxlib import xla_client
 from jaxlib._jax import ArrayImpl
 
 import refqd_mpi
@@ -131,6 +133,12 @@ def downloads():
         slot.value = protocol
 
 
+@functools.cache
+def second(_):
+    """The profiler tells devices apart by their ordinals. With two, a client has two threads."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=2).local_devices()[1]
+
+
 def watch_a_generation(train, folder, *words):
     """Return the programs that XLA's profiler saw on the stand-in, and the shapes downloaded."""
     step, shapes = MapElites.step, []
@@ -143,7 +151,7 @@ def watch_a_generation(train, folder, *words):
         shapes.extend(seen)
         return result
 
-    with mock.patch.object(MapElites, "step", watched):
+    with mock.patch.object(MapElites, "step", watched), mock.patch.object(gpu, "_device", second):
         train(*words, "generations=2", f"out={folder / 'run'}")
     profile = jax.profiler.ProfileData.from_file(str(next(folder.rglob("*.xplane.pb"))))
     events = (x for plane in profile.planes for line in plane.lines for x in line.events)

@@ -19,7 +19,6 @@ from refqd_mpi.cluster.environment import prepare_environment
 prepare_environment()
 
 import jax  # noqa: E402
-from jaxlib import xla_client  # noqa: E402
 
 from refqd_mpi.cluster import devices, gpus, resources  # noqa: E402
 from refqd_mpi.common import cuda_driver  # noqa: E402
@@ -75,8 +74,8 @@ def device():
 
 @functools.cache
 def _device(number):
-    """Return the CPU device that stands for a card. Only such a one has the ordinal 1."""
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=2).local_devices()[1]
+    """Return the CPU device that stands for a card. It has a client of its own, as a GPU has."""
+    return devices.cpu_device()
 
 
 def register_for_the_cpu(register, name, capsule, platform):

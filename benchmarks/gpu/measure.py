@@ -29,8 +29,11 @@ _SECONDS, _GRACE = 460.0, 8.0
 _BENCH = (sys.executable, "-m", "refqd_mpi", "bench", "generations", "json={}.json")
 _LARGE = (
     *("task=hopper_uni", "emitter=ME", "network.mlp_hidden_layer_sizes=[64,64]", "device=gpu"),
-    *("emitter.env_batch_size=16384,2048,100", "framework.n_init_cvt_samples=4096"),
+    "framework.n_init_cvt_samples=4096",
 )
+_BATCHES = ("16384", "2048", "100")
+_ROOMY = (12, 40e9)
+"""The cores and the card's bytes with which the benchmarks can compile beside the tests."""
 _RANKS = 8
 Found = dict[str, Any]
 
@@ -41,9 +44,11 @@ class Step(NamedTuple):
     name: str
     seconds: float
     command: Sequence[str]
+    beside: Sequence[Sequence[str]] = ()
+    """Commands that run for as long as it does, only to fill the cache for later steps."""
 
 
-def steps(found: dict[str, Found], cores: int) -> Iterator[Step]:
+def steps(found: dict[str, Found], cores: int, memory: int = 0) -> Iterator[Step]:
     """Yield the steps, the most wanted first. `found` has the results of those so far."""
     workers = f"--numprocesses={max(1, min(6, cores // 2))}"
     tests = (
@@ -56,10 +61,14 @@ def steps(found: dict[str, Found], cores: int) -> Iterator[Step]:
         workers,
         "--dist=loadgroup",
     )
-    yield Step("tests", 150, [sys.executable, *tests, "--junitxml={}.xml"])
-    yield Step("cuda", 170, [*_BENCH, *_LARGE, "engine=cuda"])
+    once = (*_BENCH[:-1], *_LARGE, "engine=cuda", "warmup=1", "rounds=1")
+    is_roomy = cores >= _ROOMY[0] and memory >= _ROOMY[1]
+    compiling = [(*once, f"emitter.env_batch_size={batch}") for batch in _BATCHES if is_roomy]
+    yield Step("tests", 200, [sys.executable, *tests, "--junitxml={}.xml"], compiling)
+    large = (*_BENCH, *_LARGE, f"emitter.env_batch_size={','.join(_BATCHES)}")
+    yield Step("cuda", 200, [*large, "engine=cuda"])
     has_qdax = bool(found["cuda"].get("generations"))
-    on_xla = Step("xla", 170, [*_BENCH, *_LARGE, "engine=xla", f"peers={not has_qdax}"])
+    on_xla = Step("xla", 200, [*large, "engine=xla", f"peers={not has_qdax}"])
     if not has_qdax:
         yield on_xla
     mpirun = shutil.which("mpirun", path=Path(sys.executable).parent) or "mpirun"
@@ -77,7 +86,7 @@ def take(step: Step, seconds: float, folder: Path) -> Found:
     command = [word.replace("{}", str(stem)) for word in step.command]
     print(f"\n{step.name}, in at most {seconds:.0f} s", flush=True)
     try:
-        ending = _run(command, seconds) if seconds > 0 else "no time"
+        ending = _run(command, seconds, step.beside) if seconds > 0 else "no time"
     except OSError as error:
         ending = f"failed: {error}"
     found: Found = {"ending": ending, "seconds": round(time.monotonic() - began, 1)}
@@ -89,21 +98,36 @@ def take(step: Step, seconds: float, folder: Path) -> Found:
     return found
 
 
-def _run(command: Sequence[str], seconds: float) -> str:
+def _run(command: Sequence[str], seconds: float, beside: Sequence[Sequence[str]]) -> str:
     """Pytest and `bench` both take an interrupt as a request to save and stop."""
-    with psutil.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL) as process:
-        family: list[psutil.Process] = [process]
+    with contextlib.ExitStack() as running:
+        for words in beside:
+            running.enter_context(_started(words, subprocess.DEVNULL))
+        process = running.enter_context(_started(command, None))
         try:
             return f"failed with status {x}" if (x := process.wait(seconds)) else "finished"
         except psutil.TimeoutExpired:
-            family += process.children(recursive=True)
+            running.callback(_kill, process.children(recursive=True))  # They may outlive it.
             process.send_signal(signal.SIGINT)
             psutil.wait_procs([process], _GRACE)
             return "ran out of time"
+
+
+@contextlib.contextmanager
+def _started(command: Sequence[str], output: int | None) -> Iterator[psutil.Popen]:
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+    with psutil.Popen(command, cwd=ROOT, **streams) as process:
+        try:
+            yield process
         finally:
-            for member in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                _kill([*process.children(recursive=True), process])
+
+
+def _kill(processes: Sequence[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _outcome(case: ElementTree.Element) -> str:
@@ -128,7 +152,7 @@ def ratios(found: dict[str, Found]) -> dict[str, float]:
     return gains
 
 
-def measure(path: Path, cores: int, seconds: float = _SECONDS) -> bool:
+def measure(path: Path, cores: int, memory: int = 0, seconds: float = _SECONDS) -> bool:
     """Take all steps, save after each, and return whether none failed."""
     found: dict[str, Found] = {}
     deadline = time.monotonic() + seconds
@@ -139,7 +163,7 @@ def measure(path: Path, cores: int, seconds: float = _SECONDS) -> bool:
 
     save()
     with tempfile.TemporaryDirectory() as folder:
-        for step in steps(found, cores):
+        for step in steps(found, cores, memory):
             left = deadline - time.monotonic() - _GRACE
             found[step.name] = take(step, max(0, min(step.seconds, left)), Path(folder))
             save()
@@ -161,7 +185,8 @@ def main(words: Sequence[str]) -> int:
     if obstacle:
         print(f"error: {obstacle}", file=sys.stderr)
         return Exit.REFUSED
-    return Exit.FINISHED if measure(path, len(here.cores)) else Exit.FAILED
+    passed = measure(path, len(here.cores), min(gpu.memory for gpu in here.gpus))
+    return Exit.FINISHED if passed else Exit.FAILED
 
 
 if __name__ == "__main__":

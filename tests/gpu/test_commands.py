@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from benchmarks.gpu import measure
+from benchmarks.gpu.compile import faults_of
 from benchmarks.gpu.offline import count_kernels
 from tests.support.jobs import ROOT
 
@@ -30,7 +31,7 @@ def test_steps_that_hang_or_fail_keep_their_figures_and_leave_no_process(tmp_pat
     tests = [sys.executable, "-m", "pytest", str(tmp_path / "test_two.py"), "--junitxml={}.xml"]
     bench = [sys.executable, "-c", BENCH, "{}.json"]
     steps = [
-        measure.Step("tests", 120, tests),
+        measure.Step("tests", 120, tests, beside=[["sleep", "1000"]]),
         measure.Step("cuda", 5, [*bench, "0.5", "3"]),
         measure.Step("xla", 60, [*bench, "2", "0"]),
         measure.Step("cpu", 60, [*bench, "4", "0"]),
@@ -61,6 +62,8 @@ def test_once_the_time_is_up_no_step_starts_and_qdax_is_timed_once(tmp_path):
     for cuda, peers in (({"generations": [1]}, "peers=False"), ({}, "peers=True")):
         (xla,) = (step for step in measure.steps({"cuda": cuda}, 2) if step.name == "xla")
         assert peers in xla.command
+    machines = [(16, 80 << 30), (8, 80 << 30), (16, 16 << 30)]
+    assert [len(next(measure.steps({}, *machine)).beside) for machine in machines] == [3, 0, 0]
 
 
 def test_an_environment_that_has_the_packages_is_used_and_no_gpu_is_one_message(tmp_path):
@@ -99,3 +102,10 @@ ENTRY %main (p: f32[]) -> f32[] {
 def test_kernels_are_counted_through_loops_and_branches():
     """The body has 2 + 4, and its loop's test one more."""
     assert count_kernels(HLO) == (6 + 7, 7)
+
+
+def test_a_program_that_is_over_its_cap_or_has_none_is_a_fault():
+    found = {"a": {"step": 21, "MB": 5}, "b": {"step": 20}, "new": {"step": 1}}
+    caps = {"a": {"step": 20, "MB": 5}, "b": {"step": 20}, "gone": {"step": 1}}
+    faults = ["new has no cap", "gone was not compiled", "a has step 21, and a cap of 20"]
+    assert list(faults_of(found, caps)) == faults

@@ -125,6 +125,7 @@ def test_each_trains(train, catalog, tmp_path, monkeypatch, preset, family, task
         return tell(emitter, state, feedback, streams)
 
     monkeypatch.setattr(GradientEmitter, "tell", watched)
+    monkeypatch.setattr(GradientEmitter, "stays_on_device", False)  # This `tell` reads the store.
     assert_trains(train, tmp_path, words)
     assert len(seen["gains"]) == {"PGA": 11, "DQN": 3}[family] and (seen["gains"] > 0).all()
     # Each of Adam's 4 steps moves a weight whose gradient is steady by the rate, which is 0.001.

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 MOST_BYTES_A_CALL = 1 << 30
 """Of the inputs or the copies that one call on a GPU makes. More are split over several."""
@@ -35,9 +34,3 @@ class Work(NamedTuple):
 def is_on_device(tree: Any) -> bool:
     """Return whether a tree's arrays are JAX's, and not NumPy's."""
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
-
-
-def padded(rows: np.ndarray, length: int | None = None) -> np.ndarray:
-    """Append zeros up to that length, by default a power of 2, so that few shapes are compiled."""
-    length = length or 1 << (len(rows) - 1).bit_length()
-    return np.concatenate([rows, np.zeros((length - len(rows), *rows.shape[1:]), rows.dtype)])

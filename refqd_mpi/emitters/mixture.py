@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -63,16 +63,15 @@ class Mixture(Emitter):
         return tuple(p.emitter.init(first_child, streams.within(p.prefix)) for p in self.parts)
 
     def with_trunk(self, state: Any, trunk: np.ndarray) -> tuple[Any, ...]:
-        pairs = zip(self.parts, state, strict=True)
-        return tuple(part.emitter.with_trunk(its_state, trunk) for part, its_state in pairs)
+        return self._each(state, lambda emitter, its_state: emitter.with_trunk(its_state, trunk))
 
     def with_store(self, state: Any, store: np.ndarray) -> tuple[Any, ...]:
-        pairs = zip(self.parts, state, strict=True)
-        return tuple(part.emitter.with_store(its_state, store) for part, its_state in pairs)
+        return self._each(state, lambda emitter, its_state: emitter.with_store(its_state, store))
 
     def on_device(self, state: Any, accelerator: Accelerator) -> tuple[Any, ...]:
-        pairs = zip(self.parts, state, strict=True)
-        return tuple(part.emitter.on_device(its_state, accelerator) for part, its_state in pairs)
+        return self._each(
+            state, lambda emitter, its_state: emitter.on_device(its_state, accelerator)
+        )
 
     def ask(self, state: Any, archive: Archive, streams: Streams) -> Batch:
         batches = [
@@ -144,6 +143,10 @@ class Mixture(Emitter):
     def footprint(self) -> Footprint:
         networks, *sizes = zip(*(part.emitter.footprint() for part in self.parts), strict=True)
         return Footprint(_merged(list(map(Part.outward, self.parts, networks))), *map(sum, sizes))
+
+    def _each(self, state: Any, change: Callable[[Emitter, Any], Any]) -> tuple[Any, ...]:
+        pairs = zip(self.parts, state, strict=True)
+        return tuple(change(part.emitter, its_state) for part, its_state in pairs)
 
 
 def _merged(mappings: Sequence[Mapping[str, Value]]) -> dict[str, Value]:

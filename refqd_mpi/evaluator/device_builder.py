@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from refqd_mpi.common.accelerator import padded
+from refqd_mpi.common.rows import padded
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.device_store import DeviceStore
 from refqd_mpi.evaluator.recipes import DeviceOperator, Operator, OperatorTable

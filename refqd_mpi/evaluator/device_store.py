@@ -1,6 +1,5 @@
 """The genotype store on a GPU."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,7 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from refqd_mpi.common.accelerator import MOST_BYTES_A_CALL, padded
+from refqd_mpi.common.accelerator import MOST_BYTES_A_CALL
+from refqd_mpi.common.rows import blocks, padded
+
+_BLOCK_BYTES = MOST_BYTES_A_CALL // 2  # Padding may double a block.
 
 
 class DeviceStore:
@@ -34,14 +36,14 @@ class DeviceStore:
 
     def copy_from_host(self, slots: np.ndarray) -> None:
         """Upload those (n,) slots."""
-        for block in _blocks(slots, self._host):
+        for block in blocks(slots, self._host, _BLOCK_BYTES):
             # A copy, since JAX may read it later, when the host's rows have been reused.
             self.write(block, self._host[padded(block)], np.arange(len(block)))
         self._is_newer[slots] = False
 
     def update_host(self) -> None:
         """Download the slots that the host's store lacks."""
-        for block in _blocks(np.flatnonzero(self._is_newer), self._host):
+        for block in blocks(np.flatnonzero(self._is_newer), self._host, _BLOCK_BYTES):
             self._host[block] = rows_on_host(self.rows, block)
         self._is_newer[:] = False
 
@@ -53,11 +55,6 @@ def rows_on_host(genotypes: np.ndarray | Array, rows: np.ndarray) -> np.ndarray:
     if not len(rows):
         return np.zeros((0, genotypes.shape[1]), genotypes.dtype)
     return np.asarray(_take(genotypes, padded(rows.astype(np.int32))))[: len(rows)]
-
-
-def _blocks(slots: np.ndarray, store: np.ndarray) -> Iterator[np.ndarray]:
-    size = max(1, MOST_BYTES_A_CALL // 2 // store[0].nbytes)  # Padding may double it.
-    return (slots[start : start + size] for start in range(0, len(slots), size))
 
 
 @jax.jit

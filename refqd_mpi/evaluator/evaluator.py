@@ -121,9 +121,9 @@ class Evaluator:
             separate_starts: whether each child starts from its recipe's seed, not the start key.
             given: (children, any) genotypes to deal out, in place of building the recipes.
         """
-        builder, is_given = self._worker.builder, np.ones(len(recipes), bool)
-        if ahead := builder.builds_ahead and bool(self._worker.built_ahead(recipes).any()):
-            given, is_given = builder.ahead(recipes, context), self._worker.built_ahead(recipes)
+        builder = self._worker.builder
+        if builder.builds_ahead and self._worker.built_ahead(recipes).any():
+            given = builder.ahead(recipes, context)
         changed = self._take_changes(builder.for_players(context))
         self._is_busy, self._keeps = busy, keep
         pieces, dealer = self._worker.cut(recipes), self._dealer
@@ -136,14 +136,14 @@ class Evaluator:
             "keep": keep,
             "transitions": transitions,
             "separate_starts": separate_starts,
-            **({"ahead": True} if ahead else {}),
         }
         arrays = {"recipes": recipes.view(np.uint8), "players": players, **changed}
         arrays["least_take"] = np.array(least_take)  # As text, its length would depend on timings.
         if given is not None:
-            arrays["given"] = announced_rows(given, players[is_given])
-            if ahead and len(arrays["given"]) < len(given):
-                self._traffic.bytes_genotypes += self._bytes_from(players[is_given] > 0)
+            receivers = players[self._worker.given_children(recipes)]
+            arrays["given"] = announced_rows(given, receivers)
+            if builder.builds_ahead and len(arrays["given"]) < len(given):
+                self._traffic.bytes_genotypes += self._bytes_from(receivers > 0)
         message = Message("play", options, arrays)
         self._announce(message, context_bytes=sum(array.nbytes for array in changed.values()))
         self._worker.accept(message, given)

@@ -1,12 +1,13 @@
 """Writes accepted children into every node's store, and sends weights only where it must."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refqd_mpi.cluster.group import PIECE_BYTES
 from refqd_mpi.cluster.world import World
+from refqd_mpi.common.rows import blocks
 from refqd_mpi.evaluator.device_store import rows_on_host
 from refqd_mpi.evaluator.recipes import digest
 
@@ -44,7 +45,7 @@ def digests_of(genotypes: np.ndarray) -> np.ndarray:
 def store_played(store: np.ndarray, accepted: Accepted, built: Built, n_children: int) -> None:
     """Write those of the accepted children that this rank has built, out of a batch of so many."""
     for slots, genotypes, rows in accepted_rows(accepted, built, n_children):
-        for block in _blocks(np.arange(len(rows)), store):
+        for block in blocks(np.arange(len(rows)), store, PIECE_BYTES):
             store[slots[block]] = rows_on_host(genotypes, rows[block])
 
 
@@ -79,7 +80,7 @@ def store_foreign(
     here = next(ranks for ranks in world.nodes if world.rank in ranks)
     mine = np.flatnonzero(~np.isin(accepted.players, here))[world.node.rank :: world.node.size]
     lacking = mine[costly[mine]].tolist()
-    for indices in _blocks(mine[~costly[mine]], store):
+    for indices in blocks(mine[~costly[mine]], store, PIECE_BYTES):
         store[accepted.slots[indices]] = genotypes = rebuild(accepted.children[indices])
         lacking += indices[digests_of(genotypes) != accepted.digests[indices]].tolist()
     if not world.all_gather(np.array([bool(lacking)])).any():
@@ -91,9 +92,3 @@ def store_foreign(
         [(players[i], store[slots[i]]) for i in lacking],
     )
     return Transfers(len(wanted), sum(not costly[i] for _, i in wanted))
-
-
-def _blocks(indices: np.ndarray, store: np.ndarray) -> Iterable[np.ndarray]:
-    """Split `indices`, so that a copy of that many genotypes stays small."""
-    size = max(1, PIECE_BYTES // store[0].nbytes)
-    return (indices[start : start + size] for start in range(0, len(indices), size))

@@ -26,8 +26,6 @@ class Submission:
     keep: bool = False
     transitions: bool = False
     separate_starts: bool = False
-    ahead: bool = False
-    """Whether the genotypes that come with it are those that rank 0 has built on its GPU."""
 
     @property
     def has_queues(self) -> bool:

@@ -126,6 +126,10 @@ class Worker:
         """Return which of the (n,) children rank 0 builds on its GPU. Any rank may call this."""
         return self._operators.costly_on_device(recipes) & self._root_builds_ahead
 
+    def given_children(self, recipes: np.ndarray) -> np.ndarray:
+        """Return the (n,) mask of those for which a batch's `given` genotypes stand."""
+        return self.built_ahead(recipes) if self._root_builds_ahead else np.ones(len(recipes), bool)
+
     def accept(self, message: Message, given: np.ndarray | None = None) -> None:
         """Take in recipes, their players and changed context. Rank 0 sends out any `given` rows."""
         arrays = dict(message.arrays)
@@ -135,7 +139,7 @@ class Worker:
         if message.options["keep"]:
             self._kept = []
         if "given" in arrays:
-            is_given = self.built_ahead(recipes) | ("ahead" not in message.options)
+            is_given = self.given_children(recipes)
             self._given = pass_out(self._world, players, is_given, arrays.pop("given"), given)
         self._context.update(arrays)
         self._current = Submission(

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from refqd_mpi.common.accelerator import MOST_BYTES_A_CALL, padded
+from refqd_mpi.common.accelerator import MOST_BYTES_A_CALL
+from refqd_mpi.common.rows import padded
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.learners.replay import Minibatch, ReplayBuffer
 from refqd_mpi.rollout.transitions import RECORDED, DeviceEpisode

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.common.rows import padded
 from refqd_mpi.policies.agent import Agent, forget
 from refqd_mpi.rollout.engines import Engine
 from refqd_mpi.rollout.stepper import AgentBatch, StepOptions, Stepper, Trajectories
@@ -53,17 +54,17 @@ class JaxStepper(Stepper):
     def _play(self, batch: AgentBatch, traces: bool) -> tuple[Trajectories, list[np.ndarray]]:
         n = len(batch.start_keys)
 
-        def padded(rows: np.ndarray | None, size: int = 0, dtype: type = np.float32) -> np.ndarray:
+        def widened(rows: np.ndarray | None, size: int = 0, dtype: type = np.float32) -> np.ndarray:
             rows = np.zeros((n, size), dtype) if rows is None else rows
-            return np.pad(rows, ((0, self._width - n), (0, 0))) if rows.ndim == 2 else rows
+            return padded(rows, self._width) if rows.ndim == 2 else rows
 
         loop, leaves = jax.device_get(
             self._jitted(
                 batch.trunk,
-                padded(batch.heads),
-                padded(batch.start_keys),
-                padded(batch.memory, self._agent.memory_size),
-                self._from_bytes(padded(batch.env_states, self.env_state_size, np.uint8)),
+                widened(batch.heads),
+                widened(batch.start_keys),
+                widened(batch.memory, self._agent.memory_size),
+                self._from_bytes(widened(batch.env_states, self.env_state_size, np.uint8)),
                 np.int32(n),
                 traces,
             )

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from refqd_mpi.common.accelerator import is_on_device, padded
+from refqd_mpi.common.accelerator import is_on_device
+from refqd_mpi.common.rows import padded
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations
 from refqd_mpi.policies.agent import PolicyAgent

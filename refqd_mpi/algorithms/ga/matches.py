@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from refqd_mpi.common.rows import padded
 from refqd_mpi.common.trees import Arrays
 from refqd_mpi.evaluator.rollout import Evaluations, Rollout, declare_fields
 from refqd_mpi.policies.agent import forget
@@ -182,11 +184,10 @@ class MatchRollout(Rollout):
         """Return each discriminator's mean probability that it saw the target, and its memory."""
         n, steps = len(heads), trajectories.steps * trajectories.finite
 
-        def padded(rows: np.ndarray) -> np.ndarray:
-            return np.pad(rows, [(0, self.chunk_size - n), *[(0, 0)] * (rows.ndim - 1)])
+        whole = partial(padded, length=self.chunk_size)
 
         judged = self._judge(
-            *map(padded, (heads, memory, trajectories.next_observations, trajectories.ends, steps))
+            *map(whole, (heads, memory, trajectories.next_observations, trajectories.ends, steps))
         )
         memory, verdicts = np.array(judged[0])[:n], np.asarray(judged[1], np.float64)[:, :n]
         if not self._options.mem_transfer:
